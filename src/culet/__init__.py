@@ -1,0 +1,1 @@
+"""Culet serves Gemma 4 on NVIDIA GPUs."""

@@ -1,0 +1,1 @@
+"""Benchmark workloads and their reports."""

@@ -1,0 +1,45 @@
+"""A model's architecture, in one spelling whatever its config.json uses."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Activation = Literal["gelu", "silu"]
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionKind:
+    """The geometry that a set of layers has in common. Each kind has its own pages in the KV cache."""
+
+    head_dim: int
+    num_kv_heads: int
+    window: int | None  # How many keys a query sees, counting its own; None for all.
+    rope_frequencies: tuple[float, ...]  # Radians a position for each pair (j, j + head_dim / 2); zero does not turn.
+
+
+@dataclass(frozen=True, slots=True)
+class LayerConfig:
+    kind: int  # Index into `ModelConfig.kinds`.
+    mlp_width: int
+    owns_kv: bool  # False for a layer that borrows the keys and values of an earlier one.
+    cache_layer: int  # Whose keys and values it reads, counted among the owners of its kind.
+
+
+@dataclass(frozen=True, slots=True)
+class ModelConfig:
+    family: Literal["gemma4", "llama"]
+    vocab_size: int
+    hidden_size: int
+    num_heads: int
+    kinds: tuple[AttentionKind, ...]
+    layers: tuple[LayerConfig, ...]
+    activation: Activation
+    norm_eps: float
+    max_positions: int
+    tied_head: bool
+    logit_cap: float | None = None
+    per_layer_width: int = 0  # Of the per-layer embeddings; zero for none.
+    per_layer_vocab_size: int = 0
+
+    def num_cache_layers(self, kind: int) -> int:
+        """How many layers of this kind store keys and values."""
+        return sum(layer.owns_kv and layer.kind == kind for layer in self.layers)

@@ -1,0 +1,1 @@
+"""The loop that plans, launches and collects steps, and the process it runs in."""

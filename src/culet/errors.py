@@ -1,0 +1,25 @@
+"""Errors whose message is written for the user: what is wrong, the numbers, and the remedy."""
+
+
+class CuletError(Exception):
+    """The base of every error that Culet raises on purpose."""
+
+
+class ConfigError(CuletError, ValueError):
+    """The flags, the model's config and the device do not fit together."""
+
+
+class CheckpointError(CuletError):
+    """The model's files cannot be found, fetched or read."""
+
+
+class InvalidRequestError(CuletError, ValueError):
+    """One request is refused. `param` names the field at fault, where there is one."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class EngineError(CuletError):
+    """The engine could not finish a request that it had accepted."""

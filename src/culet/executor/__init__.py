@@ -1,0 +1,1 @@
+"""One device: its buffers, CUDA graphs and sampling."""

@@ -1,0 +1,1 @@
+"""Each operation's PyTorch twin, launcher and tile choice, beside its CUDA source."""

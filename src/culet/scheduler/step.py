@@ -1,0 +1,58 @@
+"""What the scheduler asks of a device for one step, and what it hears back. Plain values, fit to send to a rank."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from culet.request import Sampling, TokenLogprobs
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_model_len: int
+    max_num_seqs: int  # Slots are numbered from zero up to this.
+    max_step_tokens: int  # Decodes and prompt tokens together.
+
+
+class Admission(NamedTuple):
+    """A request takes a slot, afresh or after a preemption."""
+
+    slot: int
+    sampling: Sampling
+
+
+class PageGrant(NamedTuple):
+    """Positions `index * PAGE_TOKENS` onward of a slot live in `page`. The device remembers it."""
+
+    kind: int
+    slot: int
+    page_index: int
+    page: int
+
+
+class Chunk(NamedTuple):
+    """Tokens that the host knows: part of a prompt, or of what a preempted request has to recompute."""
+
+    slot: int
+    start: int  # The position of the first token.
+    token_ids: list[int]
+    samples: bool  # Whether the last token's logits pick the next one.
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan:
+    admissions: list[Admission]
+    grants: list[PageGrant]
+    decodes: list[int]  # Slots that continue from the last token and the length that the device holds for them.
+    chunks: list[Chunk]
+
+    @property
+    def sampled_slots(self) -> list[int]:
+        """The slots that this step picks tokens for, in the order of its results."""
+        return self.decodes + [chunk.slot for chunk in self.chunks if chunk.samples]
+
+
+class Sampled(NamedTuple):
+    """One slot's yield from one step. No token at all means that its logits were not finite."""
+
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] | None

@@ -1,0 +1,1 @@
+"""Text in and out: templates, tokens, incremental decoding and stop strings."""

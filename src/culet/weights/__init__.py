@@ -1,0 +1,1 @@
+"""Checkpoint dialects in, a few in-memory layouts out."""

@@ -1,0 +1,27 @@
+"""What a model asks of its weights."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from torch import Tensor
+
+from culet.kernels.layouts import Matrix
+
+
+class WeightSource(Protocol):
+    """Hands out contiguous weights on the model's device, checked against the shapes that the model expects.
+
+    Names are relative to the text model, such as "layers.0.mlp.down_proj" or "norm"; the output head is "lm_head".
+    """
+
+    def vector(self, module: str, width: int) -> Tensor:
+        """A norm's weight, [width] in the model's dtype."""
+
+    def scalar(self, name: str) -> float:
+        """A one-element tensor stored under its bare name."""
+
+    def table(self, module: str, rows: int, width: int) -> Tensor:
+        """An embedding table, [rows, width] in the model's dtype."""
+
+    def matrix(self, parts: Mapping[str, int], inputs: int) -> Matrix:
+        """The linear modules in `parts`, each with its count of outputs, stacked in that order."""
