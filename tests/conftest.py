@@ -1,0 +1,63 @@
+"""Model folders that tests share. They are built once a run, so copy one before changing it."""
+
+import lzma
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def gemma_folder(tmp_path_factory):
+    from tests.checkpoints import tiny_gemma  # transformers takes seconds to import, and most tests never need it.
+
+    folder = tmp_path_factory.mktemp("gemma")
+    tiny_gemma(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory):
+    from tests.checkpoints import tiny_llama
+
+    folder = tmp_path_factory.mktemp("llama")
+    tiny_llama(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """Real weights that are small and not gated."""
+    from culet.config.engine import EngineConfig
+    from culet.errors import CheckpointError
+    from culet.weights.hub import fetch_metadata, fetch_weights
+
+    config = EngineConfig(os.environ.get("CULET_TEST_SMOLLM2", SMOLLM2))
+    try:
+        fetch_metadata(config)
+        return fetch_weights(config)
+    except CheckpointError as error:
+        pytest.skip(f"needs SmolLM2, from the hub or in $CULET_TEST_SMOLLM2: {error}")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Google's configs, templates and tokenizer, which are not ours to distribute."""
+    folder = Path(os.environ.get("CULET_TEST_SHARED", Path(__file__).resolve().parents[2] / "shared"))
+    if not (folder / "gemma4" / "configs").is_dir():
+        pytest.skip("needs Gemma 4's own files under gemma4/configs, in ../shared or $CULET_TEST_SHARED")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def gemma_text_files(shared, tmp_path_factory):
+    """Everything of Gemma 4 E4B but its weights."""
+    configs = shared / "gemma4" / "configs"
+    folder = tmp_path_factory.mktemp("gemma-4-E4B-it")
+    for name in ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copyfile(configs / "gemma-4-E4B-it" / name, folder / name)
+    (folder / "tokenizer.json").write_bytes(lzma.decompress((configs / "tokenizer/tokenizer.json.xz").read_bytes()))
+    return folder
