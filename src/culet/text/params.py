@@ -1,0 +1,113 @@
+"""What a caller may ask of one reply, and how that becomes the engine's request."""
+
+import random
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from culet.config.generation import GenerationDefaults
+from culet.errors import InvalidRequestError
+from culet.request import MAX_LOGPROBS, Request, Sampling
+
+_INT32_MAX = 2**31 - 1
+_INT64_MAX = 2**63 - 1
+_MAX_TEMPERATURE = 100
+_GREEDY_BELOW = 1e-5  # Dividing logits by less could overflow float32.
+_MIN_TOP_P = 1e-6  # Below the likeliest token's share of any vocabulary, yet far from rounding to zero in float32.
+_MAX_STOP_STRINGS = 64
+_MAX_STOP_CHARS = 1024
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SamplingParams:
+    """How to generate one reply, with vLLM's names and meanings."""
+
+    temperature: float | None = None  # None takes the checkpoint's default, as for `top_k` and `top_p`.
+    top_k: int | None = None  # 0 or -1 keeps every token.
+    top_p: float | None = None
+    seed: int | None = None  # None or -1 draws one.
+    max_tokens: int | None = 16  # None takes the room left in the context.
+    logprobs: int | None = None  # How many alternatives to report for each token.
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        if self.temperature is not None and not (
+            _is_number(self.temperature) and 0 <= self.temperature <= _MAX_TEMPERATURE
+        ):
+            raise _refusal("temperature", f"a number from 0 to {_MAX_TEMPERATURE}", self.temperature)
+        if self.top_p is not None and not (_is_number(self.top_p) and 0 < self.top_p <= 1):
+            raise _refusal("top_p", "a number above 0 and at most 1", self.top_p)
+        for name, lowest, highest in (
+            ("top_k", -1, _INT64_MAX),
+            ("seed", -(2**63), 2**64 - 1),
+            ("max_tokens", 1, _INT32_MAX),
+            ("logprobs", 0, MAX_LOGPROBS),
+        ):
+            value = getattr(self, name)
+            if value is not None and not _is_integer(value, lowest, highest):
+                raise _refusal(name, f"an integer from {lowest} to {highest}", value)
+        for name in ("ignore_eos", "skip_special_tokens"):
+            if not isinstance(getattr(self, name), bool):
+                raise _refusal(name, "true or false", getattr(self, name))
+        if self.stop_token_ids is not None and not (
+            isinstance(self.stop_token_ids, list | tuple)
+            and all(_is_integer(token_id, 0, _INT32_MAX) for token_id in self.stop_token_ids)
+        ):
+            raise _refusal("stop_token_ids", "a list of token ids", self.stop_token_ids)
+        if not (
+            isinstance(self.stop, str | list | tuple | None)
+            and len(self.stop_strings) <= _MAX_STOP_STRINGS
+            and all(isinstance(text, str) and 0 < len(text) <= _MAX_STOP_CHARS for text in self.stop_strings)
+        ):
+            raise _refusal("stop", f"up to {_MAX_STOP_STRINGS} strings of 1 to {_MAX_STOP_CHARS} characters", self.stop)
+
+    @property
+    def stop_strings(self) -> Sequence[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+
+def build_request(
+    request_id: int,
+    prompt_ids: list[int],
+    params: SamplingParams,
+    defaults: GenerationDefaults,
+    max_model_len: int,
+    rng: random.Random,
+) -> Request:
+    """Fills in every default. Whether the request fits the engine is for `check_request` to say."""
+    temperature = defaults.temperature if params.temperature is None else params.temperature
+    top_k = defaults.top_k if params.top_k is None else params.top_k
+    top_p = defaults.top_p if params.top_p is None else params.top_p
+    sampling = Sampling(
+        temperature=0.0 if temperature < _GREEDY_BELOW else float(temperature),
+        top_k=min(max(int(top_k), 0), _INT32_MAX),
+        top_p=max(float(top_p), _MIN_TOP_P),
+        seed=rng.getrandbits(64) if params.seed is None or params.seed == -1 else int(params.seed) % 2**64,
+        logprobs=None if params.logprobs is None else int(params.logprobs),
+    )
+    # At least one, so that a prompt which fills the context is refused for its own length.
+    room_tokens = max(1, max_model_len - len(prompt_ids))
+    stop_token_ids = frozenset(map(int, params.stop_token_ids or ()))
+    return Request(
+        id=request_id,
+        prompt=prompt_ids,
+        sampling=sampling,
+        max_tokens=room_tokens if params.max_tokens is None else int(params.max_tokens),
+        stop_token_ids=stop_token_ids if params.ignore_eos else stop_token_ids.union(defaults.stop_token_ids),
+    )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def _is_integer(value: object, lowest: int, highest: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and lowest <= int(value) <= highest
+
+
+def _refusal(name: str, expected: str, value: object) -> InvalidRequestError:
+    return InvalidRequestError(f"{name} must be {expected}, not {reprlib.repr(value)}.", name)

@@ -1,0 +1,154 @@
+"""A checkpoint's tokenizer and chat template: prompts to token ids, and token ids to bytes."""
+
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from culet.errors import CheckpointError, InvalidRequestError
+from culet.text.template import ChatTemplate, Message
+
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer:
+    """Safe to share between threads. Encoding releases the GIL."""
+
+    def __init__(self, folder: Path) -> None:
+        self._backend = _load_backend(folder / "tokenizer.json")
+        settings = _read_settings(folder / "tokenizer_config.json")
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._bytes_by_id: dict[int, bytes] = {token_id: token.content.encode() for token_id, token in added.items()}
+        self._is_byte_level = self._backend.decoder is not None and self._backend.decoder.decode(["aĠb"]) == "a b"
+
+        # Special tokens are matched here and never by the backend, which cannot tell who wrote one.
+        self._backend.encode_special_tokens = True
+        self._special_ids_by_text: dict[str, int] = {added[token_id].content: token_id for token_id in self.special_ids}
+        longest_first = sorted(self._special_ids_by_text, key=len, reverse=True)
+        self._special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._quote_mark = f"\ufdd0{secrets.randbits(48)}\ufdd1"
+        self._quoting = str.maketrans({text[0]: text[0] + self._quote_mark for text in longest_first})
+
+        named_tokens = _named_tokens(settings)
+        source = _read_template_source(folder, settings)
+        self._template = None if source is None else ChatTemplate(source, named_tokens)
+        self._bos_id = self._find_bos_id(named_tokens.get("bos_token"), source or "")
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """A raw prompt, whose author may spell out special tokens. It starts with one BOS if the model uses one."""
+        return self._encode(text, "prompt")
+
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """A conversation. Only the template can write special tokens: those in the messages stay text."""
+        if self._template is None:
+            raise InvalidRequestError("This model has no chat template; send it a plain prompt instead.", "messages")
+        variables = self._quote(chat_template_kwargs or {})
+        return self._encode(self._template.render(self._quote(messages), add_generation_prompt, variables), "messages")
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to the UTF-8 text. Nothing, for the rows that pad a model's vocabulary."""
+        data = self._bytes_by_id.get(token_id)
+        if data is None:
+            data = self._bytes_by_id[token_id] = self._spell(self._backend.id_to_token(token_id) or "")
+        return data
+
+    def token_text(self, token_id: int) -> str:
+        """A token on its own, for display. Part of a character reads as U+FFFD."""
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    def _encode(self, text: str, param: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequestError(f"{param} must be valid Unicode, without lone surrogates.", param) from None
+        pieces = self._special_pattern.split(text)  # Plain text at even indices, special tokens between.
+        plain = [piece.replace(self._quote_mark, "") for piece in pieces[::2]]
+        first, *rest = self._backend.encode_batch_fast(plain, add_special_tokens=False)
+        token_ids: list[int] = first.ids
+        for special, encoding in zip(pieces[1::2], rest, strict=True):
+            token_ids.append(self._special_ids_by_text[special])
+            token_ids += encoding.ids
+        if self._bos_id is not None and token_ids[:1] != [self._bos_id]:
+            token_ids.insert(0, self._bos_id)
+        return token_ids
+
+    def _quote(self, value: Any) -> Any:
+        """Marks every character that could begin a special token, so none forms however the template joins strings."""
+        if isinstance(value, str):
+            return value.translate(self._quoting)
+        if isinstance(value, Mapping):
+            return {self._quote(key): self._quote(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._quote(item) for item in value]
+        return value
+
+    def _spell(self, piece: str) -> bytes:
+        if self._is_byte_level:
+            return piece.translate(_BYTE_LEVEL_ALPHABET).encode("latin-1", errors="replace")
+        if fallback := _FALLBACK_BYTE.fullmatch(piece):
+            return bytes.fromhex(fallback[1])
+        return piece.replace("▁", " ").encode()
+
+    def _find_bos_id(self, bos_token: str | None, template_source: str) -> int | None:
+        # Naming a BOS does not mean using one (SmolLM2), and Gemma's tuned tokenizers leave it to the template.
+        if bos_token is None:
+            return None
+        bos_id: int | None = self._backend.token_to_id(bos_token)
+        is_used = "bos_token" in template_source or self._backend.encode("").ids[:1] == [bos_id]
+        return bos_id if is_used else None
+
+
+def _byte_level_alphabet() -> dict[int, int]:
+    """Byte-level vocabularies write a visible Latin-1 byte as itself, and the others in order from U+0100."""
+    invisible = [byte for byte in range(256) if byte == ord(" ") or not chr(byte).isprintable()]
+    return dict(enumerate(invisible, start=0x100))
+
+
+_BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
+
+
+def _load_backend(path: Path) -> tokenizers.Tokenizer:
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises nothing more specific.
+        raise CheckpointError(f"Cannot read the tokenizer {path}: {error}") from error
+    # Some exports keep the settings of their calibration run, which would cut prompts short.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise CheckpointError(f"Cannot read {path}: {error}") from error
+
+
+def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    spellings = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if name.endswith("_token")
+    }
+    return {name: text for name, text in spellings.items() if isinstance(text, str)}
+
+
+def _read_template_source(folder: Path, settings: Mapping[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return path.read_text(encoding="utf-8-sig")
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    return source if isinstance(source, str) else None
