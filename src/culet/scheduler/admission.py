@@ -1,0 +1,38 @@
+"""The check that a request passes before it may join the shared batch."""
+
+from culet.errors import InvalidRequestError
+from culet.request import Request
+from culet.scheduler.step import Limits
+
+
+def check_request(request: Request, limits: Limits, vocab_size: int) -> None:
+    """Raise `InvalidRequestError` unless the request can run to its end."""
+    prompt, context_tokens = request.prompt, limits.max_model_len
+    if not prompt:
+        raise InvalidRequestError("prompt is empty: it has 0 tokens and needs at least 1.", "prompt")
+    if len(prompt) > context_tokens:
+        raise InvalidRequestError(
+            f"prompt is too long: {len(prompt)} tokens > {context_tokens} maximum; shorten it or raise max_model_len.",
+            "prompt",
+        )
+    if len(prompt) == context_tokens:
+        raise InvalidRequestError(
+            f"prompt is too long: {len(prompt)} tokens > {context_tokens - 1} maximum, since the "
+            f"{context_tokens}-token context must also hold a reply; shorten it or raise max_model_len.",
+            "prompt",
+        )
+    if request.max_tokens < 1:
+        raise InvalidRequestError(f"max_tokens must be at least 1, not {request.max_tokens}.", "max_tokens")
+    if len(prompt) + request.max_tokens > context_tokens:
+        raise InvalidRequestError(
+            f"{len(prompt)} prompt tokens and max_tokens={request.max_tokens} do not fit the maximum context length "
+            f"of {context_tokens} tokens; ask for at most {context_tokens - len(prompt)} or shorten the prompt.",
+            "max_tokens",
+        )
+    if min(prompt) < 0 or max(prompt) >= vocab_size:
+        position = next(i for i, token_id in enumerate(prompt) if not 0 <= token_id < vocab_size)
+        raise InvalidRequestError(
+            f"token id {prompt[position]} at position {position} of the prompt is outside the vocabulary, "
+            f"whose ids run from 0 to {vocab_size - 1}.",
+            "prompt",
+        )
