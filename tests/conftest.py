@@ -7,6 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from culet.config.engine import EngineConfig
+from culet.errors import CheckpointError
+from culet.weights.hub import fetch_metadata, fetch_weights
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -31,10 +35,6 @@ def llama_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm2():
     """Real weights that are small and not gated."""
-    from culet.config.engine import EngineConfig
-    from culet.errors import CheckpointError
-    from culet.weights.hub import fetch_metadata, fetch_weights
-
     config = EngineConfig(os.environ.get("CULET_TEST_SMOLLM2", SMOLLM2))
     try:
         fetch_metadata(config)

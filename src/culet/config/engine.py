@@ -1,7 +1,18 @@
 """The engine's settings. Each field is a flag of `culet serve` and a keyword of `LLM`, with vLLM's meaning."""
 
+import os
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NoReturn
+
+from culet.errors import ConfigError
+
+_CHOICES = {
+    "device": ("auto", "cuda", "cpu"),
+    "dtype": ("auto", "bfloat16", "float32"),
+    "quantization": ("fp8", None),
+    "load_format": ("auto", "safetensors", "dummy"),
+}
+_OPTIONAL_COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,3 +30,27 @@ class EngineConfig:
     kv_cache_memory_bytes: int | None = None
     enforce_eager: bool = False
     seed: int = 0  # For dummy weights, and for the seeds of requests that give none.
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, os.PathLike):
+            object.__setattr__(self, "model", os.fspath(self.model))
+        if not isinstance(self.model, str) or not self.model:
+            self._refuse("model", "a hub id or a folder")
+        if self.revision is not None and (not isinstance(self.revision, str) or not self.revision):
+            self._refuse("revision", "a branch, a tag or a commit")
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                self._refuse(name, " or ".join(map(repr, choices)))
+        for name in ("max_num_seqs", *(name for name in _OPTIONAL_COUNTS if getattr(self, name) is not None)):
+            if type(count := getattr(self, name)) is not int or not 0 < count < 2**63:
+                self._refuse(name, "a positive integer")
+        share = self.gpu_memory_utilization
+        if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
+            self._refuse("gpu_memory_utilization", "above 0 and at most 1")
+        if not isinstance(self.enforce_eager, bool):
+            self._refuse("enforce_eager", "True or False")
+        if type(self.seed) is not int or not 0 <= self.seed < 2**64:
+            self._refuse("seed", "an integer from 0 to 2**64 - 1")
+
+    def _refuse(self, name: str, expected: str) -> NoReturn:
+        raise ConfigError(f"{name} must be {expected}, not {getattr(self, name)!r}.")

@@ -1,0 +1,89 @@
+"""From a folder or a hub id to files on this machine. Free of torch, so that a front end can use it."""
+
+import glob
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from culet.config.engine import EngineConfig
+from culet.errors import CheckpointError
+from culet.weights.shards import INDEX_FILE, SINGLE_FILE, shard_names
+
+_METADATA_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+]
+
+
+def fetch_metadata(config: EngineConfig) -> Path:
+    """A folder with the model's configs, tokenizer and chat template."""
+    folder = _fetch(config, _METADATA_FILES)
+    if not (folder / "config.json").is_file():
+        raise CheckpointError(f"{config.model} has no config.json, so it is not a model that Culet can load.")
+    return folder
+
+
+def fetch_weights(config: EngineConfig) -> Path:
+    """A folder with the model's safetensors. Copies in other formats, which many repositories keep, are left behind."""
+    folder = _fetch(config, [SINGLE_FILE, INDEX_FILE])
+    shards = shard_names(folder)
+    if not all((folder / name).is_file() for name in shards):
+        folder = _fetch(config, shards)
+    for name in shards:
+        if not (folder / name).is_file():
+            raise CheckpointError(f"{config.model} lacks {name}, which its {INDEX_FILE} lists.")
+    return folder
+
+
+def _fetch(config: EngineConfig, names: list[str]) -> Path:
+    """The model's folder, holding those of `names` that the model has."""
+    if (folder := Path(config.model).expanduser()).is_dir():
+        return folder
+    if folder.exists():
+        raise CheckpointError(f"{config.model} is a file; pass the folder that holds config.json, or a hub id.")
+    snapshot = partial(snapshot_download, config.model, revision=config.revision)
+    patterns = [glob.escape(name) for name in names]
+    try:
+        return Path(snapshot(allow_patterns=patterns))
+    except Exception as error:  # The client lets the errors of its HTTP and transfer libraries through as they are.
+        # It falls back on the cache for some kinds of failure, but not for a bad proxy or a dropped connection.
+        with suppress(OSError, ValueError):
+            cached = Path(snapshot(allow_patterns=patterns, local_files_only=True))
+            if any((cached / name).is_file() for name in names):
+                return cached
+        raise CheckpointError(_explain(error, config)) from error
+
+
+def _explain(error: Exception, config: EngineConfig) -> str:
+    model = config.model
+    match error:
+        case HFValidationError():
+            return f"{model} is neither a folder nor a hub id such as google/gemma-4-E4B-it."
+        case GatedRepoError():
+            return (
+                f"{model} is gated: accept its licence at https://huggingface.co/{model}, "
+                "and set HF_TOKEN to a token of that account."
+            )
+        case RepositoryNotFoundError():
+            return f"{model} is not a folder or a model on the hub; check the name, or set HF_TOKEN if it is private."
+        case RevisionNotFoundError():
+            return f"{model} has no revision {config.revision!r} on the hub."
+        case LocalEntryNotFoundError() if constants.HF_HUB_OFFLINE:
+            return f"{model} is not a folder or wholly in the cache; unset HF_HUB_OFFLINE to download it."
+    cause = (error.__cause__ or error) if isinstance(error, LocalEntryNotFoundError) else error
+    reason = next((line for line in str(cause).splitlines() if line), type(cause).__name__).rstrip(".")
+    return f"{model} is not a folder or wholly in the cache, and downloading it failed ({reason})."
