@@ -1,0 +1,142 @@
+// Every line of inline PTX. The tests put a host version of this header in its place and run the kernels on the CPU.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+#define DEVICE __device__ __forceinline__
+// A kernel takes one `struct Args`, which the launcher fills by field name.
+#define KERNEL(name) extern "C" __global__ void __launch_bounds__(THREADS) name(const __grid_constant__ Args args)
+
+DEVICE u8* dynamic_shared() {
+  extern __shared__ __align__(128) u8 memory[];
+  return memory;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+// Dependent launch. Once every block has called `launch_dependents`, the next kernel may start, and so in turn may the
+// ones after it. Until `wait_for_inputs` a kernel may read only what no kernel of this step writes, and write nothing.
+// Some block of every kernel must wait, since the next kernel's wait covers earlier kernels only through this one.
+DEVICE void launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// A load that stays where it is written. The compiler would sink a plain one below `wait_for_inputs`.
+DEVICE uint4 load_early(const void* global) {
+  uint4 v;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(global));
+  return v;
+}
+
+// Asks L2 for `bytes`, a multiple of 16.
+DEVICE void prefetch_l2(const void* global, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
+
+// Starts copying 16 bytes to shared memory, or zeros unless `valid`.
+DEVICE void copy_async(void* shared, const void* global, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// The L2 policy for data that is read once a step, so that it does not push out activations, keys and code.
+DEVICE u64 evict_first_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+DEVICE void copy_async(void* shared, const void* global, bool valid, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(valid ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until no more than the latest PENDING groups of this thread's copies are under way.
+template <int PENDING>
+DEVICE void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Four 8x8 matrices of 16-bit values. Lane 8 * i + r gives the address of row r of matrix i.
+DEVICE void load_matrices(u32 (&m)[4], const void* shared) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(shared))
+               : "memory");
+}
+
+DEVICE void load_matrices_transposed(u32 (&m)[4], const void* shared) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(shared))
+               : "memory");
+}
+
+// c[16x8] += a[16x16] b[16x8] in bfloat16. Lane 4 * g + q holds rows g and g + 8, columns 2 * q and 2 * q + 1 of c.
+DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE u32 pack_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Saturates at the largest e4m3 value. Only GPUs with FP8 tensor cores quantise activations.
+DEVICE u16 pack_fp8(float low, float high) {
+  u16 pair = 0;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+#else
+  __trap();
+#endif
+  return pair;
+}
+
+// Bytes 2 * HALF and 2 * HALF + 1 of `codes`, from e4m3 to a pair of bfloat16, exactly and on any GPU. Sign-extending
+// and shifting puts each field in its place; the product makes up the difference of 120 in the exponents' biases.
+template <int HALF>
+DEVICE u32 widen_fp8(u32 codes) {
+  u32 extended, pair;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "n"(HALF ? 0xB3A2 : 0x9180));
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;"
+      : "=r"(pair)
+      : "r"((extended << 4) & 0x87F087F0u), "r"(0x7B807B80u), "r"(0x80008000u));
+  return pair;
+}
+
+DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Counts a block in and returns how many came before it. The last of `total` leaves the counter at zero for the next
+// launch. With a barrier on each side, that block sees everything that the others wrote.
+DEVICE u32 arrive(int* counter, u32 total) {
+  u32 earlier;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(total - 1) : "memory");
+  return earlier;
+}

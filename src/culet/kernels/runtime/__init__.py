@@ -1,0 +1,1 @@
+"""Compiling the CUDA sources and launching them."""

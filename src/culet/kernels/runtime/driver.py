@@ -1,0 +1,85 @@
+"""Launches kernels on torch's current stream, through the CUDA driver."""
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from culet.kernels.runtime.compiler import cached_cubin
+from culet.kernels.runtime.gpu import Argument, Kernel, Target
+from culet.kernels.runtime.source import pack_arguments
+
+
+class CudaGpu:
+    """The current CUDA device."""
+
+    def __init__(self) -> None:
+        properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+        self.target = Target(10 * properties.major + properties.minor, properties.multi_processor_count)
+        self._functions: dict[Kernel, Any] = {}
+        self._compilers: ThreadPoolExecutor | None = None
+        self._builds: dict[Kernel, Future[bytes]] = {}
+        self._attributes = [_dependent_launch()] if self.target.has_dependent_launch else []
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Inside, launches run nothing: they start their kernels compiling side by side. On leaving, all are loaded."""
+        try:
+            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as self._compilers:
+                yield
+                for kernel, build in self._builds.items():
+                    self._load(kernel, build.result())
+        finally:
+            self._compilers, self._builds = None, {}
+
+    def launch(self, kernel: Kernel, grid: tuple[int, ...], /, **arguments: Argument) -> None:
+        function = self._functions.get(kernel)
+        if self._compilers is not None:
+            if function is None and kernel not in self._builds:
+                self._builds[kernel] = self._compilers.submit(cached_cubin, kernel, self.target.arch)
+            return
+        if function is None:
+            function = self._load(kernel, cached_cubin(kernel, self.target.arch))
+
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+        config.sharedMemBytes = kernel.shared_bytes
+        config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
+        config.attrs, config.numAttrs = self._attributes, len(self._attributes)
+        packed = ctypes.create_string_buffer(pack_arguments(kernel.name, arguments))
+        parameters = ctypes.c_void_p(ctypes.addressof(packed))
+        _checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0), kernel)
+
+    def _load(self, kernel: Kernel, cubin: bytes) -> Any:
+        torch.cuda.current_stream().query()  # Binds torch's context to this thread, which the driver's calls need.
+        module = _checked(driver.cuModuleLoadData(cubin), kernel)
+        function = _checked(driver.cuModuleGetFunction(module, kernel.name.encode()), kernel)
+        attribute = driver.CUfunction_attribute
+        for name, value in (
+            (attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes),
+            # Kernels share an SM, and so overlap, only if they agree on how its L1 and shared memory are divided.
+            (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+        ):
+            _checked(driver.cuFuncSetAttribute(function, name, value), kernel)
+        self._functions[kernel] = function
+        return function
+
+
+def _dependent_launch() -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+def _checked(result: tuple[Any, ...], kernel: Kernel) -> Any:
+    status, *values = result
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"{kernel} failed with {status.name}")
+    return values[0] if values else None

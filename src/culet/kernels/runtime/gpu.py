@@ -1,0 +1,52 @@
+"""What a launcher needs from a GPU. The tests implement it too, to run the kernels on the CPU."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+Argument = Tensor | int | float | None
+
+# The most shared memory that one block can have, by compute capability. All the others have 99 KB.
+_SHARED_KB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+_STATIC_SHARED_BYTES = 1024  # Left for the kernels' own small arrays.
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    arch: int  # The compute capability: 90 for sm_90.
+    num_sms: int
+
+    @property
+    def block_shared_bytes(self) -> int:
+        return _SHARED_KB.get(self.arch, 99) * 1024
+
+    @property
+    def dynamic_shared_bytes(self) -> int:
+        return self.block_shared_bytes - _STATIC_SHARED_BYTES
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        return self.arch >= 90
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """One build of `cuda/<name>.cu`."""
+
+    name: str
+    threads: int
+    shared_bytes: int
+    constants: tuple[tuple[str, int], ...]
+
+    @staticmethod
+    def of(name: str, threads: int, shared_bytes: int = 0, **constants: int) -> "Kernel":
+        return Kernel(name, threads, shared_bytes, tuple((key, int(value)) for key, value in constants.items()))
+
+
+class Gpu(Protocol):
+    @property
+    def target(self) -> Target: ...
+
+    def launch(self, kernel: Kernel, grid: tuple[int, ...], /, **arguments: Argument) -> None:
+        """Queues a kernel. The arguments are the fields of its `struct Args`; those left out are null or zero."""

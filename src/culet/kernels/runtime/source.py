@@ -1,0 +1,52 @@
+"""The text of a kernel, and its arguments as bytes. `struct Args` in the source is the only statement of their order."""
+
+import functools
+import re
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from culet.kernels.runtime.gpu import Argument, Kernel
+
+SOURCE_FOLDER = Path(__file__).parent.parent / "cuda"
+
+_SCALAR_FORMATS = {"int": "i", "float": "f", "u64": "Q"}
+_POINTEE_DTYPES = {"bf16": torch.bfloat16, "float": torch.float32, "int": torch.int32, "Row": torch.int32}
+_FIELD = re.compile(r"^\s*(?:const )?(\w+)(\*?) (\w+);", re.MULTILINE)
+
+
+@functools.cache
+def read_source(file_name: str) -> str:
+    return (SOURCE_FOLDER / file_name).read_text(encoding="utf-8")
+
+
+def program_text(kernel: Kernel) -> str:
+    """The kernel's source behind the constants that specialise it."""
+    constants = (("THREADS", kernel.threads), ("SHARED_BYTES", kernel.shared_bytes), *kernel.constants)
+    preamble = "".join(f"constexpr int {name} = {value};\n" for name, value in constants)
+    return f'{preamble}#line 1 "{kernel.name}.cu"\n{read_source(f"{kernel.name}.cu")}'
+
+
+@functools.cache
+def _signature(name: str) -> tuple[dict[str, torch.dtype | None], struct.Struct]:
+    """Each field with the dtype it points to, if that is fixed, and the struct's layout."""
+    body = read_source(f"{name}.cu").partition("struct Args {")[2].partition("};")[0]
+    fields = _FIELD.findall(body)
+    dtypes = {field: _POINTEE_DTYPES.get(kind) if star else None for kind, star, field in fields}
+    return dtypes, struct.Struct("".join("P" if star else _SCALAR_FORMATS[kind] for kind, star, _ in fields) + "0P")
+
+
+def pack_arguments(name: str, arguments: Mapping[str, Argument]) -> bytes:
+    dtypes, layout = _signature(name)
+    assert arguments.keys() <= dtypes.keys(), f"{name} has no argument {arguments.keys() - dtypes.keys()}"
+    values = []
+    for field, dtype in dtypes.items():
+        value = arguments.get(field)
+        if isinstance(value, Tensor):
+            assert dtype in (None, value.dtype), f"{name} takes {field} as {dtype}, not {value.dtype}"
+            value = value.data_ptr()
+        values.append(value or 0)
+    return layout.pack(*values)

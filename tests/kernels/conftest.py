@@ -1,0 +1,34 @@
+"""Kernel tests run on the GPU where there is one, and otherwise run the same source on the CPU."""
+
+import shutil
+
+import pytest
+import torch
+
+from tests.kernels.emulator import EmulatedGpu
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    if torch.cuda.is_available():
+        from culet.kernels.runtime.driver import CudaGpu
+
+        return CudaGpu()
+    if not shutil.which("g++"):
+        pytest.skip("running the kernels without a GPU needs g++")
+    return EmulatedGpu()
+
+
+@pytest.fixture(autouse=True)
+def _seeded_on_device(monkeypatch):
+    """Tensors are made where the kernels run, and an output that a kernel leaves unwritten holds NaN."""
+    empty = torch.empty
+
+    def poisoned(*args, **kwargs):
+        tensor = empty(*args, **kwargs)
+        return tensor.fill_(float("nan")) if tensor.is_floating_point() else tensor
+
+    monkeypatch.setattr(torch, "empty", poisoned)
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        yield

@@ -1,0 +1,37 @@
+"""Runs the kernels' own CUDA source on CPU tensors, built by g++ against a host version of ptx.cuh."""
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+from pathlib import Path
+
+from culet.kernels.runtime.gpu import Target
+from culet.kernels.runtime.source import SOURCE_FOLDER, pack_arguments, program_text
+
+_FLAGS = "-std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -fno-gnu-unique -fcf-protection=none -U_FORTIFY_SOURCE"
+_CHECKS = "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
+_BUILDS = tempfile.TemporaryDirectory(prefix="culet-emulator-")
+
+
+@functools.cache
+def _build(kernel):
+    library = Path(tempfile.mkdtemp(dir=_BUILDS.name)) / f"{kernel.name}.so"
+    includes = ["-I", Path(__file__).parent, "-I", SOURCE_FOLDER]
+    command = ["g++", *_FLAGS.split(), *_CHECKS.split(), *includes, "-x", "c++", "-", "-o", library]
+    result = subprocess.run(command, input=program_text(kernel), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    launch = ctypes.CDLL(str(library)).launch
+    launch.restype = ctypes.c_bool
+    return launch
+
+
+class EmulatedGpu:
+    def __init__(self, arch=90, num_sms=132):
+        self.target = Target(arch, num_sms)
+
+    def launch(self, kernel, grid, /, **arguments):
+        assert kernel.shared_bytes <= self.target.dynamic_shared_bytes
+        assert min(grid) > 0
+        sound = _build(kernel)(pack_arguments(kernel.name, arguments), *(*grid, 1, 1)[:3])
+        assert sound, f"{kernel} deadlocked or wrote past its shared memory"

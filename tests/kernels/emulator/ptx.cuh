@@ -1,0 +1,130 @@
+// The host version of the kernels' ptx.cuh, which says what each function means.
+#pragma once
+#include "cuda.h"
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+#define DEVICE inline
+#define KERNEL(name)                                                                                       \
+  static void name(const Args& args);                                                                      \
+  extern "C" bool launch(const Args* args, unsigned x, unsigned y, unsigned z) {                           \
+    static const Args* current;                                                                            \
+    current = args;                                                                                        \
+    return emulator::run_grid({x, y, z}, THREADS, SHARED_BYTES, [] { emulator::forget_copies(), name(*current); }); \
+  }                                                                                                        \
+  static void name(const Args& args)
+
+namespace emulator {
+
+// An asynchronous copy lands as late as it may, and until then its target holds NaN.
+struct Copy { void* to; uint4 value; int group; };
+struct CopyQueue { Copy copies[512]; int size, group; };
+static CopyQueue copy_queues[THREADS];
+
+static void forget_copies() { copy_queues[threadIdx.x].size = 0; }
+
+static void require_aligned(const void* pointer) {
+  if (reinterpret_cast<size_t>(pointer) % 16) abort();
+}
+
+static float half_of(u32 pair, int half) { return __uint_as_float(half ? pair & 0xFFFF0000u : pair << 16); }
+
+static float fp8_value(u8 code) {
+  const int exponent = code >> 3 & 15, mantissa = code & 7;
+  return (code & 128 ? -1.f : 1.f) * (exponent ? 8 + mantissa : 2 * mantissa) * (1 << exponent) / 1024.f;
+}
+
+static u8 fp8_code(float x) {
+  const float magnitude = fminf(fabsf(x), 448.f);
+  const int exponent = max(ilogbf(fmaxf(magnitude, 1e-9f)), -6);
+  return (signbit(x) ? 128 : 0) | (8 * (exponent + 6) + int(nearbyintf(ldexpf(magnitude, 3 - exponent))));
+}
+
+static u32 bf16_bits(float x) {
+  const u32 bits = __float_as_uint(x);
+  return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+}  // namespace emulator
+
+DEVICE u8* dynamic_shared() { return emulator::shared_memory; }
+DEVICE void launch_dependents() {}
+DEVICE void wait_for_inputs() {}
+DEVICE void prefetch_l2(const void* global, int) { emulator::require_aligned(global); }
+DEVICE u64 evict_first_policy() { return 0; }
+
+DEVICE uint4 load_early(const void* global) {
+  emulator::require_aligned(global);
+  return *static_cast<const uint4*>(global);
+}
+
+DEVICE void copy_async(void* shared, const void* global, bool valid = true, u64 = 0) {
+  emulator::CopyQueue& queue = emulator::copy_queues[threadIdx.x];
+  if (queue.size == 512) abort();
+  emulator::require_aligned(shared);
+  queue.copies[queue.size++] = {shared, valid ? load_early(global) : uint4{}, queue.group};
+  memset(shared, 0xFF, 16);
+}
+
+DEVICE void commit_copies() { emulator::copy_queues[threadIdx.x].group++; }
+
+template <int PENDING>
+DEVICE void wait_copies() {
+  emulator::CopyQueue& queue = emulator::copy_queues[threadIdx.x];
+  int kept = 0;
+  for (int i = 0; i < queue.size; i++) {
+    if (queue.copies[i].group < queue.group - PENDING) memcpy(queue.copies[i].to, &queue.copies[i].value, 16);
+    else queue.copies[kept++] = queue.copies[i];
+  }
+  queue.size = kept;
+}
+
+struct MatrixRow { u16 values[8]; };
+
+DEVICE const MatrixRow* exchange_rows(const void* shared) {
+  emulator::require_aligned(shared);
+  return emulator::exchange(*static_cast<const MatrixRow*>(shared));
+}
+
+DEVICE void load_matrices(u32 (&m)[4], const void* shared) {
+  const MatrixRow* rows = exchange_rows(shared);
+  const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+  for (int i = 0; i < 4; i++) m[i] = rows[8 * i + g].values[2 * q] | u32(rows[8 * i + g].values[2 * q + 1]) << 16;
+}
+
+DEVICE void load_matrices_transposed(u32 (&m)[4], const void* shared) {
+  const MatrixRow* rows = exchange_rows(shared);
+  const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+  for (int i = 0; i < 4; i++) m[i] = rows[8 * i + 2 * q].values[g] | u32(rows[8 * i + 2 * q + 1].values[g]) << 16;
+}
+
+DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  struct Fragments { u32 a[4], b[2]; };
+  const Fragments* lanes = emulator::exchange(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+  for (int i = 0; i < 4; i++)
+    for (int pair = 0; pair < 8; pair++) {
+      const u32 left = lanes[4 * g + pair % 4].a[i / 2 + pair / 4 * 2];
+      const u32 right = lanes[4 * (2 * q + i % 2) + pair % 4].b[pair / 4];
+      for (int half = 0; half < 2; half++) c[i] += emulator::half_of(left, half) * emulator::half_of(right, half);
+    }
+}
+
+DEVICE u32 pack_bf16(float low, float high) { return emulator::bf16_bits(low) | emulator::bf16_bits(high) << 16; }
+DEVICE u16 pack_fp8(float low, float high) { return emulator::fp8_code(low) | emulator::fp8_code(high) << 8; }
+
+template <int HALF>
+DEVICE u32 widen_fp8(u32 codes) {
+  return pack_bf16(emulator::fp8_value(codes >> 16 * HALF), emulator::fp8_value(codes >> (16 * HALF + 8)));
+}
+
+DEVICE float fast_exp2(float x) { return exp2f(x); }
+
+DEVICE u32 arrive(int* counter, u32 total) {
+  const u32 earlier = *counter;
+  *counter = (earlier + 1) % total;
+  return earlier;
+}
