@@ -1,1 +1,19 @@
 """Culet serves Gemma 4 on NVIDIA GPUs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from culet.llm import LLM
+    from culet.text.params import SamplingParams
+
+__all__ = ["LLM", "SamplingParams"]
+
+# Imported on first use: torch takes seconds, and the HTTP process and `--help` have no need of it.
+_HOMES = {"LLM": "culet.llm", "SamplingParams": "culet.text.params"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -33,6 +33,9 @@ class PageTable:
         self.capacity_tokens = 0
         self.next_slide_tokens = 0  # Below this length, `slide_to` frees nothing.
 
+    def num_pages(self, kind: int) -> int:
+        return len(self._runs[kind])
+
     def grow_to(self, num_tokens: int) -> list[tuple[int, int, int]] | None:
         """Cover this many positions. Returns each new (kind, page index, page), or None if not all of them fit."""
         page_indices = range(self.capacity_tokens // PAGE_TOKENS, pages_for(num_tokens))

@@ -162,11 +162,23 @@ class Scheduler:
         """Whether all of its chunks fit, beside what the running sequences will add in the meantime and just after."""
         num_tokens, step_tokens = len(sequence.tokens), self._limits.max_step_tokens
         num_steps = num_tokens // (step_tokens - len(self._running) * self._decode_tokens) + _HEADROOM_STEPS
-        headroom_pages = len(self._running) * pages_for(num_steps * self._decode_tokens)
-        kinds = self.arena.geometry.kinds
-        return self.arena.has_room(
-            [peak_pages(kind, num_tokens, MAX_STEPS_IN_FLIGHT * step_tokens) + headroom_pages for kind in kinds]
+        growth_tokens = num_steps * self._decode_tokens
+        own = [peak_pages(kind, num_tokens, MAX_STEPS_IN_FLIGHT * step_tokens) for kind in self.arena.geometry.kinds]
+        # A bound that needs no walk over the sequences settles it, unless the arena is nearly full.
+        if self.arena.has_room([pages + len(self._running) * pages_for(growth_tokens) for pages in own]):
+            return True
+        return self.arena.has_room(own) and self.arena.has_room(
+            [pages + self._growth_pages(kind, growth_tokens) for kind, pages in enumerate(own)]
         )
+
+    def _growth_pages(self, kind: int, growth_tokens: int) -> int:
+        """How many more pages the running sequences need to decode so many tokens each."""
+        page_kind, num_pages = self.arena.geometry.kinds[kind], 0
+        for sequence in self._running.values():
+            num_tokens = min(len(sequence.tokens) + growth_tokens, sequence.max_len)
+            peak = peak_pages(page_kind, num_tokens, MAX_STEPS_IN_FLIGHT * self._decode_tokens)
+            num_pages += max(0, peak - sequence.table.num_pages(kind))
+        return num_pages
 
     def _spare_tokens(self, batch: _Batch) -> int:
         num_fed = sum(len(chunk.token_ids) for _, chunk in batch.feeding)

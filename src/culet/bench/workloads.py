@@ -1,0 +1,104 @@
+"""The engine's workloads: random prompts, greedy, each reply run to its full length."""
+
+import json
+import random
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import NamedTuple
+
+from culet.bench.closed_loop import Steady, Stepper, Timing, closed_loop
+from culet.errors import ConfigError
+from culet.request import Request, Sampling
+
+Figures = dict[str, float]
+
+
+class Load(NamedTuple):
+    lengths: Sequence[tuple[int, int]]  # Prompt tokens and output tokens of each request.
+    concurrency: int
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    name: str
+    warm_up: Load
+    load: Load
+    report: Callable[[str, list[Timing]], Figures]
+    repeats: int = 1
+
+    def check_fits(self, max_model_len: int) -> None:
+        longest = max(map(sum, [*self.warm_up.lengths, *self.load.lengths]))
+        if longest > max_model_len:
+            raise ConfigError(
+                f"The {self.name} workload needs a context of {longest} tokens, but the engine has {max_model_len}; "
+                "raise --max-model-len or leave the workload out."
+            )
+
+    def measure(self, engine: Stepper, vocab_size: int, rng: random.Random) -> Figures:
+        def run(load: Load) -> Timing:
+            return closed_loop(engine, _fresh_requests(load, vocab_size, rng), load.concurrency)
+
+        run(self.warm_up)
+        return self.report(self.name, [run(self.load) for _ in range(self.repeats)])
+
+
+def _fresh_requests(load: Load, vocab_size: int, rng: random.Random) -> list[Request]:
+    """Prompts that share only Gemma's BOS, drawn clear of the special tokens at both ends of its vocabulary."""
+    ordinary_ids = range(min(1000, vocab_size // 2), min(250_000, vocab_size))
+    return [
+        Request(request_id, [2, *rng.choices(ordinary_ids, k=prompt_tokens - 1)], Sampling(), output_tokens)
+        for request_id, (prompt_tokens, output_tokens) in enumerate(load.lengths)
+    ]
+
+
+def _median_steady(name: str, timings: list[Timing]) -> Steady:
+    rates = [timing.steady for timing in timings if timing.steady]
+    if len(rates) < len(timings):
+        raise ConfigError(
+            f"The requests of the {name} workload never all decoded together; "
+            "raise --max-num-seqs, --max-num-batched-tokens or the size of the KV cache."
+        )
+    return sorted(rates)[len(rates) // 2]
+
+
+def _report_stream(name: str, timings: list[Timing]) -> Figures:
+    steady = _median_steady(name, timings)
+    return {name: round(steady.tokens_per_s, 1), f"{name}_tokens_per_step": round(steady.tokens_per_step, 3)}
+
+
+def _report_chat(name: str, timings: list[Timing]) -> Figures:
+    (timing,) = timings
+    return {name: round(timing.tokens_per_s), f"{name}_ttft_ms": round(timing.ttft_ms, 1)}
+
+
+def _report_prefill(name: str, timings: list[Timing]) -> Figures:
+    return {f"{name}_ms": round(statistics.median(timing.ttft_ms for timing in timings), 1)}
+
+
+def _report_long(name: str, timings: list[Timing]) -> Figures:
+    return {name: round(_median_steady(name, timings).tokens_per_s)}
+
+
+def _prefill(num_tokens: int) -> Workload:
+    load = Load([(num_tokens, 1)], 1)
+    return Workload(f"prefill{num_tokens}", load, load, _report_prefill, repeats=3)
+
+
+_CHAT = [(prompt, output) for prompt, output in json.loads((files("culet.bench") / "chat_lengths.json").read_bytes())]
+_PREFILLS = [_prefill(256), _prefill(8192), _prefill(32768)]
+_WORKLOADS = [
+    Workload("stream", Load([(256, 32)], 1), Load([(256, 512)], 1), _report_stream, repeats=3),
+    Workload("chat32", Load(_CHAT[:64], 32), Load(_CHAT[:320], 32), _report_chat),
+    Workload("chat128", Load(_CHAT[:128], 128), Load(_CHAT[:640], 128), _report_chat),
+    *_PREFILLS,
+    Workload("long", Load([(8192, 8)] * 8, 8), Load([(24576, 384)] * 8, 8), _report_long),
+]
+_BY_NAME = {workload.name: [workload] for workload in _WORKLOADS} | {"prefill": _PREFILLS}
+WORKLOAD_NAMES = tuple(_BY_NAME)
+
+
+def select_workloads(names: Iterable[str]) -> list[Workload]:
+    """The named workloads in the order given, each once."""
+    return list({workload.name: workload for name in names for workload in _BY_NAME[name]}.values())

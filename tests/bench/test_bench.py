@@ -1,0 +1,106 @@
+import argparse
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from culet.bench.closed_loop import closed_loop
+from culet.bench.results import Run, merge_results, variant_name
+from culet.bench.workloads import select_workloads
+from culet.cli import bench
+from culet.errors import ConfigError
+from culet.request import Request, Sampling, Update
+from tests.engine.simulated_executor import SimulatedExecutor
+
+
+class Metronome:
+    """An engine whose every step takes one second of its own clock and gives each request a token."""
+
+    def __init__(self):
+        self.now_s, self.remaining, self.most_live = 0, {}, 0
+
+    def add(self, request):
+        self.remaining[request.id] = request.max_tokens
+        self.most_live = max(self.most_live, len(self.remaining))
+
+    def step(self):
+        self.now_s += 1
+        updates = [Update(key, [0], None, "length" if left == 1 else None) for key, left in self.remaining.items()]
+        self.remaining = {key: left - 1 for key, left in self.remaining.items() if left > 1}
+        return updates
+
+    def time(self, output_lengths, concurrency):
+        requests = [Request(index, [1], Sampling(), length) for index, length in enumerate(output_lengths)]
+        return closed_loop(self, requests, concurrency, clock=lambda: self.now_s)
+
+
+def run_bench(*words):
+    parser = argparse.ArgumentParser()
+    bench.add_arguments(parser)
+    return bench.run(parser.parse_args(["engine", *map(str, words)]))
+
+
+def test_a_finished_request_is_replaced_at_once():
+    engine = Metronome()
+    assert engine.time([2, 6, 3], concurrency=2) == (11 / 6, 1000, None)
+    assert engine.most_live == 2
+
+
+def test_the_steady_rate_covers_only_the_steps_in_which_all_decode():
+    assert Metronome().time([5, 20], concurrency=2) == (25 / 20, 1000, (2, 1))
+
+
+def test_workloads_have_the_published_shapes():
+    shapes = {
+        workload.name: (len(workload.load.lengths), workload.load.concurrency, workload.repeats)
+        for workload in select_workloads(["stream", "chat32", "chat128", "prefill", "prefill256", "long"])
+    }
+    assert shapes == {
+        "stream": (1, 1, 3),
+        "chat32": (320, 32, 1),
+        "chat128": (640, 128, 1),
+        "prefill256": (1, 1, 3),
+        "prefill8192": (1, 1, 3),
+        "prefill32768": (1, 1, 3),
+        "long": (8, 8, 1),
+    }
+
+
+def test_only_e4b_goes_without_its_name():
+    e4b = SimpleNamespace(family="gemma4", layers=[None] * 42, hidden_size=2560)
+    llama = SimpleNamespace(family="llama", layers=[None] * 28, hidden_size=3072)
+    assert variant_name("any/folder", e4b, "fp8") == "fp8"
+    assert variant_name("configs/Llama-3.2-3B-Instruct/", llama, "bf16") == "llama-3.2-3b-instruct+bf16"
+
+
+def test_the_command_merges_its_figures_into_the_file(monkeypatch, tmp_path, capsys):
+    SimulatedExecutor().install(monkeypatch)
+    path = tmp_path / "results.json"
+    earlier = {"fp8": {"stream": 1}, "tiny+bf16": {"stream": -1, "long": 2}}
+    path.write_text(json.dumps({"gpu": "Simulator", "note": "kept", "figures": earlier}))
+    flags = ["--json", path, "--commit", "abc", "--load-format", "dummy"]
+    assert run_bench("org/Tiny", "--workload", "stream", "prefill256", *flags) == 0
+
+    results = json.loads(path.read_text())
+    figures = results["figures"]["tiny+bf16"]
+    assert figures.keys() == {"stream", "stream_tokens_per_step", "prefill256_ms", "long"}
+    assert figures["stream"] > 0 and figures["stream_tokens_per_step"] == 1
+    assert (results["note"], results["commit"], results["figures"]["fp8"]) == ("kept", "abc", {"stream": 1})
+    assert results["runs"] == {"tiny+bf16": {"model": "Tiny", "weights": "random", "commit": "abc"}}
+    assert "random weights" in capsys.readouterr().out
+
+
+def test_a_workload_that_cannot_fit_is_refused_before_any_runs(monkeypatch):
+    executor = SimulatedExecutor().install(monkeypatch)
+    with pytest.raises(ConfigError, match="prefill8192 workload needs a context of 8193 tokens"):
+        run_bench("tiny", "--workload", "prefill")
+    assert executor.calls == ["close"]
+
+
+@pytest.mark.parametrize("content", ['{"gpu": "H200", "figures": {"fp8": {"stream": 1}}}', "[]", "{"])
+def test_a_file_that_the_figures_cannot_join_is_left_alone(tmp_path, content):
+    path = tmp_path / "results.json"
+    path.write_text(content)
+    with pytest.raises(ConfigError, match=r"results\.json"):
+        merge_results(path, Run("fp8", "tiny", "H100", None, True), {"stream": 2})
+    assert path.read_text() == content

@@ -1,0 +1,35 @@
+"""The executor's interface over the simulated device, for tests of the layers above that need no model."""
+
+from types import SimpleNamespace
+
+from culet.pages.geometry import ArenaGeometry, PageKind
+from culet.scheduler.step import Limits
+from tests.scheduler.simulation import VOCAB_SIZE, SimulatedDevice
+
+
+class SimulatedExecutor:
+    device_name = "Simulator"
+    weight_format = "bf16"
+
+    def __init__(self, max_model_len=1024):
+        limits, arena = Limits(max_model_len, 4, 64), ArenaGeometry((PageKind(1, 8),), 64)
+        self.model_config = SimpleNamespace(vocab_size=VOCAB_SIZE, family="llama", layers=(), hidden_size=0)
+        self.memory = SimpleNamespace(limits=limits, arena=arena)
+        self.simulated = SimulatedDevice(limits, arena)
+        self.calls = []
+
+    def install(self, monkeypatch):
+        monkeypatch.setattr("culet.engine.engine.Executor", lambda config: self)
+        return self
+
+    def launch(self, plan):
+        self.calls.append("launch")
+        self.simulated.launch(plan)
+        return self
+
+    def collect(self):
+        self.calls.append("collect")
+        return self.simulated.collect()
+
+    def close(self):
+        self.calls.append("close")

@@ -1,0 +1,135 @@
+"""A naive device that stores token ids where a real one stores keys and values, and checks every read."""
+
+import random
+import zlib
+from collections import deque
+
+from culet.pages.geometry import PAGE_TOKENS, ArenaGeometry
+from culet.request import TokenLogprobs
+from culet.scheduler.step import Sampled
+
+VOCAB_SIZE = 50
+
+
+def next_token(context, seed):
+    return zlib.crc32(bytes(context), seed % 2**32) % VOCAB_SIZE
+
+
+def expected_reply(request):
+    """The tokens and the finish reason of a request that is served alone, one token at a time."""
+    tokens = list(request.prompt)
+    for _ in range(request.max_tokens):
+        tokens.append(next_token(tokens, request.sampling.seed))
+        if tokens[-1] in request.stop_token_ids:
+            return tokens[len(request.prompt) :], "stop"
+    return tokens[len(request.prompt) :], "length"
+
+
+def smallest_arena(kinds, limits):
+    """The least that the memory plan promises: one sequence of the full length, with two steps in flight."""
+    shape, num_slabs = ArenaGeometry(kinds, 0), 0
+    for index, kind in enumerate(kinds):
+        num_tokens = min(limits.max_model_len, (kind.window or limits.max_model_len) + 2 * limits.max_step_tokens)
+        num_pages = -(-num_tokens // PAGE_TOKENS) + (2 if kind.window else 0)
+        num_slabs += -(-num_pages // shape.pages_per_slab(index)) + 1
+    return ArenaGeometry(kinds, num_slabs)
+
+
+class Slot:
+    def __init__(self, sampling):
+        self.sampling = sampling
+        self.context = []
+        self.last_token = None
+        self.pages = {}
+
+
+class SimulatedDevice:
+    """Runs a step only when it is collected: the latest moment, at which an early release does the most harm."""
+
+    def __init__(self, limits, geometry, decode_tokens=1, is_live=lambda kind, page: True):
+        self.limits, self.geometry, self.decode_tokens, self.is_live = limits, geometry, decode_tokens, is_live
+        self.poisoned_seeds = set()
+        self.queue = deque()
+        self.slots = {}
+        self.memory = {}  # By slab: its kind, and the token and writer at each (page, offset).
+        self.num_fed_tokens = 0
+        self.rng = random.Random(0)
+
+    def launch(self, plan):
+        slots = plan.decodes + [chunk.slot for chunk in plan.chunks]
+        assert slots and len(set(slots)) == len(slots)
+        assert all(0 <= slot < self.limits.max_num_seqs for slot in slots)
+        num_fed = sum(len(chunk.token_ids) for chunk in plan.chunks)
+        assert len(plan.decodes) * self.decode_tokens + num_fed <= self.limits.max_step_tokens
+        assert len({grant[:3] for grant in plan.grants}) == len(plan.grants)
+        self.num_fed_tokens += num_fed
+        self.queue.append(plan)
+        assert len(self.queue) <= 2
+
+    def collect(self):
+        plan = self.queue.popleft()
+        for slot, sampling in plan.admissions:
+            self.slots[slot] = Slot(sampling)
+        for kind, slot, page_index, page in plan.grants:
+            assert 0 <= page_index * PAGE_TOKENS < self.limits.max_model_len
+            assert 0 <= page < self.geometry.num_slabs * self.geometry.pages_per_slab(kind)
+            self.slots[slot].pages[kind, page_index] = page
+
+        results, reads = [], []
+        for slot in map(self.slots.get, plan.decodes):
+            start = len(slot.context)
+            assert self.decode_tokens > 1 or start + 1 < self.limits.max_model_len
+            room = self.limits.max_model_len - start
+            token_ids = []
+            for _ in range(min(room, self.rng.randint(1, self.decode_tokens))):
+                self._write(slot, len(slot.context), slot.last_token)
+                slot.context.append(slot.last_token)
+                token_ids.append(self._sample(slot))
+            for position in range(len(slot.context), start + min(room, self.decode_tokens)):
+                self._write(slot, position, "rejected draft")
+            reads.append((slot, start))
+            results.append(self._result(slot, token_ids))
+        for chunk in plan.chunks:
+            slot = self.slots[chunk.slot]
+            assert chunk.token_ids and chunk.start == len(slot.context)
+            for position, token_id in enumerate(chunk.token_ids, chunk.start):
+                self._write(slot, position, token_id)
+            slot.context += chunk.token_ids
+            reads.append((slot, chunk.start))
+            if chunk.samples:
+                results.append(self._result(slot, [self._sample(slot)]))
+        for slot, first_query in reads:
+            self._check_visible(slot, first_query)
+        return results
+
+    def _sample(self, slot):
+        slot.last_token = next_token(slot.context, slot.sampling.seed)
+        return slot.last_token
+
+    def _result(self, slot, token_ids):
+        if slot.sampling.seed in self.poisoned_seeds:
+            return Sampled([], None)
+        if slot.sampling.logprobs is None:
+            return Sampled(token_ids, None)
+        tops = [[((token + i) % VOCAB_SIZE, -token - i) for i in range(slot.sampling.logprobs)] for token in token_ids]
+        return Sampled(token_ids, [TokenLogprobs(-token, top) for token, top in zip(token_ids, tops, strict=True)])
+
+    def _cell(self, slot, kind, position):
+        page = slot.pages[kind, position // PAGE_TOKENS]
+        assert self.is_live(kind, page)
+        return page // self.geometry.pages_per_slab(kind), (page, position % PAGE_TOKENS)
+
+    def _write(self, slot, position, token_id):
+        for kind in range(len(self.geometry.kinds)):
+            slab, cell = self._cell(slot, kind, position)
+            if slab not in self.memory or self.memory[slab][0] != kind:
+                self.memory[slab] = (kind, {})  # Another kind's pages lay in the same bytes.
+            self.memory[slab][1][cell] = (slot, position, token_id)
+
+    def _check_visible(self, slot, first_query):
+        for kind, page_kind in enumerate(self.geometry.kinds):
+            first_key = max(0, first_query - page_kind.window + 1) if page_kind.window else 0
+            for position in range(first_key, len(slot.context)):
+                slab, cell = self._cell(slot, kind, position)
+                assert self.memory[slab][0] == kind
+                assert self.memory[slab][1][cell] == (slot, position, slot.context[position])

@@ -1,0 +1,159 @@
+import random
+from collections import defaultdict
+
+import pytest
+
+from culet.pages.geometry import ArenaGeometry, PageKind
+from culet.request import Request, Sampling
+from culet.scheduler.scheduler import Scheduler
+from culet.scheduler.step import Limits
+from tests.scheduler.simulation import VOCAB_SIZE, SimulatedDevice, expected_reply, smallest_arena
+
+FULL_ONLY = (PageKind(1, None),)
+MIXED = (PageKind(5, 24), PageKind(4, None))
+
+
+class Rig:
+    """A scheduler on a simulated device, planning one step ahead as the engine does."""
+
+    def __init__(self, limits, geometry, decode_tokens=1):
+        self.scheduler = Scheduler(limits, geometry, decode_tokens)
+        pools = self.scheduler.arena._pools
+        self.device = SimulatedDevice(limits, geometry, decode_tokens, lambda k, page: page in pools[k].references)
+        self.plans, self.tokens, self.endings = [], defaultdict(list), {}
+
+    def step(self):
+        launched = len(self.device.queue)
+        if plan := self.scheduler.plan():
+            self.plans.append(plan)
+            self.device.launch(plan)
+        for update in self.scheduler.collect(self.device.collect()) if launched else []:
+            assert update.request_id not in self.endings
+            if update.logprobs is not None:
+                assert [-entry.logprob for entry in update.logprobs] == update.token_ids
+            self.tokens[update.request_id] += update.token_ids
+            if update.finish_reason:
+                self.endings[update.request_id] = update.finish_reason
+
+    def cancel(self, request_id):
+        self.scheduler.cancel(request_id)
+        self.endings.setdefault(request_id, "cancelled")
+
+    def finish(self, *requests):
+        for request in requests:
+            self.scheduler.add(request)
+        for _ in range(20_000):
+            if not self.scheduler.busy:
+                break
+            self.step()
+        assert not self.scheduler.busy
+        assert self.scheduler.arena.num_used_slabs == 0
+
+    def reply(self, request):
+        return self.tokens[request.id], self.endings[request.id]
+
+
+def make_request(request_id, prompt_tokens, max_tokens, stop_token_ids=(), logprobs=None):
+    prompt = random.Random(request_id).choices(range(VOCAB_SIZE), k=prompt_tokens)
+    return Request(
+        request_id, prompt, Sampling(seed=request_id, logprobs=logprobs), max_tokens, frozenset(stop_token_ids)
+    )
+
+
+def roomy(max_num_seqs=4, max_step_tokens=16):
+    return Rig(Limits(512, max_num_seqs, max_step_tokens), ArenaGeometry(MIXED, 100))
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_traffic_gives_each_request_what_it_would_get_alone(seed):
+    rng = random.Random(seed)
+    limits = Limits(rng.choice([17, 64, 150, 200]), rng.randint(1, 8), rng.choice([4, 7, 16, 33, 256]))
+    sliding = PageKind(rng.choice([1, 2, 5]), rng.choice([1, 8, 16, 17, 40]))
+    kinds = rng.choice([FULL_ONLY, (sliding,), (sliding, PageKind(4, None)), (PageKind(3, None), sliding, MIXED[0])])
+    geometry = ArenaGeometry(kinds, smallest_arena(kinds, limits).num_slabs + rng.choice([0, 0, 1, 4]))
+    rig = Rig(limits, geometry, decode_tokens=rng.choice([1, 1, 4]))
+
+    requests = []
+    for request_id in range(16):
+        prompt_tokens = rng.randint(1, rng.choice([8, limits.max_model_len - 1]))
+        room = limits.max_model_len - prompt_tokens
+        stops = rng.sample(range(VOCAB_SIZE), rng.choice([0, 0, 2]))
+        max_tokens = rng.choice([1, room, rng.randint(1, room)])
+        requests.append(make_request(request_id, prompt_tokens, max_tokens, stops, rng.choice([None, 1])))
+        if rng.random() < 0.05:
+            rig.device.poisoned_seeds.add(request_id)
+        rig.scheduler.add(requests[-1])
+        for _ in range(rng.choice([0, 0, 1, 3, 40])):
+            rig.step()
+        if rng.random() < 0.2:
+            rig.cancel(rng.choice(requests[-4:]).id)
+    rig.finish()
+
+    for request in requests:
+        tokens, ending = rig.reply(request)
+        if ending == "cancelled":
+            assert tokens == expected_reply(request)[0][: len(tokens)]
+        elif request.id in rig.device.poisoned_seeds:
+            assert (tokens, ending) == ([], "error")
+        else:
+            assert (tokens, ending) == expected_reply(request)
+    assert rig.scheduler.stats()["generated_tokens"] == sum(map(len, rig.tokens.values()))
+    assert sorted(rig.scheduler._free_slots) == list(range(len(rig.scheduler._free_slots))) != []
+
+
+@pytest.mark.parametrize("kinds", [FULL_ONLY, MIXED])
+@pytest.mark.parametrize("decode_tokens", [1, 3])
+def test_preemption_keeps_tokens_and_order_without_thrashing(kinds, decode_tokens):
+    limits = Limits(400, 8, 32)
+    rig = Rig(limits, smallest_arena(kinds, limits), decode_tokens)
+    requests = [make_request(request_id, 10, 300) for request_id in range(6)]
+    rig.finish(*requests)
+    assert [rig.reply(request) for request in requests] == [expected_reply(request) for request in requests]
+    assert next(iter(rig.endings)) == 0
+    stats = rig.scheduler.stats()
+    assert 0 < stats["preemptions"] <= 2 * len(requests)
+    assert rig.device.num_fed_tokens < stats["generated_tokens"]
+    assert stats["prompt_tokens"] == 60
+
+
+def test_decodes_go_first_and_a_long_prompt_takes_the_rest():
+    rig = roomy()
+    rig.finish(make_request(0, 4, 10), make_request(1, 40, 1))
+    shapes = [(len(plan.decodes), [(c.start, len(c.token_ids), c.samples) for c in plan.chunks]) for plan in rig.plans]
+    assert shapes[:3] == [(0, [(0, 4, True), (0, 12, False)]), (1, [(12, 15, False)]), (1, [(27, 13, True)])]
+
+
+@pytest.mark.parametrize("max_tokens", [1, 2, 9])
+def test_no_decode_is_planned_past_max_tokens(max_tokens):
+    rig = roomy()
+    rig.finish(make_request(0, 5, max_tokens))
+    assert sum(len(plan.decodes) for plan in rig.plans) == max_tokens - 1
+
+
+def test_a_cancelled_request_keeps_its_slot_and_pages_until_its_step_is_collected():
+    rig = roomy(max_num_seqs=1)
+    rig.scheduler.add(make_request(0, 5, 50))
+    rig.scheduler.add(make_request(1, 5, 3))
+    rig.step()
+    rig.cancel(0)
+    assert rig.scheduler.arena.num_used_slabs > 0
+    assert rig.scheduler.plan() is None
+    rig.finish()
+    assert rig.tokens[0] == [] and len(rig.tokens[1]) == 3
+
+
+def test_a_long_sequence_holds_only_its_window_of_sliding_pages():
+    rig = roomy()
+    rig.scheduler.add(make_request(0, 200, 200))
+    held = []
+    while rig.scheduler.busy:
+        rig.step()
+        held.append([rig.scheduler.arena.num_used_pages(kind) for kind in (0, 1)])
+    assert [max(counts) for counts in zip(*held, strict=True)] == [3, 25]
+
+
+def test_requests_that_just_fit_together_all_run_together():
+    rig = Rig(Limits(32, 8, 256), ArenaGeometry(FULL_ONLY, 16))
+    rig.finish(*(make_request(request_id, 20, 12) for request_id in range(8)))
+    assert len(rig.plans[0].admissions) == 8
+    assert rig.scheduler.stats()["preemptions"] == 0

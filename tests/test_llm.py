@@ -1,0 +1,147 @@
+import gc
+import signal
+import subprocess
+import sys
+
+import numpy
+import pytest
+
+from culet import LLM, SamplingParams
+from culet.errors import ConfigError, InvalidRequestError
+from tests.engine.simulated_executor import SimulatedExecutor
+
+GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
+PROMPT = {"prompt_token_ids": [2, 7, 9]}
+CPU = {"device": "cpu", "dtype": "float32", "max_model_len": 128, "max_num_seqs": 4}
+
+
+@pytest.fixture(scope="module")
+def llm(gemma_folder):
+    return LLM(gemma_folder, skip_tokenizer_init=True, max_num_batched_tokens=32, **CPU)
+
+
+@pytest.fixture(scope="module")
+def smol(smollm2):
+    return LLM(smollm2, **CPU)
+
+
+def reply(llm, prompt, params):
+    (result,) = llm.generate(prompt, params)
+    return result.outputs[0]
+
+
+def test_importing_the_package_does_not_import_torch():
+    code = "import sys; from culet import SamplingParams; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_a_batch_keeps_its_order_and_matches_each_prompt_alone(llm):
+    prompts = [{"prompt_token_ids": list(range(3, 3 + length))} for length in (70, 1, 33, 17, 5, 48)]
+    params = [SamplingParams(temperature=0, max_tokens=length, ignore_eos=True) for length in (9, 1, 4, 12, 2, 3)]
+    results = llm.generate(prompts, params)
+    assert [result.prompt_token_ids for result in results] == [prompt["prompt_token_ids"] for prompt in prompts]
+    assert [result.outputs[0] for result in results] == [
+        reply(llm, *pair) for pair in zip(prompts, params, strict=True)
+    ]
+    assert [len(result.outputs[0].token_ids) for result in results] == [9, 1, 4, 12, 2, 3]
+    assert {(r.num_cached_tokens, r.outputs[0].finish_reason, r.outputs[0].text) for r in results} == {
+        (0, "length", "")
+    }
+
+
+def test_logprobs_hold_the_alternatives_and_the_sampled_token(llm):
+    output = reply(llm, PROMPT, SamplingParams(temperature=5, seed=1, max_tokens=8, logprobs=2, ignore_eos=True))
+    for token_id, entries in zip(output.token_ids, output.logprobs, strict=True):
+        by_rank = {entry.rank: entry.logprob for entry in entries.values()}
+        assert 0 >= by_rank[1] >= by_rank[2]
+        assert len(entries) == (2 if entries[token_id].rank else 3)
+    sampled = [entries[token_id].logprob for token_id, entries in zip(output.token_ids, output.logprobs, strict=True)]
+    assert output.cumulative_logprob == pytest.approx(sum(sampled))
+    assert reply(llm, PROMPT, GREEDY).logprobs is None
+
+
+def test_a_stop_token_ends_the_reply(llm):
+    token_ids = reply(llm, {"prompt_token_ids": numpy.array([2, 7, 9])}, GREEDY).token_ids
+    stop = token_ids[2]
+    output = reply(llm, PROMPT, SamplingParams(temperature=0, stop_token_ids=[stop], ignore_eos=True))
+    assert output.token_ids == token_ids[: token_ids.index(stop) + 1]
+    assert (output.finish_reason, output.stop_reason) == ("stop", stop)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "message"),
+    [
+        ({"prompt_token_ids": [5] * 200}, GREEDY, "prompt is too long: 200 tokens > 128 maximum"),
+        ({"prompt_token_ids": [10**6]}, GREEDY, "token id 1000000"),
+        ({"prompt_token_ids": [1.5]}, GREEDY, "A prompt must be"),
+        (PROMPT | {"multi_modal_data": {}}, GREEDY, "A prompt must be"),
+        ("Hello", GREEDY, "skip_tokenizer_init"),
+        (PROMPT, SamplingParams(stop="x"), "skip_tokenizer_init"),
+        (PROMPT, [GREEDY], "2 prompts but 1 sampling_params"),
+        (PROMPT, {"max_tokens": 1}, "must be a SamplingParams"),
+    ],
+)
+def test_one_bad_prompt_leaves_nothing_queued(llm, prompt, params, message):
+    before = llm.stats()
+    with pytest.raises(InvalidRequestError, match=message):
+        llm.generate([PROMPT, prompt], params)
+    assert llm.stats() == before
+
+
+def test_an_unknown_keyword_is_named(gemma_folder):
+    with pytest.raises(ConfigError, match="no keyword 'max_len'"):
+        LLM(gemma_folder, max_len=5)
+
+
+def test_ctrl_c_cancels_the_batch_and_leaves_the_model_usable(gemma_folder, monkeypatch):
+    executor = SimulatedExecutor().install(monkeypatch)
+    llm = LLM(gemma_folder, skip_tokenizer_init=True)
+    expected, launch = reply(llm, PROMPT, GREEDY), executor.launch
+
+    def interrupted_launch(plan):
+        executor.launch = launch
+        signal.raise_signal(signal.SIGINT)
+        return launch(plan)
+
+    executor.launch = interrupted_launch
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate([PROMPT] * 9, GREEDY)
+    finally:
+        assert signal.signal(signal.SIGINT, inherited) is signal.default_int_handler
+    assert {"running": 0, "waiting": 0, "kv_cache_usage": 0, "generated_tokens": 6}.items() <= llm.stats().items()
+    assert reply(llm, PROMPT, GREEDY) == expected
+
+
+def test_bad_logits_fail_one_reply_only(gemma_folder, monkeypatch):
+    SimulatedExecutor().install(monkeypatch).simulated.poisoned_seeds.add(1)
+    params = [SamplingParams(seed=seed, ignore_eos=True) for seed in (1, 2)]
+    results = LLM(gemma_folder, skip_tokenizer_init=True).generate([PROMPT] * 2, params)
+    assert [result.outputs[0].finish_reason for result in results] == ["error", "length"]
+
+
+def test_collecting_the_model_closes_its_device(gemma_folder, monkeypatch):
+    executor = SimulatedExecutor().install(monkeypatch)
+    llm = LLM(gemma_folder, skip_tokenizer_init=True)
+    llm.generate(PROMPT, GREEDY)
+    assert "close" not in executor.calls
+    del llm
+    gc.collect()
+    assert executor.calls[-1] == "close"
+
+
+def test_chat_answers_a_question(smol):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    (result,) = smol.chat(question, SamplingParams(temperature=0, logprobs=0))
+    output = result.outputs[0]
+    assert "Paris" in output.text
+    assert "".join(entry.decoded_token for step in output.logprobs for entry in step.values()).startswith(output.text)
+
+
+def test_a_stop_string_cuts_the_text_and_frees_the_request(smol):
+    params = SamplingParams(temperature=0, max_tokens=100, stop=" 7")
+    for result in smol.generate(["1, 2, 3, 4,", {"prompt": "1, 2, 3, 4,"}], params):
+        output = result.outputs[0]
+        assert (result.prompt, output.text, output.stop_reason) == ("1, 2, 3, 4,", " 5, 6,", " 7")
+    assert smol.stats()["kv_cache_usage"] == 0
