@@ -10,7 +10,7 @@ from culet import LLM, SamplingParams
 from culet.errors import ConfigError, InvalidRequestError
 from tests.engine.simulated_executor import SimulatedExecutor
 
-GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
+GREEDY = SamplingParams(temperature=0, seed=0, max_tokens=6, ignore_eos=True)
 PROMPT = {"prompt_token_ids": [2, 7, 9]}
 CPU = {"device": "cpu", "dtype": "float32", "max_model_len": 128, "max_num_seqs": 4}
 

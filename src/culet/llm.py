@@ -124,7 +124,7 @@ class LLM:
             case {"prompt_token_ids": Iterable() as given, **rest} if rest.keys() <= {"prompt"}:
                 token_ids = list(given)
                 if all(isinstance(token_id, Integral) for token_id in token_ids):
-                    return rest.get("prompt"), [int(token_id) for token_id in token_ids]
+                    return None, [int(token_id) for token_id in token_ids]
             case {"prompt": str(text), **rest} if not rest:
                 return text, self._require_tokenizer("prompt").encode_prompt(text)
         forms = 'a string, {"prompt": string} or {"prompt_token_ids": integers}'

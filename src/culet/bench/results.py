@@ -67,7 +67,8 @@ def read_results(path: Path, gpu: str) -> dict[str, Any]:
 
 def merge_results(path: Path, run: Run, figures: Mapping[str, float]) -> None:
     """Add figures to the file, replacing only those of the same variant and name."""
-    results = read_results(path, run.gpu) | {"gpu": run.gpu, "commit": run.commit}
+    results = read_results(path, run.gpu)
+    results.update(gpu=run.gpu, commit=run.commit)
     results.setdefault("figures", {}).setdefault(run.variant, {}).update(figures)
     results.setdefault("runs", {})[run.variant] = {
         "model": run.model,
