@@ -157,3 +157,36 @@ def test_requests_that_just_fit_together_all_run_together():
     rig.finish(*(make_request(request_id, 20, 12) for request_id in range(8)))
     assert len(rig.plans[0].admissions) == 8
     assert rig.scheduler.stats()["preemptions"] == 0
+
+
+def test_a_lone_sequence_scattered_over_the_arena_starts_again_and_ends():
+    limits, kinds = Limits(400, 1, 16), (PageKind(8, None), PageKind(1, None))
+    rig, request = Rig(limits, smallest_arena(kinds, limits)), make_request(0, 1, 399)
+    arena, neighbours_pages = rig.scheduler.arena, []
+    rig.scheduler.add(request)
+    for _ in range(150):
+        rig.step()
+        while arena.num_used_pages(1) % 8:
+            neighbours_pages.append(arena.allocate(1))
+    for page in neighbours_pages:
+        arena.release(1, page)
+    rig.finish()
+    assert rig.reply(request) == expected_reply(request)
+    assert rig.scheduler.stats()["preemptions"] == 1
+
+
+def test_a_grant_held_back_by_a_shortage_does_not_reach_the_slots_next_owner():
+    rig = Rig(Limits(64, 2, 32), ArenaGeometry(FULL_ONLY, 8))
+    requests = [make_request(0, 16, 8), make_request(1, 16, 8), make_request(2, 1, 2)]
+    for request in requests:
+        rig.scheduler.add(request)
+    rig.step()
+    hoard = [rig.scheduler.arena.allocate(0) for _ in range(5)]  # Both now need a page, and one is left.
+    rig.step()
+    assert len(rig.plans) == 1
+    rig.cancel(0)
+    for page in hoard:
+        rig.scheduler.arena.release(0, page)
+    rig.finish()
+    assert [grant[1:3] for grant in rig.plans[1].grants] == [(1, 1), (0, 0)]
+    assert [rig.reply(request) for request in requests[1:]] == [expected_reply(request) for request in requests[1:]]
