@@ -1,0 +1,165 @@
+"""Picks each row's next token on the device, by the settings of its slot.
+
+A draw is a Gumbel-max: every token that top-k and top-p keep adds noise to its logit, and the highest sum wins. The
+noise is a hash of the seed, the position and the token, so a request's text does not depend on what runs beside it.
+"""
+
+import math
+import struct
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from culet.kernels.batch import POSITION, SLOT, SlotProgress
+from culet.kernels.runtime.gpu import Gpu, Kernel
+from culet.request import MAX_LOGPROBS, Sampling, TokenLogprobs
+
+
+class _Settings(NamedTuple):
+    """`Settings` of sampling.cuh."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    num_logprobs: int  # Negative when not even the picked token's is wanted.
+    seed: int
+
+
+_SETTINGS_LAYOUT = struct.Struct("<fifiQ")
+SETTINGS_WIDTH = _SETTINGS_LAYOUT.size // 4
+
+# A row of results, which is `Result` of pick_tokens.cu. Only the token is written unless logprobs are asked for.
+RESULT_WIDTH = 2 + 2 * MAX_LOGPROBS
+NO_TOKEN = -1  # Picked from logits that are no distribution, and listed once the possible tokens have run out.
+_TOKEN, _LOGPROB, _TOP_TOKENS, _TOP_LOGPROBS = 0, 1, 2, 2 + MAX_LOGPROBS
+
+_NUM_SEGMENTS = 512  # Of a row. Each has a warp in the first kernel and a thread in the second.
+_SEGMENTS_PER_BLOCK = 4
+_SUMMARY_WIDTH = 4
+_GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
+
+
+def encode_settings(sampling: Sampling) -> list[int]:
+    """A slot's row of `settings`, as int32 words."""
+    # Nothing changes past these limits, and within them a float32 and its inverse are neither zero nor infinite.
+    settings = _Settings(
+        temperature=min(max(sampling.temperature, 1e-30), 1e30) if sampling.temperature else 0.0,
+        top_k=min(sampling.top_k, 2**31 - 1),
+        top_p=max(sampling.top_p, 1e-30),
+        num_logprobs=-1 if sampling.logprobs is None else min(sampling.logprobs, MAX_LOGPROBS),
+        seed=sampling.seed,
+    )
+    return list(struct.unpack(f"<{SETTINGS_WIDTH}i", _SETTINGS_LAYOUT.pack(*settings)))
+
+
+def decode_result(words: np.ndarray, num_logprobs: int | None) -> tuple[int, TokenLogprobs | None]:
+    """One row of `results`. The token is negative if the logits held NaN or +inf, or nothing finite."""
+    token = int(words[_TOKEN])
+    if num_logprobs is None or token < 0:
+        return token, None
+    floats = words.view(np.float32)
+    top = zip(words[_TOP_TOKENS:_TOP_LOGPROBS].tolist(), floats[_TOP_LOGPROBS:].tolist(), strict=True)
+    return token, TokenLogprobs(float(floats[_LOGPROB]), [pair for pair in list(top)[:num_logprobs] if pair[0] >= 0])
+
+
+def sample(
+    gpu: Gpu | None, logits: Tensor, rows: Tensor, settings: Tensor, progress: SlotProgress, results: Tensor
+) -> None:
+    """Picks a token for each row that is not padding, writes its result, and moves its slot past it.
+
+    `logits` is [rows, vocabulary] float32, `settings` [slots, SETTINGS_WIDTH] and `results` [rows, RESULT_WIDTH].
+    """
+    if gpu is None:
+        sample_reference(logits, rows, settings, progress, results)
+        return
+    assert all(tensor.is_contiguous() for tensor in (logits, rows, settings, results))
+    num_rows, vocab_size = logits.shape
+    shape = {
+        "VOCAB_SIZE": vocab_size,
+        "NUM_SEGMENTS": _NUM_SEGMENTS,
+        "ALIGNED": vocab_size % 4 == 0 and logits.data_ptr() % 16 == 0,
+    }
+    summaries = torch.empty(num_rows, _NUM_SEGMENTS, _SUMMARY_WIDTH, dtype=torch.int32, device=logits.device)
+    inputs = {"logits": logits, "rows": rows, "settings": settings, "summaries": summaries}
+    gpu.launch(
+        Kernel.of("summarise_logits", 32 * _SEGMENTS_PER_BLOCK, **shape),
+        (_NUM_SEGMENTS // _SEGMENTS_PER_BLOCK, num_rows),
+        **inputs,
+    )
+    gpu.launch(
+        Kernel.of("pick_tokens", _NUM_SEGMENTS, MAX_LOGPROBS=MAX_LOGPROBS, **shape),
+        (num_rows,),
+        **inputs,
+        lengths=progress.lengths,
+        last_tokens=progress.last_tokens,
+        results=results,
+    )
+
+
+def sample_reference(logits: Tensor, rows: Tensor, settings: Tensor, progress: SlotProgress, results: Tensor) -> None:
+    """The twin of `sample`."""
+    for row, row_logits, result in zip(rows.tolist(), logits, results, strict=True):
+        slot, position = row[SLOT], row[POSITION]
+        if slot < 0:
+            continue
+        wanted = _Settings(*_SETTINGS_LAYOUT.unpack(settings[slot].cpu().numpy().tobytes()))
+        token = _pick(row_logits, wanted, position) if row_logits.max().isfinite() else NO_TOKEN
+        result[_TOKEN] = token
+        if token >= 0 and wanted.num_logprobs >= 0:
+            _write_logprobs(row_logits, token, wanted.num_logprobs, result)
+        progress.last_tokens[slot] = max(token, 0)  # The next step is already queued, and will look this token up.
+        progress.lengths[slot] = position + 1
+
+
+def _pick(logits: Tensor, settings: _Settings, position: int) -> int:
+    if settings.temperature == 0:
+        return int(logits.argmax())
+    tokens = _top_tokens(logits, settings.top_k or len(logits))
+    kept = logits[tokens]
+    scores = (kept - kept.max()) / settings.temperature
+    if settings.top_p < 1:
+        descending, order = kept.sort(descending=True)
+        mass = scores[order].double().exp().cumsum(0)
+        in_nucleus = kept >= descending[(mass < settings.top_p * mass[-1]).sum()]
+        tokens, scores = tokens[in_nucleus], scores[in_nucleus]
+    return int(tokens[(scores + _gumbel_noise(settings.seed, position, tokens)).argmax()])
+
+
+def _top_tokens(logits: Tensor, count: int) -> Tensor:
+    """The `count` likeliest tokens and all that tie with the last, in order of id. Never an impossible one."""
+    floor = logits.topk(count).values[-1] if count < len(logits) else -math.inf
+    return ((logits >= floor) & (logits > -math.inf)).nonzero()[:, 0]
+
+
+def _write_logprobs(logits: Tensor, token: int, count: int, result: Tensor) -> None:
+    logprobs = logits.double().log_softmax(0)
+    tokens = _top_tokens(logits, max(count, 1))
+    tokens = tokens[logits[tokens].argsort(descending=True, stable=True)][:count]
+    floats = result.view(torch.float32)
+    floats[_LOGPROB] = logprobs[token]
+    floats[_TOP_LOGPROBS:][: len(tokens)] = logprobs[tokens]
+    result[_TOP_TOKENS:][:count] = NO_TOKEN
+    result[_TOP_TOKENS:][: len(tokens)] = tokens
+
+
+def _gumbel_noise(seed: int, position: int, tokens: Tensor) -> Tensor:
+    signed_seed = torch.tensor(seed - 2**64 * (seed >> 63), device=tokens.device)
+    stream = _split_mix(_split_mix(signed_seed, tokens.new_tensor(0)), tokens.new_tensor(position))
+    uniform = (_shift_right(_split_mix(stream, tokens), 1) | 1).float() * 2.0**-63
+    # Large noise comes from uniforms near zero, where floats are dense. Near one they are 2^-24 apart, far too coarse
+    # for the odds of one unlikely token in a large vocabulary.
+    return -(-(-uniform.clamp(max=1 - 2.0**-24)).log1p()).log()
+
+
+def _split_mix(state: Tensor, index: Tensor) -> Tensor:
+    """Output `index` of the SplitMix64 generator, in int64 that wraps."""
+    bits = state + (index + 1) * _GOLDEN_GAMMA
+    bits = (bits ^ _shift_right(bits, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+    bits = (bits ^ _shift_right(bits, 27)) * (0x94D049BB133111EB - 2**64)
+    return bits ^ _shift_right(bits, 31)
+
+
+def _shift_right(bits: Tensor, count: int) -> Tensor:
+    return (bits >> count) & (2 ** (64 - count) - 1)
