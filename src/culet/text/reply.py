@@ -1,6 +1,7 @@
 """One reply's tokens, turned into text as they arrive."""
 
 import codecs
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from culet.errors import EngineError
@@ -20,6 +21,16 @@ class Delta(NamedTuple):
     logprobs: list[TokenLogprobs] | None
     finish_reason: FinishReason | None
     stop_string: str | None = None  # When set, the engine does not know that the reply is over: cancel the request.
+
+
+def join_deltas(deltas: Sequence[Delta]) -> Delta:
+    """A whole reply as one delta."""
+    last = deltas[-1]
+    return last._replace(
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
+        logprobs=None if last.logprobs is None else [scores for delta in deltas for scores in delta.logprobs or ()],
+    )
 
 
 class ReplyText:

@@ -53,8 +53,11 @@ class Tokenizer:
         """A conversation. Only the template can write special tokens: those in the messages stay text."""
         if self._template is None:
             raise InvalidRequestError("This model has no chat template; send it a plain prompt instead.", "messages")
-        variables = self._quote(chat_template_kwargs or {})
-        return self._encode(self._template.render(self._quote(messages), add_generation_prompt, variables), "messages")
+        try:
+            messages, variables = self._quote((messages, chat_template_kwargs or {}))
+        except RecursionError:
+            raise InvalidRequestError("messages or chat_template_kwargs is nested too deeply.", "messages") from None
+        return self._encode(self._template.render(messages, add_generation_prompt, variables), "messages")
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to the UTF-8 text. Nothing, for the rows that pad a model's vocabulary."""

@@ -1,0 +1,79 @@
+"""`culet chat`: a conversation in the terminal. Only answers go to standard output."""
+
+import argparse
+import asyncio
+import sys
+from collections.abc import Iterator
+from contextlib import aclosing, suppress
+
+import uvloop
+
+from culet.cli.flags import add_engine_flags, engine_config
+from culet.errors import InvalidRequestError
+from culet.server.service import Conversation, Job, Service
+from culet.text.params import SamplingParams
+from culet.text.template import Message
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("chat").add_argument
+    add("-p", "--prompt", metavar="TEXT", help="print the answer to this one message and exit")
+    add("--system-prompt", metavar="TEXT", help="a system message to start with")
+    add("--max-tokens", type=int, metavar="N", help="the longest answer (default: the room left in the context)")
+    add("--temperature", type=float, help="0 is greedy (default: the checkpoint's)")
+    add_engine_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    params = SamplingParams(temperature=args.temperature, max_tokens=args.max_tokens)
+    history: list[Message] = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
+    # The loop runs only during an answer, so that Ctrl-C cancels the answer and the prompt can block as usual.
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        service = runner.run(Service.start(engine_config(args)))
+        try:
+            if args.prompt is None:
+                _converse(runner, service, history, params)
+            else:
+                runner.run(_answer(service, history, args.prompt, params))
+        finally:
+            runner.run(service.aclose())
+
+
+def _converse(runner: asyncio.Runner, service: Service, opening: list[Message], params: SamplingParams) -> None:
+    print("Ctrl-C stops an answer, /clear starts afresh and Ctrl-D leaves.", file=sys.stderr)
+    history = opening.copy()
+    for line in _user_lines():
+        if line == "/clear":
+            history = opening.copy()
+            continue
+        try:
+            with suppress(KeyboardInterrupt):
+                runner.run(_answer(service, history, line, params))
+        except InvalidRequestError as error:
+            print(error, file=sys.stderr)
+
+
+def _user_lines() -> Iterator[str]:
+    is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    if is_terminal:
+        with suppress(ImportError):
+            import readline  # noqa: F401  Importing it gives `input` line editing and history.
+    with suppress(EOFError):
+        while True:
+            if line := input("> " if is_terminal else "").strip():
+                yield line
+
+
+async def _answer(service: Service, history: list[Message], question: str, params: SamplingParams) -> None:
+    """Streams the answer, and adds the turn to `history` even if it is cut short."""
+    asked = {"role": "user", "content": question}
+    requests = await service.prepare(Job([Conversation([*history, asked])], params))
+    pieces = []
+    try:
+        async with aclosing(service.generate(requests, params)) as batches:
+            async for events in batches:
+                pieces.append("".join(event.delta.text for event in events))
+                print(pieces[-1], end="", flush=True)
+    finally:
+        history += [asked, {"role": "assistant", "content": "".join(pieces)}]
+        print(flush=True)

@@ -1,0 +1,42 @@
+"""Picks the command, and turns its errors into one line and an exit status."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from culet.cli import bench, chat, serve
+from culet.engine.logs import log_to_stderr
+from culet.errors import CuletError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _build_parser().parse_args(argv)
+    log_to_stderr()
+    try:
+        args.run(args)
+    except CuletError as error:
+        print("culet: error:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Our reader, such as `head`, has had enough. Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return 0
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="culet", description="Serves Gemma 4 on NVIDIA GPUs.")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, module, summary in (
+        ("serve", serve, "serve a model over HTTP with OpenAI's API"),
+        ("chat", chat, "talk to a model in the terminal"),
+        ("bench", bench, "measure speed"),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser

@@ -1,0 +1,8 @@
+"""One log format for the command's process and the engine's."""
+
+import logging
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("culet").setLevel(logging.INFO)

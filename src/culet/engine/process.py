@@ -1,0 +1,142 @@
+"""An engine in a child process, as seen from an event loop. Nothing here imports torch."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import cast
+
+from culet.config.engine import EngineConfig
+from culet.engine.messages import Add, Cancel, Failed, FrameReader, Ready, Report, Start, Stepped, frame
+from culet.errors import EngineError
+from culet.request import Request, Update
+
+_EXIT_GRACE_SECONDS = 3.0
+
+
+class Inbox:
+    """Where updates gather until their reader comes for them."""
+
+    def __init__(self) -> None:
+        self._updates: list[Update] = []
+        self._has_updates = asyncio.Event()
+
+    def put(self, update: Update) -> None:
+        self._updates.append(update)
+        self._has_updates.set()
+
+    async def take(self) -> list[Update]:
+        """Everything that has gathered, so a reader that fell behind catches up in one turn."""
+        await self._has_updates.wait()
+        self._has_updates.clear()
+        updates, self._updates = self._updates, []
+        return updates
+
+
+class EngineProcess(asyncio.Protocol):
+    """Every request that is added ends with a finishing update or a cancellation, even if the child dies."""
+
+    def __init__(self, child: subprocess.Popen[bytes]) -> None:
+        self._child = child
+        self._reader = FrameReader[Report](Report)
+        self._inboxes: dict[int, Inbox] = {}
+        self._ready: Ready | None = None
+        self._has_started_or_ended = asyncio.Event()
+        self._has_ended = asyncio.Event()
+        self.end_reason: str | None = None
+
+    @classmethod
+    async def spawn(cls, config: EngineConfig) -> "EngineProcess":
+        """Returns while the model is still loading."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "culet.engine.worker", str(theirs.fileno())],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.PIPE,  # Never written: the child exits when it closes, however we end.
+                stdout=sys.__stderr__,  # Our standard output is for answers.
+                start_new_session=True,  # Ctrl-C is ours to handle, and may mean only "stop this answer".
+            )
+        transport, process = await asyncio.get_running_loop().create_unix_connection(lambda: cls(child), sock=ours)
+        transport.write(frame(Start(config)))
+        return process
+
+    async def wait_ready(self) -> Ready:
+        await self._has_started_or_ended.wait()
+        if self._ready is None:
+            raise EngineError(self.end_reason)
+        return self._ready
+
+    async def wait_ended(self) -> None:
+        await self._has_ended.wait()
+
+    def add(self, requests: list[Request], inbox: Inbox) -> None:
+        if self.end_reason is not None:
+            raise EngineError(self.end_reason)
+        self._transport.write(frame(Add(requests)))
+        self._inboxes.update((request.id, inbox) for request in requests)
+
+    def cancel(self, request_ids: Iterable[int]) -> None:
+        """Harmless for requests that have finished."""
+        if open_ids := [request_id for request_id in request_ids if self._inboxes.pop(request_id, None)]:
+            self._transport.write(frame(Cancel(open_ids)))
+
+    async def close(self) -> None:
+        self._end("The server is shutting down.")
+        self._transport.abort()
+        try:
+            # A child that is still loading would not notice the closed socket.
+            if self._ready is not None:
+                with suppress(subprocess.TimeoutExpired):
+                    await asyncio.to_thread(self._child.wait, _EXIT_GRACE_SECONDS)
+        finally:
+            with self._child:
+                self._child.kill()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        for report in self._reader.feed(data):
+            match report:
+                case Stepped(updates):
+                    self._deliver(updates)
+                case Ready():
+                    self._ready = report
+                    self._has_started_or_ended.set()
+                case Failed(reason):
+                    self._end(reason)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self.end_reason is None:
+            self._end(f"The engine's process {self._describe_exit()}.")
+
+    def _deliver(self, updates: list[Update]) -> None:
+        for update in updates:
+            # A request that we cancelled may have had updates on the way.
+            if inbox := self._inboxes.get(update.request_id):
+                inbox.put(update)
+                if update.finish_reason:
+                    del self._inboxes[update.request_id]
+
+    def _end(self, reason: str) -> None:
+        self.end_reason = self.end_reason or reason
+        self._deliver([Update(request_id, [], finish_reason="error", error=reason) for request_id in self._inboxes])
+        self._has_started_or_ended.set()
+        self._has_ended.set()
+
+    def _describe_exit(self) -> str:
+        try:
+            status = self._child.wait(timeout=0.2)  # Its socket closes a moment before it can be reaped.
+        except subprocess.TimeoutExpired:
+            return "died"
+        if status == -signal.SIGKILL:
+            return "was killed, perhaps because the machine ran out of memory"
+        return (
+            f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+        )

@@ -1,0 +1,132 @@
+"""The engine's process. `EngineProcess` starts it, and passes the descriptor of a socket as its one argument."""
+
+import gc
+import logging
+import os
+import select
+import socket
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, NoReturn
+
+from culet.config.engine import EngineConfig
+from culet.engine.logs import log_to_stderr
+from culet.engine.messages import Add, Cancel, Command, Failed, FrameReader, Ready, Report, Start, Stepped, frame
+from culet.errors import CuletError, InvalidRequestError
+from culet.request import Update
+
+if TYPE_CHECKING:
+    from culet.engine.engine import Engine
+
+_log = logging.getLogger("culet.engine")
+
+_READ_BYTES = 1 << 16
+
+
+class _Channel:
+    """The engine's end of the socket. What the parent is slow to read waits here, so the device never does."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._connection = connection
+        self._poller = select.poll()
+        self._poller.register(connection)
+        self._reader = FrameReader[Command](Command)
+        self._inbox: deque[Command] = deque()
+        self._outbox = bytearray()
+
+    def send(self, report: Report) -> None:
+        self._outbox += frame(report)
+        self._write()
+
+    def send_last(self, report: Report) -> None:
+        self._connection.setblocking(True)
+        self._connection.sendall(self._outbox + frame(report))
+
+    def receive(self, wait: bool) -> Command | None:
+        """The next command, if one has come or `wait` is set. Raises `ConnectionError` once the parent hangs up."""
+        while not self._inbox:
+            self._poller.modify(self._connection, select.POLLIN | (select.POLLOUT if self._outbox else 0))
+            ready = self._poller.poll(None if wait else 0)
+            events = ready[0][1] if ready else 0
+            if events & select.POLLOUT:
+                self._write()
+            if events & ~select.POLLOUT:
+                if not (data := self._connection.recv(_READ_BYTES)):
+                    raise ConnectionResetError
+                self._inbox += self._reader.feed(data)
+            elif not wait:
+                return None
+        return self._inbox.popleft()
+
+    def _write(self) -> None:
+        with suppress(BlockingIOError):
+            del self._outbox[: self._connection.send(self._outbox)]
+
+
+def run_worker(connection: socket.socket, load_engine: Callable[[EngineConfig], "Engine"]) -> int:
+    """Serves the parent until it hangs up or the engine fails. Returns the exit status."""
+    channel = _Channel(connection)
+    try:
+        start = channel.receive(wait=True)
+        assert isinstance(start, Start)
+        with closing(load_engine(start.config)) as engine:
+            channel.send(Ready(engine.limits, engine.model_config.vocab_size))
+            _serve(engine, channel)
+    except (BrokenPipeError, ConnectionResetError):
+        return 0
+    except CuletError as error:
+        reason = str(error)
+    except Exception as error:
+        _log.exception("The engine failed.")
+        reason = f"The engine failed with {type(error).__name__}: {error}".splitlines()[0]
+    with suppress(ConnectionError):
+        channel.send_last(Failed(reason))
+    return 1
+
+
+def _serve(engine: "Engine", channel: _Channel) -> NoReturn:
+    while True:
+        while command := channel.receive(wait=not engine.busy):
+            _obey(command, engine, channel)
+        if updates := engine.step():
+            channel.send(Stepped(updates))
+
+
+def _obey(command: Command, engine: "Engine", channel: _Channel) -> None:
+    match command:
+        case Add(requests):
+            for request in requests:
+                try:
+                    engine.add(request)
+                except InvalidRequestError as error:
+                    channel.send(Stepped([Update(request.id, [], finish_reason="error", error=str(error))]))
+        case Cancel(request_ids):
+            for request_id in request_ids:
+                engine.cancel(request_id)
+
+
+def _load_engine(config: EngineConfig) -> "Engine":
+    # Imported here so that a broken install of torch is reported like any other failure to start.
+    from culet.engine.engine import Engine
+
+    engine = Engine(config)
+    # A full collection walks every object of torch's, which stalls the device for tens of steps.
+    gc.collect()
+    gc.freeze()
+    return engine
+
+
+def _exit_with_parent() -> None:
+    """The parent holds our standard input open for as long as it lives. This works even in the middle of a load."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    log_to_stderr()
+    sys.exit(run_worker(socket.socket(fileno=int(sys.argv[1])), _load_engine))

@@ -1,0 +1,73 @@
+"""The server's life: listen, load, serve, stop."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import signal
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+
+import uvloop
+from aiohttp import web
+
+from culet.config.engine import EngineConfig
+from culet.errors import ConfigError, EngineError
+from culet.server.routes import Api
+from culet.server.service import Service
+
+_log = logging.getLogger(__name__)
+
+_BACKLOG_CONNECTIONS = 2048  # Load generators open all their connections at once.
+_LAST_WRITES_SECONDS = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class ServerConfig:
+    host: str
+    port: int  # Zero takes any free port.
+    model_names: tuple[str, ...]
+    api_key: str | None
+
+
+def run_server(engine_config: EngineConfig, config: ServerConfig) -> None:
+    """Returns after SIGINT or SIGTERM, and raises if the engine fails."""
+    with suppress(asyncio.CancelledError):
+        uvloop.run(_serve(engine_config, config))
+
+
+async def _serve(engine_config: EngineConfig, config: ServerConfig) -> None:
+    task = asyncio.current_task()
+    assert task is not None
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+
+    api = Api(engine_config.model, config.model_names, config.api_key)
+    runner = web.AppRunner(
+        api.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_SECONDS
+    )
+    await runner.setup()
+    try:
+        url = await _listen(runner, config)
+        _log.info("Listening on %s while %s loads.", url, engine_config.model)
+        async with aclosing(await Service.start(engine_config)) as service:
+            api.service = service
+            gc.freeze()  # What is alive now stays, and walking it would pause every stream.
+            _log.info("Ready at %s/v1 with a context of %d tokens.", url, service.limits.max_model_len)
+            await service.engine.wait_ended()
+            raise EngineError(service.engine.end_reason)
+    finally:
+        await runner.cleanup()
+
+
+async def _listen(runner: web.AppRunner, config: ServerConfig) -> str:
+    try:
+        await web.TCPSite(runner, config.host, config.port, backlog=_BACKLOG_CONNECTIONS).start()
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot listen on {config.host} port {config.port} ({error}); choose another --host or --port."
+        ) from error
+    host, port = runner.addresses[0][:2]
+    if not config.api_key and not ipaddress.ip_address(host).is_loopback:
+        _log.warning("Anyone who can reach %s can use this server; --api-key prevents that.", host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
