@@ -3,9 +3,11 @@
 Every weight is a bfloat16 value, so one checkpoint means the same model in either dtype.
 """
 
+import copy
 import json
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import Gemma4ForCausalLM, Gemma4TextConfig, LlamaConfig, LlamaForCausalLM
 
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -56,6 +58,52 @@ def edit_config(folder, *, remove=(), **changes):
     file = folder / "config.json"
     config = {key: value for key, value in json.loads(file.read_text()).items() if key not in remove}
     file.write_text(json.dumps(config | changes))
+
+
+def edit_tensors(folder, changes):
+    """Replaces or adds tensors, and removes those given as None."""
+    file = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in (load_file(file) | changes).items() if tensor is not None}
+    save_file(tensors, file)
+
+
+def make_multimodal(folder):
+    """Lays a default `tiny_gemma` out as Google does: nested, beside a tower, with tensors that nothing reads."""
+    file = folder / "config.json"
+    file.write_text(json.dumps({"model_type": "gemma4", "text_config": json.loads(file.read_text())}))
+    tensors = load_file(folder / "model.safetensors")
+    changes = dict.fromkeys(tensors)
+    for name, tensor in tensors.items():
+        changes[name.replace("model.", "model.language_model.", 1)] = tensor
+        if name.startswith("model.layers.0.self_attn"):
+            changes[name.replace("model.", "model.audio_tower.", 1)] = tensor * torch.nan
+        if name.startswith(("model.layers.0.self_attn.k_", "model.layers.0.self_attn.v_")):
+            changes[name.replace("model.layers.0", "model.language_model.layers.4")] = tensor * torch.nan
+    edit_tensors(folder, changes)
+
+
+def compress_to_fp8(folder, model):
+    """Has compressed-tensors rewrite `folder` as FP8, and gives `model` the exact values that the new file means."""
+    from compressed_tensors import ModelCompressor, QuantizationConfig
+    from compressed_tensors.quantization import apply_quantization_config
+
+    compressed = copy.deepcopy(model)
+    recipe = QuantizationConfig(config_groups={"FP8_DYNAMIC": ["Linear"]}, ignore=["lm_head"])
+    apply_quantization_config(compressed, recipe)
+    for module in compressed.modules():
+        if hasattr(module, "weight_scale"):
+            module.weight_scale.copy_(module.weight.abs().amax(dim=1, keepdim=True) / 448)
+    compressor = ModelCompressor.from_pretrained_model(compressed)
+    compressor.compress_model(compressed)
+    compressed.save_pretrained(folder)
+    compressor.update_config(folder)
+
+    # Loading this file, transformers would quantise activations too, so it is given plain weights instead.
+    tensors = load_file(folder / "model.safetensors")
+    for name, weight in model.named_parameters():
+        if f"{name}_scale" in tensors:
+            assert tensors[name].dtype == torch.float8_e4m3fn
+            weight.copy_(tensors[name].float() * tensors[f"{name}_scale"])
 
 
 def _build(model_class, config, folder, device, seed):

@@ -11,9 +11,10 @@ from culet.kernels.layouts import Fp8, Matrix
 from culet.weights.selection import Selection
 from culet.weights.stack import empty_stack, quantize_into
 
-# The length of an embedding. Attention averages, so it adds much the same vector to every token; a short embedding
-# would drown in the sum of those, and all tokens would come to look alike.
+# Attention averages, so it adds much the same vector to every token, and layer by layer all tokens come to look alike.
+# Long embeddings hold that off in Gemma, which normalises what attention adds; a weak output projection does in Llama.
 _EMBEDDING_LENGTH = 4.0
+_ATTENTION_GAIN = 0.25
 
 
 class DummyWeights:
@@ -49,7 +50,8 @@ class DummyWeights:
         stack, views = empty_stack(parts, inputs, set(filter(self._quantize, parts)), self._device, self._dtype)
         for module, view in views.items():
             values = self._empty(parts[module], inputs) if isinstance(view, Fp8) else view.values
-            values.normal_(std=inputs**-0.5, generator=self._seeded(module))
+            gain = _ATTENTION_GAIN if module.endswith(".o_proj") else 1.0
+            values.normal_(std=gain * inputs**-0.5, generator=self._seeded(module))
             if isinstance(view, Fp8):
                 quantize_into(view, values)
         return stack

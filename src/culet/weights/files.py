@@ -1,23 +1,36 @@
 """A checkpoint's tensors, mapped from its safetensors files and named as the text model names them."""
 
 from pathlib import Path
+from typing import Protocol
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from culet.errors import CheckpointError
-from culet.weights.shards import shard_names
+from culet.weights.shards import read_index, shard_names
 
 _HEAD = "lm_head."
 _MULTIMODAL_PREFIX = "model.language_model."
 _TEXT_PREFIX = "model."
 
 
+class _File(Protocol):
+    """What we use of `safe_open`, which has no types of its own."""
+
+    def offset_keys(self) -> list[str]: ...
+
+    def get_tensor(self, name: str) -> Tensor: ...
+
+
 class TensorFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        files = [_open(folder / name) for name in shard_names(folder)]
-        self._holders = {name: file for file in files for name in file.offset_keys()}
+        index = read_index(folder)
+        self._holders: dict[str, _File] = {}
+        for shard in shard_names(folder):
+            file = _open(folder / shard)
+            # Where two shards hold one name, the index says which is meant.
+            self._holders |= {name: file for name in file.offset_keys() if index.get(name, shard) == shard}
         multimodal = any(name.startswith(_MULTIMODAL_PREFIX) for name in self._holders)
         self._prefix = _MULTIMODAL_PREFIX if multimodal else _TEXT_PREFIX
 
@@ -37,13 +50,12 @@ class TensorFiles:
         if stored not in self._holders:
             raise CheckpointError(f"The checkpoint in {self._folder} has no tensor {stored}.")
         try:
-            tensor: Tensor = self._holders[stored].get_tensor(stored)
+            return self._holders[stored].get_tensor(stored)
         except SafetensorError as error:
             raise CheckpointError(f"Cannot read the tensor {stored} in {self._folder}: {error}.") from error
-        return tensor
 
 
-def _open(file: Path) -> safe_open:
+def _open(file: Path) -> _File:
     try:
         return safe_open(file, framework="pt")
     except SafetensorError as error:

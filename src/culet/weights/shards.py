@@ -11,23 +11,28 @@ INDEX_FILE = "model.safetensors.index.json"
 
 def shard_names(folder: Path) -> list[str]:
     """The files that hold the tensors, relative to `folder`. Those that an index lists may not be there yet."""
+    return sorted(set(read_index(folder).values())) or [SINGLE_FILE]
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """Each tensor's shard; empty for a checkpoint in one file."""
     if (folder / SINGLE_FILE).is_file():
-        return [SINGLE_FILE]
-    index = folder / INDEX_FILE
-    if not index.is_file():
+        return {}
+    file = folder / INDEX_FILE
+    if not file.is_file():
         raise CheckpointError(
             f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}; to run on random weights, pass --load-format dummy."
         )
     try:
-        names = list(Fields.read(index).section("weight_map").values.values())
+        index = Fields.read(file).section("weight_map").values
     except ConfigError as error:
         raise CheckpointError(str(error)) from error
-    if not names:
-        raise CheckpointError(f"{index} has no weight_map.")
-    for name in names:
-        if not isinstance(name, str) or not _stays_inside(name):
-            raise CheckpointError(f"{index} lists {name!r}, which is not a safetensors file inside its folder.")
-    return sorted(set(names))
+    if not index:
+        raise CheckpointError(f"{file} has no weight_map.")
+    for shard in index.values():
+        if not isinstance(shard, str) or not _stays_inside(shard):
+            raise CheckpointError(f"{file} lists {shard!r}, which is not a safetensors file inside its folder.")
+    return index
 
 
 def _stays_inside(name: str) -> bool:

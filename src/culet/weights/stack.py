@@ -18,7 +18,7 @@ def empty_stack(
     sizes = list(parts.values())
     if not fp8_parts:
         values = torch.empty(sum(sizes), inputs, dtype=dtype, device=device)
-        return Dense(values), dict(zip(parts, map(Dense, values.split(sizes)), strict=True))
+        return Dense(values), dict(zip(parts, map(Dense, torch.split(values, sizes)), strict=True))
     if dense_parts := parts.keys() - fp8_parts:
         raise CheckpointError(
             f"{min(fp8_parts)} is FP8 but {min(dense_parts)} is not, and Culet runs them as one matrix; "
@@ -26,7 +26,8 @@ def empty_stack(
         )
     values = torch.empty(sum(sizes), inputs, dtype=torch.float8_e4m3fn, device=device)
     scales = torch.empty(sum(sizes), dtype=torch.float32, device=device)
-    return Fp8(values, scales), dict(zip(parts, map(Fp8, values.split(sizes), scales.split(sizes)), strict=True))
+    views = map(Fp8, torch.split(values, sizes), torch.split(scales, sizes))
+    return Fp8(values, scales), dict(zip(parts, views, strict=True))
 
 
 def quantize_into(target: Fp8, matrix: Tensor) -> None:

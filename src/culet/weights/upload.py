@@ -18,8 +18,9 @@ class Uploader:
     def copy(self, target: Tensor, source: Tensor) -> Tensor:
         """Fills the contiguous `target` from `source`, and returns it."""
         staging = self._staging.view(target.dtype)
-        pieces = zip(target.view(-1).split(len(staging)), source.reshape(-1).split(len(staging)), strict=True)
-        for target_piece, source_piece in pieces:
-            # A blocking copy, so the buffer is free again when it returns.
-            target_piece.copy_(staging[: len(source_piece)].copy_(source_piece))
+        flat_target, flat_source = target.view(-1), source.reshape(-1)
+        for start in range(0, len(flat_source), len(staging)):
+            piece = flat_source[start : start + len(staging)]
+            staged = staging[: len(piece)].copy_(piece)
+            flat_target[start : start + len(piece)].copy_(staged)  # Blocks, so the buffer is free for the next piece.
         return target

@@ -1,0 +1,30 @@
+import json
+
+import pytest
+
+from culet.config.generation import GenerationDefaults, read_generation_defaults
+from culet.errors import ConfigError
+
+
+def read(folder, config, generation=None):
+    (folder / "config.json").write_text(json.dumps(config))
+    if generation is not None:
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+    return read_generation_defaults(folder)
+
+
+def test_with_nothing_said_sampling_is_plain(tmp_path):
+    assert read(tmp_path, {}) == GenerationDefaults(1.0, 0, 1.0, frozenset(), None)
+
+
+def test_each_setting_comes_from_the_first_file_that_has_it(tmp_path):
+    config = {"eos_token_id": 9, "top_p": 0.5, "text_config": {"eos_token_id": 8, "bos_token_id": 0}}
+    generation = {"eos_token_id": [1, 106], "temperature": 0, "top_k": 64, "top_p": None}
+    assert read(tmp_path, config) == GenerationDefaults(1.0, 0, 0.5, frozenset({9}), 0)
+    assert read(tmp_path, config, generation) == GenerationDefaults(0.0, 64, 0.5, frozenset({1, 106}), 0)
+
+
+@pytest.mark.parametrize(("key", "value"), [("temperature", -1), ("top_p", 2), ("top_k", 0.5), ("eos_token_id", ["1"])])
+def test_a_bad_setting_is_named(tmp_path, key, value):
+    with pytest.raises(ConfigError, match=f"generation_config.json: {key} is"):
+        read(tmp_path, {}, {key: value})

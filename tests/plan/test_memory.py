@@ -1,0 +1,119 @@
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from culet.config.engine import EngineConfig
+from culet.config.model import AttentionKind, LayerConfig, ModelConfig
+from culet.errors import ConfigError
+from culet.pages.geometry import PAGE_TOKENS
+from culet.plan.memory import plan_memory
+from culet.scheduler.step import Limits
+
+GB = 10**9
+E4B = ModelConfig(
+    family="gemma4",
+    vocab_size=262_144,
+    hidden_size=2560,
+    num_heads=8,
+    kinds=(AttentionKind(256, 2, 512, ()), AttentionKind(512, 2, None, ())),
+    layers=tuple(LayerConfig(int(index % 6 == 5), 10_240, index < 24, cache_layer=0) for index in range(42)),
+    activation="gelu",
+    norm_eps=1e-6,
+    max_positions=131_072,
+    tied_head=True,
+    per_layer_width=256,
+)
+WEIGHT_BYTES = 15 * GB
+
+
+def plan(total_gb=80, *, taken_gb=0, on_gpu=True, **flags):
+    return plan_memory(
+        E4B,
+        EngineConfig("E4B", **flags),
+        element_bytes=2,
+        weight_bytes=WEIGHT_BYTES,
+        free_bytes=int((total_gb - taken_gb) * GB) - WEIGHT_BYTES,
+        total_bytes=int(total_gb * GB),
+        on_gpu=on_gpu,
+    )
+
+
+def used_bytes(memory):
+    return memory.weight_bytes + memory.scratch_bytes + memory.arena.num_bytes
+
+
+def test_a_large_gpu_gets_the_whole_context_and_its_share_of_memory():
+    memory = plan()
+    assert memory.limits == Limits(max_model_len=131_072, max_num_seqs=128, max_step_tokens=8192)
+    assert [kind.page_bytes // PAGE_TOKENS for kind in memory.arena.kinds] == [40 * 1024, 16 * 1024]
+    assert 72 * GB - memory.arena.slab_bytes < used_bytes(memory) <= 72 * GB
+
+
+def test_steps_suit_the_device():
+    assert plan(24).limits.max_step_tokens == 2048
+    assert plan(on_gpu=False).limits.max_step_tokens == 512
+
+
+def test_a_step_has_room_for_every_running_sequence():
+    assert plan(on_gpu=False, max_num_seqs=600).limits.max_step_tokens == 600
+    assert plan(max_num_batched_tokens=16).limits == Limits(131_072, max_num_seqs=16, max_step_tokens=16)
+
+
+def test_no_more_is_reserved_than_the_limits_can_fill():
+    arena = plan(max_model_len=4096, max_num_seqs=8, max_num_batched_tokens=256).arena
+    filled_bytes = 8 * (512 * 40 + 4096 * 16) * 1024
+    assert filled_bytes < arena.num_bytes < 1.1 * filled_bytes
+
+
+def test_the_cpu_takes_a_few_gigabytes():
+    assert 3 * GB < plan(500, on_gpu=False).arena.num_bytes <= 4 * GB
+
+
+def test_a_given_size_overrides_the_share_and_the_limits():
+    arena = plan(kv_cache_memory_bytes=9 * GB, gpu_memory_utilization=0.1, max_model_len=64, max_num_seqs=1).arena
+    assert arena.num_slabs == 9 * GB // arena.slab_bytes
+
+
+def test_the_default_context_shrinks_to_the_longest_that_fits():
+    longest = plan(20).limits.max_model_len
+    assert 512 < longest < 131_072
+    assert plan(20, max_model_len=longest) == plan(20)
+    with pytest.raises(ConfigError, match=rf"{longest + 1} tokens needs [\d.]+ GB.*--max-model-len to {longest}"):
+        plan(20, max_model_len=longest + 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"max_model_len": 131_073}, "the model has 131072 positions"),
+        ({"kv_cache_memory_bytes": 70 * GB}, "asks for 70.00 GB"),
+        ({"kv_cache_memory_bytes": 1000}, "raise --kv-cache-memory-bytes"),
+        ({"gpu_memory_utilization": 0.1}, "raise --gpu-memory-utilization"),
+        ({"taken_gb": 64}, "free some memory"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_a_remedy(flags, message):
+    with pytest.raises(ConfigError, match=message):
+        plan(**flags)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(
+    total_gb=st.floats(24, 100),
+    taken_gb=st.floats(0, 5),
+    gpu_memory_utilization=st.floats(0.8, 1),
+    max_model_len=st.none() | st.integers(1, 4096),
+    max_num_seqs=st.integers(1, 256),
+    max_num_batched_tokens=st.integers(1, 4096),
+)
+def test_a_plan_fits_the_device_and_holds_its_longest_sequence(total_gb, taken_gb, **flags):
+    memory = plan(total_gb, taken_gb=taken_gb, **flags)
+    assert used_bytes(memory) <= min(flags["gpu_memory_utilization"] * total_gb, total_gb - taken_gb) * GB
+
+    limits, arena = memory.limits, memory.arena
+    sliding_pages = math.ceil(min(limits.max_model_len, 512 + 2 * limits.max_step_tokens) / PAGE_TOKENS) + 2
+    full_pages = math.ceil(limits.max_model_len / PAGE_TOKENS)
+    slabs = [math.ceil(pages / arena.pages_per_slab(kind)) for kind, pages in enumerate([sliding_pages, full_pages])]
+    assert arena.num_slabs >= sum(slabs) + 2

@@ -1,0 +1,94 @@
+import shutil
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from culet.config.engine import EngineConfig
+from culet.errors import ConfigError
+from culet.kernels.layouts import Fp8
+from culet.weights.load import open_weights
+from tests.checkpoints import edit_config
+
+MODULES = ["layers.0.mlp.up_proj", "layers.1.mlp.up_proj", "layers.0.per_layer_projection", "lm_head"]
+PER_CHANNEL_FP8 = {"type": "float", "num_bits": 8, "strategy": "channel"}
+
+
+@pytest.fixture
+def folder(gemma_folder, tmp_path):
+    shutil.copy(gemma_folder / "config.json", tmp_path)
+    return tmp_path
+
+
+def dummy(folder, **flags):
+    config = EngineConfig(str(folder), load_format="dummy", **flags)
+    return open_weights(config, folder, torch.device("cpu"), torch.float32)
+
+
+def fp8_modules(weights):
+    return [module for module in MODULES if isinstance(weights.matrix({module: 8}, 16), Fp8)]
+
+
+def declare_quantization(folder, targets, ignore, weights=PER_CHANNEL_FP8):
+    groups = {"group_0": {"targets": targets, "weights": weights}}
+    quantization = {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ignore}
+    edit_config(folder, quantization_config=quantization)
+
+
+def test_a_weight_depends_only_on_its_name_and_the_seed(folder):
+    first, second = dummy(folder).matrix({"a": 8, "b": 8}, 16).values.split(8)
+    assert torch.equal(second, dummy(folder).matrix({"b": 8}, 16).values)
+    assert not torch.equal(second, first)
+    assert not torch.equal(second, dummy(folder, seed=1).matrix({"b": 8}, 16).values)
+
+
+def test_the_flag_rounds_the_same_weights(folder):
+    assert fp8_modules(dummy(folder)) == []
+    assert fp8_modules(dummy(folder, quantization="fp8")) == MODULES[:2]
+    rounded = dummy(folder, quantization="fp8").matrix({MODULES[0]: 8}, 16).widen(torch.float32)
+    torch.testing.assert_close(rounded, dummy(folder).matrix({MODULES[0]: 8}, 16).values, rtol=1 / 16, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("targets", "ignore", "expected"),
+    [
+        (["Linear"], ["lm_head"], MODULES[:3]),
+        (["Linear"], ["re:.*per_layer", "model.layers.1.mlp.up_proj", "model.layers.0"], [MODULES[0], "lm_head"]),
+        ([r"re:model\.layers\.1\."], [], [MODULES[1]]),
+    ],
+)
+def test_the_config_says_what_is_fp8(folder, targets, ignore, expected):
+    declare_quantization(folder, targets, ignore)
+    assert fp8_modules(dummy(folder)) == expected
+
+
+def test_another_quantisation_is_refused(folder):
+    declare_quantization(folder, ["Linear"], [], PER_CHANNEL_FP8 | {"num_bits": 4})
+    with pytest.raises(ConfigError, match="num_bits is 4"):
+        dummy(folder)
+
+
+@pytest.mark.parametrize("family", ["gemma_folder", "llama_folder"])
+@torch.no_grad()
+def test_a_deep_model_predicts_varied_tokens(request, tmp_path, family):
+    shutil.copy(request.getfixturevalue(family) / "config.json", tmp_path)
+    sizes = {"num_hidden_layers": 42, "num_attention_heads": 1, "num_key_value_heads": 1, "tie_word_embeddings": True}
+    edit_config(tmp_path, remove=["layer_types", "per_layer_config"], **sizes)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path), dtype=torch.float32)
+    weights = dummy(tmp_path)
+    for name, tensor in model.model.state_dict().items():
+        module = name.removesuffix(".weight")
+        if module == name:
+            tensor.fill_(weights.scalar(name))
+        elif tensor.ndim == 1:
+            tensor.copy_(weights.vector(module, len(tensor)))
+        elif module.startswith("embed_tokens"):
+            tensor.copy_(weights.table(module, *tensor.shape))
+        else:
+            tensor.copy_(weights.matrix({module: len(tensor)}, tensor.shape[1]).values)
+
+    tokens = torch.arange(100, 200)
+    logits = model(tokens[None]).logits[0]
+    assert logits.isfinite().all()
+    assert len(logits.argmax(-1).unique()) > 30
+    assert (logits.argmax(-1) == tokens).sum() < 5

@@ -1,0 +1,132 @@
+"""The real hub client, against a small hub on the loopback interface."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from culet.config.engine import EngineConfig
+from culet.errors import CheckpointError
+from culet.weights.hub import fetch_metadata, fetch_weights
+
+COMMIT = "c" * 40
+SHARDS = {"a": "model-1.safetensors", "b": "model-2.safetensors"}
+METADATA = {"config.json": b"{}", "tokenizer.json": b"{ }"}
+WEIGHTS = {"model.safetensors.index.json": json.dumps({"weight_map": SHARDS}).encode()} | {
+    name: name.encode() for name in SHARDS.values()
+}
+FILES = METADATA | WEIGHTS | dict.fromkeys(["original/config.json", "onnx/model.onnx", "whole.safetensors"], b"copy")
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        if self.server.is_down:
+            self.close_connection = True
+        elif "/org/open/" not in f"{path}/" and "/org/gated/" not in f"{path}/":
+            self.reply(404, error="RepoNotFound")
+        elif path.endswith("/revision/absent"):
+            self.reply(404, error="RevisionNotFound")
+        elif "/tree/" in path:
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": digest(data)} for name, data in FILES.items()
+            ]
+            self.reply(200, json.dumps(tree).encode())
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in FILES]
+            self.reply(200, json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode())
+        elif "/gated/" in path and self.headers["Authorization"] != "Bearer accepted":
+            self.reply(401, error="GatedRepo")
+        else:
+            self.reply(200, FILES[path.partition(f"/{COMMIT}/")[2]])
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body=b"", error=None):
+        self.send_response(status)
+        headers = {"X-Error-Code": error} if error else {"ETag": digest(body), "X-Repo-Commit": COMMIT}
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.is_down = False
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", "stranger")
+        yield server
+        server.shutdown()
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_only_what_is_needed_is_downloaded(hub):
+    assert contents(fetch_metadata(EngineConfig("org/open"))) == METADATA
+    assert contents(fetch_weights(EngineConfig("org/open"))) == METADATA | WEIGHTS
+
+
+def test_a_gated_model_needs_a_token(hub, monkeypatch):
+    with pytest.raises(CheckpointError, match=r"org/gated is gated.*HF_TOKEN"):
+        fetch_metadata(EngineConfig("org/gated"))
+    monkeypatch.setenv("HF_TOKEN", "accepted")
+    assert contents(fetch_metadata(EngineConfig("org/gated"))) == METADATA
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "message"),
+    [
+        ("org/absent", None, "not a folder or a model on the hub"),
+        ("org/open", "absent", "no revision 'absent'"),
+        ("./no/such/folder", None, "neither a folder nor a hub id"),
+        (__file__, None, "is a file"),
+    ],
+)
+def test_a_missing_model_gets_one_sentence(hub, model, revision, message):
+    with pytest.raises(CheckpointError, match=message) as caught:
+        fetch_metadata(EngineConfig(model, revision))
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("offline_mode", "message"), [(True, "unset HF_HUB_OFFLINE"), (False, "downloading it failed")]
+)
+def test_without_the_hub_the_cache_serves_what_it_has(hub, monkeypatch, offline_mode, message):
+    config = EngineConfig("org/open")
+    folder = fetch_metadata(config)
+    hub.is_down = True
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline_mode)
+    assert fetch_metadata(config) == folder
+    with pytest.raises(CheckpointError, match=message):
+        fetch_weights(config)
+
+
+def test_a_folder_needs_a_config(tmp_path):
+    with pytest.raises(CheckpointError, match=r"no config\.json"):
+        fetch_metadata(EngineConfig(str(tmp_path)))
+
+
+def test_fetching_does_not_import_torch():
+    check = "import sys, culet.weights.hub; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
