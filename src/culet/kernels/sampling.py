@@ -162,4 +162,4 @@ def _split_mix(state: Tensor, index: Tensor) -> Tensor:
 
 
 def _shift_right(bits: Tensor, count: int) -> Tensor:
-    return (bits >> count) & (2 ** (64 - count) - 1)
+    return (bits >> count) & ((1 << (64 - count)) - 1)
