@@ -6,7 +6,10 @@ logits, its index among the step's tokens. A sequence's rows are adjacent and in
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
+
+from culet.kernels.runtime.gpu import Gpu, Kernel
 
 SLOT, POSITION, TOKEN, SOURCE = range(4)
 ROW_WIDTH = 4
@@ -20,3 +23,39 @@ class SlotProgress:
 
     lengths: Tensor  # [slots] int32: tokens in the cache, which is the position of the next.
     last_tokens: Tensor  # [slots] int32: picked, and not yet in the cache.
+
+
+def begin_step_twin(rows: Tensor, progress: SlotProgress, frequencies: Tensor, edits: Tensor, tables: Tensor) -> Tensor:
+    indices, values = edits[1 : 1 + 2 * int(edits[0])].view(-1, 2).unbind(dim=1)
+    tables[indices] = values
+    continuing = rows[:, POSITION] == FROM_DEVICE
+    slots = rows[continuing, SLOT]
+    rows[continuing, POSITION] = progress.lengths[slots]
+    rows[continuing, TOKEN] = progress.last_tokens[slots]
+    angles = rows[:, POSITION, None] * frequencies
+    return torch.stack([angles.cos(), angles.sin()], dim=-1)
+
+
+def begin_step(
+    gpu: Gpu | None, rows: Tensor, progress: SlotProgress, frequencies: Tensor, edits: Tensor, tables: Tensor
+) -> Tensor:
+    """Applies the host's edits to `tables`, completes `rows` in place, and returns RoPE's [rows, frequencies, 2] turns.
+
+    `edits` is a count and then that many pairs of index and value, with no index twice.
+    """
+    if gpu is None:
+        return begin_step_twin(rows, progress, frequencies, edits, tables)
+    turns = torch.empty(len(rows), len(frequencies), 2, dtype=torch.float32, device=rows.device)
+    gpu.launch(
+        Kernel.of("begin_step", 384),
+        (len(rows),),
+        rows=rows,
+        lengths=progress.lengths,
+        last_tokens=progress.last_tokens,
+        frequencies=frequencies,
+        num_frequencies=len(frequencies),
+        turns=turns,
+        edits=edits,
+        tables=tables,
+    )
+    return turns

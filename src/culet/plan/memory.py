@@ -12,7 +12,7 @@ from culet.scheduler.step import Limits
 _LARGE_GPU_BYTES = 40 * 10**9
 _GRAPH_BYTES = 500 * 10**6
 _CPU_ARENA_BYTES = 4 * 10**9  # The host's memory is not ours to fill.
-_STEPS_IN_FLIGHT = 2
+STEPS_IN_FLIGHT = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +123,7 @@ def _most_pages(kind: PageKind, limits: Limits) -> int:
     if kind.window is None:
         return whole_pages
     # Pages behind a window are freed only once their step is collected, and a window may start and end mid-page.
-    live_tokens = limits.max_num_seqs * kind.window + _STEPS_IN_FLIGHT * limits.max_step_tokens
+    live_tokens = limits.max_num_seqs * kind.window + STEPS_IN_FLIGHT * limits.max_step_tokens
     return min(whole_pages, _divide_up(live_tokens, PAGE_TOKENS)) + 2 * limits.max_num_seqs
 
 

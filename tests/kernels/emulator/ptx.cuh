@@ -61,6 +61,8 @@ DEVICE uint4 load_early(const void* global) {
   return *static_cast<const uint4*>(global);
 }
 
+DEVICE float load_early(const float* global) { return *global; }
+
 DEVICE void copy_async(void* shared, const void* global, bool valid = true, u64 = 0) {
   emulator::CopyQueue& queue = emulator::copy_queues[threadIdx.x];
   if (queue.size == 512) abort();

@@ -42,6 +42,19 @@ DEVICE void store(void* pointer, const Packed<N>& packed) {
   *static_cast<Packed<N>*>(pointer) = packed;
 }
 
+// Deals the cells of a HEIGHT by WIDTH grid out to the block's threads, adjacent cells to adjacent threads.
+template <int HEIGHT, int WIDTH, class Visit>
+DEVICE void for_each_piece(Visit visit) {
+#pragma unroll
+  for (int first = 0; first < HEIGHT * WIDTH; first += THREADS) {
+    const u32 cell = first + threadIdx.x;
+    if (first + THREADS > HEIGHT * WIDTH && cell >= HEIGHT * WIDTH) break;
+    // Spelled so that the compiler sees a thread's column stay fixed, when it does.
+    if (THREADS % WIDTH == 0) visit(int(first / WIDTH + threadIdx.x / WIDTH), int(threadIdx.x % WIDTH));
+    else visit(int(cell / WIDTH), int(cell % WIDTH));
+  }
+}
+
 struct Sum {
   DEVICE float operator()(float a, float b) const { return a + b; }
 };

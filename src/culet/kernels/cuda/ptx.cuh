@@ -41,6 +41,12 @@ DEVICE uint4 load_early(const void* global) {
   return v;
 }
 
+DEVICE float load_early(const float* global) {
+  float v;
+  asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(v) : "l"(global));
+  return v;
+}
+
 // Asks L2 for `bytes`, a multiple of 16.
 DEVICE void prefetch_l2(const void* global, int bytes) {
 #if __CUDA_ARCH__ >= 900

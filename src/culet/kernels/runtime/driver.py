@@ -28,7 +28,6 @@ class CudaGpu:
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
-        """Inside, launches run nothing: they start their kernels compiling side by side. On leaving, all are loaded."""
         try:
             with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as self._compilers:
                 yield

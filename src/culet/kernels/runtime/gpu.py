@@ -1,5 +1,6 @@
 """What a launcher needs from a GPU. The tests implement it too, to run the kernels on the CPU."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -47,6 +48,9 @@ class Kernel:
 class Gpu(Protocol):
     @property
     def target(self) -> Target: ...
+
+    def rehearsal(self) -> AbstractContextManager[None]:
+        """Inside, launches run nothing: they start their kernels compiling side by side. On leaving, all are loaded."""
 
     def launch(self, kernel: Kernel, grid: tuple[int, ...], /, **arguments: Argument) -> None:
         """Queues a kernel. The arguments are the fields of its `struct Args`; those left out are null or zero."""

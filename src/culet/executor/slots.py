@@ -1,0 +1,45 @@
+"""What the device remembers from step to step: the KV cache, and each slot's pages, settings and progress."""
+
+import torch
+from torch import Tensor
+
+from culet.config.model import ModelConfig
+from culet.kernels.batch import SlotProgress
+from culet.kernels.sampling import SETTINGS_WIDTH, encode_settings
+from culet.pages.geometry import PAGE_TOKENS, ArenaGeometry
+from culet.scheduler.step import Limits, StepPlan
+
+
+def allocate_caches(
+    model: ModelConfig, geometry: ArenaGeometry, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, ...]:
+    """Each attention kind's view of the one arena: [pages, layers, 2, KV heads, PAGE_TOKENS, head_dim]."""
+    arena = torch.empty(geometry.num_bytes // dtype.itemsize, dtype=dtype, device=device)
+    return tuple(
+        arena.view(-1, model.num_cache_layers(index), 2, kind.num_kv_heads, PAGE_TOKENS, kind.head_dim)
+        for index, kind in enumerate(model.kinds)
+    )
+
+
+class SlotTables:
+    """Page tables and sampling settings are parts of one array, so that a single list of edits keeps both current."""
+
+    def __init__(self, limits: Limits, num_kinds: int, device: torch.device) -> None:
+        self._num_slots = limits.max_num_seqs
+        self._num_pages = -(-limits.max_model_len // PAGE_TOKENS)
+        self._first_page_word = self._num_slots * SETTINGS_WIDTH
+        num_words = self._first_page_word + num_kinds * self._num_slots * self._num_pages
+        self.words = torch.zeros(num_words, dtype=torch.int32, device=device)
+        self.settings = self.words[: self._first_page_word].view(self._num_slots, SETTINGS_WIDTH)
+        self.page_tables = self.words[self._first_page_word :].view(num_kinds, self._num_slots, self._num_pages)
+        self.progress = SlotProgress(*torch.zeros(2, self._num_slots, dtype=torch.int32, device=device))
+
+    def edits(self, plan: StepPlan) -> dict[int, int]:
+        """The new values, by their index in `words`."""
+        edits = {
+            self._first_page_word + (kind * self._num_slots + slot) * self._num_pages + index: page
+            for kind, slot, index, page in plan.grants
+        }
+        for slot, sampling in plan.admissions:
+            edits.update(enumerate(encode_settings(sampling), start=slot * SETTINGS_WIDTH))
+        return edits

@@ -1,0 +1,177 @@
+"""Attention over the paged cache, from raw projections: head norms, RoPE, the cache write, and the softmax."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from culet.config.model import AttentionKind
+from culet.kernels.attention_work import DECODE_QUERIES, AttentionTiles
+from culet.kernels.batch import POSITION, SLOT
+from culet.kernels.residual import rms_norm
+from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
+from culet.pages.geometry import PAGE_TOKENS
+
+_ROTATE_WARPS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """One layer's attention."""
+
+    kind: AttentionKind
+    num_heads: int
+    score_scale: float
+    eps: float
+    q_norm: Tensor | None  # Without it, neither keys nor values are normalised.
+    k_norm: Tensor | None  # A layer that borrows its keys has none.
+
+
+@dataclass(frozen=True, slots=True)
+class WorkList:
+    items: Tensor  # [capacity, 4] int32: see `attention_work`.
+    tiles: AttentionTiles
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionBatch:
+    """A step's rows, for the layers of one kind."""
+
+    rows: Tensor  # [tokens, 4] int32: see `batch`.
+    turns: Tensor  # [tokens, head_dim / 2, 2] float32: RoPE's cosines and sines.
+    page_table: Tensor  # [slots, pages] int32
+    # The rest is for the kernels. The keys before a decode's own must be in the cache before its kernel can start.
+    decodes: WorkList | None = None
+    chunks: WorkList | None = None
+    arrivals: Tensor | None = None  # int32 zeros, one for each KV head of each decode item.
+
+
+def rotate_twin(qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: Tensor) -> Tensor:
+    """The queries, normalised and turned. Keys and values, if `qkv` has them, go to the cache likewise."""
+    cosine, sine = batch.turns[:, None].unbind(dim=-1)
+
+    def prepared(heads: Tensor, weight: Tensor | None, turned: bool = True) -> Tensor:
+        x = heads.float() if layer.q_norm is None else rms_norm(heads, weight, layer.eps)
+        low, high = x.chunk(2, dim=-1)
+        return (torch.cat([low * cosine - high * sine, high * cosine + low * sine], -1) if turned else x).to(qkv.dtype)
+
+    heads = qkv.unflatten(1, (-1, layer.kind.head_dim))
+    if heads.shape[1] > layer.num_heads:
+        k, v = heads[:, layer.num_heads :].chunk(2, dim=1)
+        kv = torch.stack([prepared(k, layer.k_norm), prepared(v, None, turned=False)], dim=1)
+        real = batch.rows[:, SLOT] >= 0
+        slots, positions = batch.rows[real, SLOT], batch.rows[real, POSITION]
+        cache[batch.page_table[slots, positions // PAGE_TOKENS], :, :, positions % PAGE_TOKENS] = kv[real]
+    return prepared(heads[:, : layer.num_heads], layer.q_norm).flatten(1)
+
+
+def attend_twin(q: Tensor, layer: Attention, batch: AttentionBatch, cache: Tensor) -> Tensor:
+    kind, out = layer.kind, torch.zeros_like(q)
+    slots, counts = batch.rows[:, SLOT].unique_consecutive(return_counts=True)
+    for slot, count, end in zip(slots.tolist(), counts.tolist(), counts.cumsum(0).tolist(), strict=True):
+        if slot < 0:
+            continue
+        rows = slice(end - count, end)
+        positions = batch.rows[rows, POSITION]
+        window = kind.window or int(positions[-1]) + 1
+        keys = torch.arange(max(0, int(positions[0]) - window + 1), int(positions[-1]) + 1, device=q.device)
+        k, v = cache[batch.page_table[slot, keys // PAGE_TOKENS], :, :, keys % PAGE_TOKENS].float().unbind(dim=1)
+        queries = q[rows].float().view(count, kind.num_kv_heads, -1, kind.head_dim)
+        scores = torch.einsum("thgd,khd->hgtk", queries, k) * layer.score_scale
+        distance = positions[:, None] - keys
+        weights = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf).softmax(dim=-1)
+        out[rows] = torch.einsum("hgtk,khd->thgd", weights, v).flatten(1).to(q.dtype)
+    return out
+
+
+def rotate(gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: Tensor) -> Tensor:
+    """See the twin. `cache` is one layer's part of every page: [pages, 2, KV heads, PAGE_TOKENS, head_dim]."""
+    if gpu is None:
+        return rotate_twin(qkv, layer, batch, cache)
+    assert _has_kv(qkv, layer)
+    q = _empty_heads(qkv, layer)
+    constants, arguments = _head_arguments(qkv, layer, batch, cache)
+    grid = len(qkv), -(-qkv.shape[1] // (layer.kind.head_dim * _ROTATE_WARPS))
+    gpu.launch(Kernel.of("rotate", 32 * _ROTATE_WARPS, **constants), grid, q=q, **arguments)
+    return q
+
+
+def attend(gpu: Gpu | None, q: Tensor, layer: Attention, batch: AttentionBatch, cache: Tensor) -> Tensor:
+    """Attention for the queries that `rotate` gave. Padding rows of the result hold anything."""
+    if gpu is None:
+        return attend_twin(q, layer, batch, cache)
+    return _launch(gpu, q, layer, batch, cache, raw=False)
+
+
+def rotate_and_attend(gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: Tensor) -> Tensor:
+    """`rotate` and then `attend`. That is one kernel without prompt chunks, whose blocks need each other's keys."""
+    if gpu is not None and batch.chunks is None:
+        return _launch(gpu, qkv, layer, batch, cache, raw=True)
+    return attend(gpu, rotate(gpu, qkv, layer, batch, cache), layer, batch, cache)
+
+
+def _launch(gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: Tensor, raw: bool) -> Tensor:
+    kind, out = layer.kind, _empty_heads(qkv, layer)
+    constants, arguments = _head_arguments(qkv, layer, batch, cache)
+    arguments |= {"out": out, "score_scale": layer.score_scale}
+    for work in (batch.decodes, batch.chunks):
+        if work is None:
+            continue
+        tiles, decodes = work.tiles, work is batch.decodes
+        kernel = Kernel.of(
+            "attention",
+            32 * tiles.warps,
+            tiles.shared_bytes(kind.head_dim),
+            WINDOW=kind.window or 0,
+            DECODE=decodes,
+            RAW=raw,
+            OWNS_KV=_has_kv(qkv, layer),
+            QUERIES=tiles.queries,
+            KEYS=tiles.keys,
+            STAGES=tiles.stages,
+            **constants,
+        )
+        scratch: dict[str, Argument] = {}
+        if decodes:
+            shape = len(work.items), kind.num_kv_heads, DECODE_QUERIES
+            scratch["split_out"] = torch.empty(*shape, kind.head_dim, dtype=out.dtype, device=out.device)
+            scratch["split_log_mass"] = torch.empty(shape, dtype=torch.float32, device=out.device)
+            scratch["arrivals"] = batch.arrivals
+        gpu.launch(kernel, (kind.num_kv_heads, len(work.items)), work=work.items, **arguments, **scratch)
+    return out
+
+
+def _has_kv(qkv: Tensor, layer: Attention) -> bool:
+    return qkv.shape[1] > layer.num_heads * layer.kind.head_dim
+
+
+def _empty_heads(like: Tensor, layer: Attention) -> Tensor:
+    return torch.empty(len(like), layer.num_heads * layer.kind.head_dim, dtype=like.dtype, device=like.device)
+
+
+def _head_arguments(
+    qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: Tensor
+) -> tuple[dict[str, int], dict[str, Argument]]:
+    """The constants and arguments that head.cuh reads."""
+    constants = {
+        "HEAD_DIM": layer.kind.head_dim,
+        "HEADS": layer.num_heads,
+        "KV_HEADS": layer.kind.num_kv_heads,
+        "HEAD_NORM": layer.q_norm is not None,
+        "PAGE_TOKENS": PAGE_TOKENS,
+    }
+    arguments: dict[str, Argument] = {
+        "qkv": qkv,
+        "qkv_stride": qkv.stride(0),
+        "q_norm": layer.q_norm,
+        "k_norm": layer.k_norm,
+        "eps": layer.eps,
+        "turns": batch.turns,
+        "turns_stride": batch.turns.stride(0),
+        "rows": batch.rows,
+        "page_table": batch.page_table,
+        "table_stride": batch.page_table.stride(0),
+        "cache": cache,
+        "page_stride": cache.stride(0),
+    }
+    return constants, arguments

@@ -1,0 +1,126 @@
+"""How attention.cu divides a step among blocks. The host does this, from upper bounds on the sequences' lengths.
+
+A work item is four int32: its first row, its count of rows (zero for padding), its split, and the count of splits.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from culet.config.model import AttentionKind
+from culet.kernels.runtime.gpu import Target
+from culet.pages.geometry import PAGE_TOKENS
+
+WORK_WIDTH = 4
+DECODE_QUERIES = 16
+_MAX_SPLITS = 64  # One block merges them all.
+
+Ints = NDArray[np.int32]
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionTiles:
+    queries: int  # Tokens times the query heads of one KV head, for each block.
+    keys: int  # In one stage of the ring.
+    stages: int
+    warps: int
+    blocks_per_sm: int = 1  # What splitting the keys of decodes aims for.
+    min_split_tiles: int = 1
+
+    def shared_bytes(self, head_dim: int) -> int:
+        """The size of `struct Shared`, which the kernel checks."""
+        scorers = min(self.warps // (self.queries // 16), self.keys // 8)
+        heads = self.queries + 2 * self.stages * self.keys
+        return 2 * heads * head_dim + self.queries * (2 * (self.keys + 8) + 4 * scorers)
+
+
+@functools.cache
+def decode_tiles(head_dim: int, num_sequences: int, target: Target) -> AttentionTiles:
+    warps = min(8, head_dim // 16)
+    if num_sequences <= 4:
+        tiles = AttentionTiles(DECODE_QUERIES, 32 if head_dim > 256 else 64, 1, warps)
+    else:
+        tiles = AttentionTiles(DECODE_QUERIES, 16 if head_dim > 256 else 32, 2, warps, 2, 2)
+    return tiles
+
+
+@functools.cache
+def prefill_tiles(head_dim: int, target: Target) -> AttentionTiles:
+    tiles = AttentionTiles(64, 32 if head_dim > 256 else 64, 2, 8)
+    while tiles.shared_bytes(head_dim) > target.dynamic_shared_bytes:
+        tiles = replace(tiles, keys=tiles.keys // 2) if tiles.keys > PAGE_TOKENS else replace(tiles, queries=32)
+    return tiles
+
+
+@dataclass(frozen=True, slots=True)
+class DecodeWork:
+    """Splits the keys of up to `num_sequences` single rows so that the blocks fill the GPU and finish together."""
+
+    kind: AttentionKind
+    num_sequences: int
+    target: Target
+
+    @property
+    def tiles(self) -> AttentionTiles:
+        return decode_tiles(self.kind.head_dim, self.num_sequences, self.target)
+
+    @property
+    def capacity(self) -> int:
+        """The most items that `fill` makes."""
+        most_splits = _MAX_SPLITS
+        if self.kind.window is not None:
+            most_tiles = -(-(self.kind.window + PAGE_TOKENS - 1) // self.tiles.keys)
+            most_splits = min(most_splits, -(-most_tiles // self.tiles.min_split_tiles))
+        return min(self._wanted_items + self.num_sequences, most_splits * self.num_sequences)
+
+    def fill(self, work: Ints, positions: Ints) -> None:
+        """Writes the items for rows 0, 1, ... at `positions` to the start of zeroed `work`."""
+        tiles, keys = self.tiles, positions + 1
+        if self.kind.window is not None:
+            keys = keys - np.maximum(keys - self.kind.window, 0) // PAGE_TOKENS * PAGE_TOKENS
+        num_tiles = -(-keys // tiles.keys)
+        split_tiles = max(tiles.min_split_tiles, -(-int(num_tiles.sum()) // self._wanted_items))
+        splits = np.minimum(-(-num_tiles // split_tiles), _MAX_SPLITS)
+        rows = np.repeat(np.arange(len(positions)), splits)
+        items = work[: len(rows)]
+        items[:, 0] = rows
+        items[:, 1] = 1
+        items[:, 2] = np.arange(len(rows)) - (np.cumsum(splits) - splits)[rows]
+        items[:, 3] = splits[rows]
+
+    @property
+    def _wanted_items(self) -> int:
+        return max(1, self.tiles.blocks_per_sm * self.target.num_sms // self.kind.num_kv_heads)
+
+
+@dataclass(frozen=True, slots=True)
+class PrefillWork:
+    """Cuts up to `num_chunks` prompt chunks of `num_tokens` in all into runs that fill a block's queries."""
+
+    kind: AttentionKind
+    num_heads: int
+    num_tokens: int
+    num_chunks: int
+    target: Target
+
+    @property
+    def tiles(self) -> AttentionTiles:
+        return prefill_tiles(self.kind.head_dim, self.target)
+
+    @property
+    def capacity(self) -> int:
+        return self.num_tokens // self._run + self.num_chunks
+
+    def fill(self, work: Ints, chunks: list[range]) -> None:
+        """Writes the items for these ranges of rows to the start of zeroed `work`."""
+        # A chunk's last rows see the most keys, so they start first.
+        run = self._run
+        items = [(row, min(run, rows.stop - row), 0, 1) for rows in chunks for row in reversed(rows[::run])]
+        if items:
+            work[: len(items)] = items
+
+    @property
+    def _run(self) -> int:
+        return self.tiles.queries // (self.num_heads // self.kind.num_kv_heads)

@@ -1,0 +1,348 @@
+// Causal attention over a paged cache, for any head width, with or without a window.
+//
+// A block takes a few adjacent tokens of one sequence with all the query heads of one KV head, so each key is read once
+// for all of them. Its warps divide the keys of a tile to score them and the head's columns to weigh the values, which
+// is what lets a 512-wide head fit in registers.
+//
+// DECODE blocks have one mma tile of queries. They may share a sequence's keys with other blocks, of which the last to
+// finish merges the results, and they fetch the keys of earlier steps before they wait for the previous kernel.
+// With RAW they also do the work of rotate.cu, storing this step's keys and values if OWNS_KV.
+#include <head.cuh>
+
+struct alignas(16) Work {
+  int first_row;
+  int num_rows;  // Zero for padding.
+  int split;
+  int num_splits;  // The splits of one run of rows are adjacent in the list.
+};
+
+struct Args {
+  const bf16* qkv;
+  const bf16* q_norm;
+  const bf16* k_norm;
+  const float* turns;
+  const Row* rows;
+  const Work* work;
+  const int* page_table;
+  bf16* cache;
+  bf16* out;
+  bf16* split_out;
+  float* split_log_mass;
+  int* arrivals;
+  float eps;
+  float score_scale;
+  int qkv_stride;
+  int turns_stride;
+  int table_stride;
+  int page_stride;
+};
+
+constexpr int GROUP = HEADS / KV_HEADS;  // Query i is head i % GROUP of token i / GROUP.
+constexpr int TEAM = WARPS / (QUERIES / 16);  // The warps that share 16 queries.
+constexpr int SCORERS = smaller(TEAM, KEYS / 8);
+constexpr int SCORE_TILES = KEYS / 8 / SCORERS;
+constexpr int OUT_TILES = HEAD_DIM / 8 / TEAM;
+constexpr int PIECES = HEAD_DIM / 8;  // Of 16 bytes, in a head.
+constexpr int TILE_PAGES = KEYS / PAGE_TOKENS;
+constexpr float LOWEST = -1e30f;  // A finite floor for maxima, so that a query which sees no key yields no NaN.
+
+static_assert(OUT_TILES % 2 == 0 && KEYS % PAGE_TOKENS == 0 && GROUP <= QUERIES && (DECODE || !RAW));
+
+// Rows of one head, with their pieces permuted so that ldmatrix finds eight rows in different banks.
+template <int COUNT>
+struct Heads {
+  uint4 pieces[COUNT][PIECES];
+
+  DEVICE uint4* piece(int row, int index) { return &pieces[row][index ^ (row & 7)]; }
+  DEVICE bf16* at(int row, int column) { return reinterpret_cast<bf16*>(piece(row, column / 8)) + column % 8; }
+};
+
+struct Shared {
+  Heads<QUERIES> q;
+  Heads<KEYS> kv[STAGES][2];
+  bf16 weights[QUERIES][KEYS + 8];
+  float maxima[QUERIES][SCORERS];
+};
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+struct Pages {
+  int ids[TILE_PAGES];
+};
+
+// The running softmax of a lane's two queries, in the layout of mma's accumulators.
+struct Softmax {
+  float out[OUT_TILES][4] = {};
+  float mass[4] = {};
+  float maximum[2] = {LOWEST, LOWEST};
+};
+
+struct Block {
+  const Args& args;
+  Shared& shared;
+  const Work work;
+  const int kv_head = blockIdx.x, lane = threadIdx.x % 32, member = threadIdx.x / 32 % TEAM;
+  const int first_query = threadIdx.x / 32 / TEAM * 16;
+  const int* page_table;
+  int first_new, end_new;  // The positions of this block's tokens.
+  int first_key, num_tiles;
+
+  DEVICE Block(const Args& args, Shared& shared, Work work) : args(args), shared(shared), work(work) {
+    const Row row = args.rows[work.first_row];
+    page_table = args.page_table + row.slot * args.table_stride;
+    first_new = row.position, end_new = row.position + work.num_rows;
+    const int first_visible = WINDOW ? max(first_new - WINDOW + 1, 0) / PAGE_TOKENS * PAGE_TOKENS : 0;
+    const int all_tiles = ceil_div(end_new - first_visible, KEYS);
+    const int first_tile = all_tiles * work.split / work.num_splits;
+    first_key = first_visible + first_tile * KEYS;
+    num_tiles = all_tiles * (work.split + 1) / work.num_splits - first_tile;
+  }
+
+  DEVICE Pages pages_of(int tile) const {
+    Pages pages;
+#pragma unroll
+    for (int i = 0; i < TILE_PAGES; i++)
+      pages.ids[i] = page_table[min(first_key + tile * KEYS + i * PAGE_TOKENS, end_new - 1) / PAGE_TOKENS];
+    return pages;
+  }
+
+  // Fetches the positions of a tile that `wanted` names. Those past the last token become zeros, not stale NaN.
+  template <class Wanted>
+  DEVICE void fetch_tile(int tile, const Pages& pages, Wanted wanted) const {
+#pragma unroll
+    for (int page = 0; page < TILE_PAGES; page++)
+      for_each_piece<PAGE_TOKENS, PIECES>([&](int offset, int piece) {
+        const int key = page * PAGE_TOKENS + offset, position = first_key + tile * KEYS + key;
+        if (!wanted(position)) return;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+          const bf16* source = cache_row(args, pages.ids[page], half * KV_HEADS + kv_head, offset) + 8 * piece;
+          copy_async(shared.kv[tile % STAGES][half].piece(key, piece), source, position < end_new);
+        }
+      });
+  }
+
+  template <class Wanted>
+  DEVICE void fill_ring(const Pages (&pages)[STAGES], Wanted wanted) const {
+#pragma unroll
+    for (int tile = 0; tile < STAGES; tile++)
+      if (tile < num_tiles) fetch_tile(tile, pages[tile], wanted);
+  }
+
+  DEVICE bool is_new(int position) const { return position >= first_new && position < end_new; }
+  DEVICE int num_queries() const { return work.num_rows * GROUP; }
+  DEVICE int row_of(int query) const { return work.first_row + query / GROUP; }
+  DEVICE int head_of(int query) const { return kv_head * GROUP + query % GROUP; }
+  DEVICE bf16* output_of(int query) const { return args.out + (u64(row_of(query)) * HEADS + head_of(query)) * HEAD_DIM; }
+
+  DEVICE void fetch_queries() const {
+    for_each_piece<QUERIES, PIECES>([&](int query, int piece) {
+      const bf16* source = args.qkv + u64(row_of(query)) * args.qkv_stride + head_of(query) * HEAD_DIM + 8 * piece;
+      copy_async(shared.q.piece(query, piece), source, query < num_queries());
+    });
+  }
+
+  // A warp to a head: every query, and the new keys and values that fall in this block's tiles.
+  DEVICE void prepare_heads() const {
+    for (int job = threadIdx.x / 32; job < num_queries() + (OWNS_KV ? 2 * work.num_rows : 0); job += WARPS) {
+      const int token = (job - num_queries()) / 2, half = (job - num_queries()) % 2;
+      const int key = first_new + token - first_key, cache_head = half * KV_HEADS + kv_head;
+      const bool is_query = !OWNS_KV || job < num_queries();
+      if (!is_query && (key < 0 || key >= num_tiles * KEYS)) continue;
+      const int page = is_query ? 0 : page_table[(first_new + token) / PAGE_TOKENS];
+      const int row = is_query ? row_of(job) : work.first_row + token;
+      prepare_head(args, row, is_query ? head_of(job) : HEADS + cache_head, [&](int column, Packed<RUN> values) {
+        if (is_query) return store(shared.q.at(job, column), values);
+        store(cache_row(args, page, cache_head, first_new + token) + column, values);
+        if (key < STAGES * KEYS) store(shared.kv[key / KEYS][half].at(key % KEYS, column), values);
+      });
+    }
+  }
+
+  // This warp's keys of a tile against its 16 queries: masked, and in units of log 2.
+  DEVICE void score(float (&scores)[SCORE_TILES][4], int tile) const {
+    float second[SCORE_TILES][4] = {};  // Two chains, so that one mma does not wait on the last.
+#pragma unroll
+    for (int piece = 0; piece < PIECES; piece += 4) {
+      u32 q[2][4], k[4];
+      load_matrices(q[0], shared.q.piece(first_query + lane % 16, piece + lane / 16));
+      load_matrices(q[1], shared.q.piece(first_query + lane % 16, piece + 2 + lane / 16));
+#pragma unroll
+      for (int j = 0; j < SCORE_TILES; j++) {
+        load_matrices(k, shared.kv[tile % STAGES][0].piece(8 * (member * SCORE_TILES + j) + lane % 8, piece + lane / 8));
+        mma(scores[j], q[0], k[0], k[1]);
+        mma(second[j], q[1], k[2], k[3]);
+      }
+    }
+#pragma unroll
+    for (int j = 0; j < SCORE_TILES; j++)
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        const int key = first_key + tile * KEYS + 8 * (member * SCORE_TILES + j) + lane % 4 * 2 + i % 2;
+        const int distance = first_new + query_of(i / 2) / GROUP - key;
+        const bool visible = distance >= 0 && (!WINDOW || distance < WINDOW);
+        scores[j][i] = visible ? (scores[j][i] + second[j][i]) * (args.score_scale * LOG2_E) : minus_infinity();
+      }
+  }
+
+  DEVICE int query_of(int half) const { return first_query + lane / 4 + 8 * half; }
+
+  // Turns a tile's scores into weights in shared memory, and rescales what has been gathered to the new maxima.
+  DEVICE void weigh(Softmax& softmax, int tile) const {
+    float scores[SCORE_TILES][4] = {};
+    if (member < SCORERS) {
+      score(scores, tile);
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        float maximum = LOWEST;
+#pragma unroll
+        for (int j = 0; j < SCORE_TILES; j++) maximum = fmaxf(maximum, fmaxf(scores[j][2 * half], scores[j][2 * half + 1]));
+        maximum = reduce_lanes<4>(maximum, Max());
+        if (lane % 4 == 0) shared.maxima[query_of(half)][member] = maximum;
+      }
+    }
+    __syncthreads();
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      float maximum = softmax.maximum[half];
+#pragma unroll
+      for (int scorer = 0; scorer < SCORERS; scorer++) maximum = fmaxf(maximum, shared.maxima[query_of(half)][scorer]);
+      const float shrink = fast_exp2(softmax.maximum[half] - maximum);
+      softmax.maximum[half] = maximum;
+      softmax.mass[2 * half] *= shrink;
+#pragma unroll
+      for (int j = 0; j < OUT_TILES; j++) softmax.out[j][2 * half] *= shrink, softmax.out[j][2 * half + 1] *= shrink;
+      if (member >= SCORERS) continue;
+#pragma unroll
+      for (int j = 0; j < SCORE_TILES; j++) {
+        const float weights[2] = {fast_exp2(scores[j][2 * half] - maximum), fast_exp2(scores[j][2 * half + 1] - maximum)};
+        store(&shared.weights[query_of(half)][8 * (member * SCORE_TILES + j) + lane % 4 * 2], pack(weights));
+      }
+    }
+    __syncthreads();
+  }
+
+  DEVICE void gather(Softmax& softmax, int tile) const {
+    constexpr u32 ONES = 0x3F803F80u;
+#pragma unroll
+    for (int key = 0; key < KEYS; key += 16) {
+      u32 weights[4], v[4];
+      load_matrices(weights, &shared.weights[first_query + lane % 16][key + lane / 16 * 8]);
+      mma(softmax.mass, weights, ONES, ONES);  // Gives every warp the sum of the weights, as they were rounded.
+#pragma unroll
+      for (int j = 0; j < OUT_TILES; j += 2) {
+        load_matrices_transposed(v, shared.kv[tile % STAGES][1].piece(key + lane % 16, member * OUT_TILES + j + lane / 16));
+        mma(softmax.out[j], weights, v[0], v[1]);
+        mma(softmax.out[j + 1], weights, v[2], v[3]);
+      }
+    }
+  }
+
+  DEVICE int split_index(int split, int query) const {
+    return ((blockIdx.y - work.split + split) * KV_HEADS + kv_head) * QUERIES + query;
+  }
+
+  DEVICE void write(const Softmax& softmax, bool is_split) const {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const int query = query_of(half), index = split_index(work.split, query);
+      if (query >= num_queries()) continue;
+      const float mass = fmaxf(softmax.mass[2 * half], 1e-30f), inverse = __fdividef(1.f, mass);
+      bf16* out = is_split ? args.split_out + index * HEAD_DIM : output_of(query);
+#pragma unroll
+      for (int j = 0; j < OUT_TILES; j++) {
+        const float values[2] = {softmax.out[j][2 * half] * inverse, softmax.out[j][2 * half + 1] * inverse};
+        store(out + 8 * (member * OUT_TILES + j) + lane % 4 * 2, pack(values));
+      }
+      if (is_split && member == 0 && lane % 4 == 0) args.split_log_mass[index] = softmax.maximum[half] + log2f(mass);
+    }
+  }
+
+  DEVICE bool finishes_last() const {
+    __shared__ bool last;
+    __syncthreads();
+    int* counter = args.arrivals + (blockIdx.y - work.split) * KV_HEADS + kv_head;
+    if (threadIdx.x == 0) last = arrive(counter, work.num_splits) == work.num_splits - 1;
+    __syncthreads();
+    return last;
+  }
+
+  // The splits' outputs, averaged by their mass. A whole batch of loads is in flight at once: latency is the cost here.
+  DEVICE void merge() const {
+    constexpr int BATCH = 12;
+    for (int cell = threadIdx.x; cell < num_queries() * PIECES; cell += THREADS) {
+      const int query = cell / PIECES, column = cell % PIECES * 8;
+      float out[8] = {}, mass = 0.f, maximum = LOWEST;
+      for (int first = 0; first < work.num_splits; first += BATCH) {
+        Packed<8> parts[BATCH];
+        float log_mass[BATCH];
+        const float earlier = maximum;
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+          const int index = split_index(min(first + i, work.num_splits - 1), query);
+          parts[i] = load<8>(args.split_out + index * HEAD_DIM + column);
+          log_mass[i] = args.split_log_mass[index];
+        }
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) maximum = fmaxf(maximum, log_mass[i]);
+        const float shrink = fast_exp2(earlier - maximum);
+        mass *= shrink;
+#pragma unroll
+        for (int c = 0; c < 8; c++) out[c] *= shrink;
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+          const float weight = first + i < work.num_splits ? fast_exp2(log_mass[i] - maximum) : 0.f;
+          mass += weight;
+#pragma unroll
+          for (int c = 0; c < 8; c++) out[c] += weight * parts[i][c];
+        }
+      }
+#pragma unroll
+      for (int c = 0; c < 8; c++) out[c] = __fdividef(out[c], mass);
+      store(output_of(query) + column, pack(out));
+    }
+  }
+};
+
+// The grid is (KV_HEADS, work items).
+KERNEL(attention) {
+  launch_dependents();
+  const Work work = args.work[blockIdx.y];
+  if (work.num_rows == 0) {
+    if (blockIdx.y == 0) wait_for_inputs();
+    return;
+  }
+  const Block block(args, *reinterpret_cast<Shared*>(dynamic_shared()), work);
+  const auto every = [](int) { return true; };
+  Pages first_pages[STAGES];
+#pragma unroll
+  for (int tile = 0; tile < STAGES; tile++) first_pages[tile] = block.pages_of(tile);
+  if (DECODE) block.fill_ring(first_pages, [&](int position) { return !block.is_new(position); });
+  if (RAW && HEAD_NORM && threadIdx.x < 1 + OWNS_KV) prefetch_l2(threadIdx.x ? args.k_norm : args.q_norm, 2 * HEAD_DIM);
+
+  wait_for_inputs();
+  if (!DECODE) block.fill_ring(first_pages, every);
+  else if (!(RAW && OWNS_KV)) block.fill_ring(first_pages, [&](int position) { return block.is_new(position); });
+  if (RAW) block.prepare_heads();
+  else block.fetch_queries();
+  commit_copies();
+  wait_copies<0>();
+
+  Softmax softmax;
+  for (int tile = 0; tile < block.num_tiles; tile++) {
+    const bool refills = tile + STAGES < block.num_tiles;
+    const Pages pages = refills ? block.pages_of(tile + STAGES) : Pages{};
+    wait_copies<STAGES - 1>();
+    __syncthreads();
+    block.weigh(softmax, tile);
+    block.gather(softmax, tile);
+    if (refills) {
+      __syncthreads();
+      block.fetch_tile(tile + STAGES, pages, every);
+    }
+    commit_copies();
+  }
+
+  const bool is_split = DECODE && work.num_splits > 1;
+  block.write(softmax, is_split);
+  if (is_split && block.finishes_last()) block.merge();
+}

@@ -1,0 +1,33 @@
+// The first kernel of a step, a block to a row. The twin is `begin_step_twin`.
+#include <common.cuh>
+
+struct Args {
+  Row* rows;
+  const int* lengths;
+  const int* last_tokens;
+  const float* frequencies;
+  float* turns;
+  const int* edits;  // A count, and then that many pairs of an index into `tables` and a value.
+  int* tables;
+  int num_frequencies;
+};
+
+// The kernels after this one read what it writes before their own waits. So it never lets them start early, and it is
+// followed by one that waits first.
+KERNEL(begin_step) {
+  wait_for_inputs();
+  for (int i = blockIdx.x * THREADS + threadIdx.x; i < args.edits[0]; i += gridDim.x * THREADS)
+    args.tables[args.edits[1 + 2 * i]] = args.edits[2 + 2 * i];
+
+  Row row = args.rows[blockIdx.x];
+  if (row.position < 0) row.position = args.lengths[row.slot], row.token = args.last_tokens[row.slot];
+  __syncthreads();
+  if (threadIdx.x == 0) args.rows[blockIdx.x] = row;
+
+  float2* turns = reinterpret_cast<float2*>(args.turns) + u64(blockIdx.x) * args.num_frequencies;
+  for (int i = threadIdx.x; i < args.num_frequencies; i += THREADS) {
+    float2 turn;
+    sincosf(row.position * args.frequencies[i], &turn.y, &turn.x);
+    turns[i] = turn;
+  }
+}

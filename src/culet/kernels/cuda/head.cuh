@@ -1,0 +1,56 @@
+// One warp makes one head of q, k or v ready for attention. The twin is `rotate_twin`.
+// Needs HEAD_DIM, HEADS, KV_HEADS, HEAD_NORM and PAGE_TOKENS.
+#pragma once
+#include <common.cuh>
+
+// A lane holds RUN values from each half of the head, since RoPE turns value j with value j + HEAD_DIM / 2.
+constexpr int RUN = HEAD_DIM >= 128 ? HEAD_DIM / 64 : 2;
+constexpr int HEAD_LANES = HEAD_DIM / 2 / RUN;
+
+// `head` counts along a row of qkv: the queries, then the keys, then the values. Calls `emit(column, values)`.
+template <class Args, class Emit>
+DEVICE void prepare_head(const Args& args, int row, int head, Emit emit) {
+  const int column = threadIdx.x % HEAD_LANES * RUN;
+  const bool is_value = head >= HEADS + KV_HEADS;
+  const bf16* raw = args.qkv + u64(row) * args.qkv_stride + head * HEAD_DIM + column;
+  const Packed<RUN> raw_low = load<RUN>(raw), raw_high = load<RUN>(raw + HEAD_DIM / 2);
+
+  // Values have no weight and do not turn. They load the keys' anyway, which keeps every load in one batch.
+  Packed<RUN> weight_low = {}, weight_high = {};
+  if (HEAD_NORM) {
+    const bf16* weight = (head < HEADS ? args.q_norm : args.k_norm) + column;
+    weight_low = load<RUN>(weight), weight_high = load<RUN>(weight + HEAD_DIM / 2);
+  }
+  float4 turns[RUN / 2];  // The cosine and sine of two columns.
+#pragma unroll
+  for (int i = 0; i < RUN / 2; i++)
+    turns[i] = *reinterpret_cast<const float4*>(args.turns + u64(row) * args.turns_stride + 2 * column + 4 * i);
+
+  float inverse = 1.f;
+  if (HEAD_NORM) {
+    float squares = 0.f;
+#pragma unroll
+    for (int i = 0; i < RUN; i++) squares += raw_low[i] * raw_low[i] + raw_high[i] * raw_high[i];
+    inverse = rsqrtf(reduce_lanes<HEAD_LANES>(squares, Sum()) * (1.f / HEAD_DIM) + args.eps);
+  }
+  float low[RUN], high[RUN];
+#pragma unroll
+  for (int i = 0; i < RUN; i++) {
+    const bool weighted = HEAD_NORM && !is_value;
+    const float u = raw_low[i] * inverse * (weighted ? weight_low[i] : 1.f);
+    const float w = raw_high[i] * inverse * (weighted ? weight_high[i] : 1.f);
+    const float cosine = i % 2 ? turns[i / 2].z : turns[i / 2].x, sine = i % 2 ? turns[i / 2].w : turns[i / 2].y;
+    low[i] = is_value ? u : u * cosine - w * sine;
+    high[i] = is_value ? w : w * cosine + u * sine;
+  }
+  if (threadIdx.x % 32 < HEAD_LANES) {
+    emit(column, pack(low));
+    emit(column + HEAD_DIM / 2, pack(high));
+  }
+}
+
+// Where a position of one head lies. A layer's part of a page is [2 * KV_HEADS, PAGE_TOKENS, HEAD_DIM], keys first.
+template <class Args>
+DEVICE bf16* cache_row(const Args& args, int page, int cache_head, int position) {
+  return args.cache + u64(page) * args.page_stride + (cache_head * PAGE_TOKENS + u32(position) % PAGE_TOKENS) * HEAD_DIM;
+}

@@ -1,0 +1,77 @@
+// Adds a branch to the residual stream and normalises the result, a whole block to a few tokens. The twin is
+// `add_norm_twin`. Needs INPUTS (the stream's width), BRANCHES (how many partial sums), BRANCH_NORM and NORM.
+#pragma once
+#include <common.cuh>
+
+// Thread t holds the eight values from column 8 * (t + v * THREADS), for each v.
+constexpr int VECTORS = ceil_div(INPUTS / 8, THREADS);
+
+DEVICE int vector_column(int v) { return 8 * (threadIdx.x + v * THREADS); }
+
+// The norms' weights come from DRAM, so they are fetched ahead of the wait for the stream.
+struct NormWeights {
+  Packed<8> branch[VECTORS], input[VECTORS];
+
+  DEVICE void fetch(const bf16* branch_norm, const bf16* norm) {
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++) {
+      const int column = min(vector_column(v), INPUTS - 8);
+      if (BRANCH_NORM) branch[v] = as_packed(load_early(branch_norm + column));
+      if (NORM) input[v] = as_packed(load_early(norm + column));
+    }
+  }
+
+  static DEVICE Packed<8> as_packed(uint4 v) { return {{v.x, v.y, v.z, v.w}}; }
+};
+
+template <int COUNT>
+DEVICE void rms_norm(float (&x)[COUNT][VECTORS][8], const Packed<8> (&weight)[VECTORS], float eps,
+                     float (&scratch)[COUNT][WARPS]) {
+  float squares[COUNT] = {};
+#pragma unroll
+  for (int t = 0; t < COUNT; t++)
+#pragma unroll
+    for (int i = 0; i < 8 * VECTORS; i++) squares[t] += x[t][i / 8][i % 8] * x[t][i / 8][i % 8];
+  reduce_block(squares, scratch, Sum());
+#pragma unroll
+  for (int t = 0; t < COUNT; t++) {
+    const float inverse = rsqrtf(squares[t] * (1.f / INPUTS) + eps);
+#pragma unroll
+    for (int i = 0; i < 8 * VECTORS; i++) x[t][i / 8][i % 8] *= inverse * weight[i / 8][i % 8];
+  }
+}
+
+// Leaves in `x` the normalised stream of COUNT tokens from `first`, with zeros past INPUTS. One block of those that
+// compute a token `keeps` the new stream, in a buffer of its own since the others may still be reading the old one.
+template <int COUNT, class Args>
+DEVICE void add_norm(float (&x)[COUNT][VECTORS][8], const Args& args, const NormWeights& weights, int first, bool keeps) {
+  __shared__ float scratch[2][COUNT][WARPS];
+  Packed<8> hidden[COUNT][VECTORS];
+#pragma unroll
+  for (int t = 0; t < COUNT; t++)
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++) {
+      const bool inside = vector_column(v) < INPUTS;
+      const u64 at = u64(min(first + t, args.tokens - 1)) * INPUTS + vector_column(v);
+      hidden[t][v] = inside ? load<8>(args.hidden + at) : Packed<8>{};
+#pragma unroll
+      for (int i = 0; i < 8; i++) x[t][v][i] = 0.f;
+#pragma unroll
+      for (int part = 0; part < BRANCHES; part++) {
+        const Packed<8> sums = inside ? load<8>(args.branch + u64(part) * args.tokens * INPUTS + at) : Packed<8>{};
+#pragma unroll
+        for (int i = 0; i < 8; i++) x[t][v][i] += sums[i];
+      }
+    }
+  if (BRANCH_NORM) rms_norm(x, weights.branch, args.eps, scratch[0]);
+#pragma unroll
+  for (int t = 0; t < COUNT; t++)
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++) {
+#pragma unroll
+      for (int i = 0; i < 8; i++) x[t][v][i] = (hidden[t][v][i] + x[t][v][i]) * args.stream_scale;
+      if (keeps && first + t < args.tokens && vector_column(v) < INPUTS)
+        store(args.new_hidden + u64(first + t) * INPUTS + vector_column(v), pack(x[t][v]));
+    }
+  if (NORM) rms_norm(x, weights.input, args.eps, scratch[1]);
+}

@@ -1,0 +1,32 @@
+// Norms and RoPE for a step with prompt chunks, a warp to a head. Queries go to `q`; keys and values to the cache.
+#include <head.cuh>
+
+struct Args {
+  const bf16* qkv;
+  const bf16* q_norm;
+  const bf16* k_norm;
+  const float* turns;
+  const Row* rows;
+  const int* page_table;
+  bf16* cache;
+  bf16* q;
+  float eps;
+  int qkv_stride;
+  int turns_stride;
+  int table_stride;
+  int page_stride;
+};
+
+KERNEL(rotate) {
+  launch_dependents();
+  const int head = blockIdx.y * WARPS + threadIdx.x / 32;
+  const Row row = args.rows[blockIdx.x];
+  const bool busy = row.slot >= 0 && head < HEADS + 2 * KV_HEADS;
+  bf16* target = args.q + (u64(blockIdx.x) * HEADS + head) * HEAD_DIM;
+  if (busy && head >= HEADS) {
+    const int page = args.page_table[row.slot * args.table_stride + row.position / PAGE_TOKENS];
+    target = cache_row(args, page, head - HEADS, row.position);
+  }
+  wait_for_inputs();
+  if (busy) prepare_head(args, blockIdx.x, head, [&](int column, Packed<RUN> values) { store(target + column, values); });
+}

@@ -1,0 +1,91 @@
+"""The linear layers of a model, with the norms and activations around them.
+
+Each takes one of three paths: the twins without a GPU, our own product for few rows, and the library's for many.
+"""
+
+import torch
+from torch import Tensor
+
+from culet.config.model import Activation
+from culet.kernels import product
+from culet.kernels.activations import Activations, gate, gate_twin, quantize_rows
+from culet.kernels.layouts import Fp8, Matrix
+from culet.kernels.residual import Stream, add_norm, add_norm_twin
+from culet.kernels.runtime.gpu import Gpu
+
+
+def multiply_twin(x: Tensor, matrix: Matrix) -> Tensor:
+    """`x @ matrix^T` in float32."""
+    return x.float() @ matrix.widen(torch.float32).T
+
+
+def linear(gpu: Gpu | None, x: Tensor, matrix: Matrix) -> Tensor:
+    return linear_sums(gpu, x, matrix, may_split=False)[0]
+
+
+def linear_sums(gpu: Gpu | None, x: Tensor, matrix: Matrix, may_split: bool = True) -> Tensor:
+    """`x @ matrix^T` as raw partial sums, [parts, tokens, outputs], to be added to a `Stream`."""
+    if gpu is None:
+        return multiply_twin(x, matrix).to(x.dtype)[None]
+    if len(x) <= product.MAX_ROWS:
+        return product.multiply(gpu, x, matrix, may_split)
+    return _library(quantize_rows(gpu, x) if _runs_in_fp8(gpu, matrix) else x, matrix)[None]
+
+
+def normed_linear(gpu: Gpu | None, stream: Stream, norm: Tensor | None, matrix: Matrix) -> tuple[Tensor, Stream]:
+    """`norm(stream) @ matrix^T`, and the stream with its branch added."""
+    if gpu is None:
+        normed, stream = add_norm_twin(stream, norm)
+        return linear(None, normed, matrix), stream
+    if len(stream.hidden) <= product.MAX_ROWS:
+        return product.multiply_normed(gpu, stream, norm, matrix)
+    x, stream = add_norm(gpu, stream, norm, _runs_in_fp8(gpu, matrix))
+    return _library(x, matrix), stream
+
+
+def gated_mlp(
+    gpu: Gpu | None,
+    stream: Stream,
+    norm: Tensor | None,
+    first: Matrix,
+    second: Matrix,
+    activation: Activation,
+    factor: Tensor | None = None,
+) -> tuple[Tensor, Stream]:
+    """The partial sums of `second(activation(first(norm(stream))) * factor)`, and the stream with its branch added.
+
+    Without a factor, `first` is a gate stacked on an up projection, which gives the factor.
+    """
+    if gpu is not None and len(stream.hidden) <= product.MAX_ROWS:
+        gated, stream = product.multiply_normed(gpu, stream, norm, first, activation, factor)
+        return linear_sums(gpu, gated, second), stream
+    x, stream = normed_linear(gpu, stream, norm, first)
+    if factor is None:
+        x, factor = x.chunk(2, dim=1)
+    if gpu is None:
+        return linear_sums(None, gate_twin(x, factor, activation), second), stream
+    return _library(gate(gpu, x, factor, activation, _runs_in_fp8(gpu, second)), second)[None], stream
+
+
+def head(gpu: Gpu | None, stream: Stream, norm: Tensor, matrix: Matrix, cap: float | None, logits: Tensor) -> None:
+    """Fills float32 `logits` from the stream under its final norm, squashed into [-cap, cap]."""
+    if gpu is None:
+        raw = multiply_twin(add_norm_twin(stream, norm)[0], matrix)
+        logits.copy_(raw if cap is None else cap * torch.tanh(raw / cap))
+        return
+    x, _ = add_norm(gpu, stream, norm)
+    assert isinstance(x, Tensor)
+    product.multiply_logits(gpu, x, matrix, cap, logits)
+
+
+def _runs_in_fp8(gpu: Gpu, matrix: Matrix) -> bool:
+    # torch's row-scaled product is known good only on Hopper: it is reported to hang on sm_89 before torch 2.12.
+    return isinstance(matrix, Fp8) and gpu.target.arch == 90
+
+
+def _library(x: Activations, matrix: Matrix) -> Tensor:
+    if isinstance(x, Tensor):
+        return x @ matrix.widen(x.dtype).T
+    assert isinstance(matrix, Fp8)
+    scales = x.scales[:, None], matrix.scales[None, :]
+    return torch._scaled_mm(x.values, matrix.values.T, *scales, out_dtype=torch.bfloat16, use_fast_accum=True)

@@ -1,0 +1,99 @@
+"""Launches product.cu, our own product for steps with few rows."""
+
+import torch
+from torch import Tensor
+
+from culet.config.model import Activation
+from culet.kernels.layouts import Fp8, Matrix
+from culet.kernels.product_tiles import Finish, Problem, choose_tiles
+from culet.kernels.residual import Stream, add_norm, stream_arguments
+from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
+
+MAX_ROWS = 64  # Past this a product is bound by arithmetic, and the library's is faster.
+MAX_NORMED_ROWS = 2  # Past this the norm is cheaper as a kernel of its own than repeated by every block.
+_BLOCK_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64)
+_NO_STREAM = {"BRANCHES": 0, "BRANCH_NORM": 0, "NORM": 0}
+
+
+def multiply(gpu: Gpu, x: Tensor, matrix: Matrix, may_split: bool) -> Tensor:
+    """`x @ matrix^T` as partial sums, [parts, tokens, outputs]. There is one part unless `may_split`."""
+    problem = _problem(matrix, len(x), Finish.SUMS, normed=False, may_split=may_split)
+    parts = choose_tiles(problem, gpu.target).splits
+    out = torch.empty(parts, len(x), problem.weight_rows, dtype=x.dtype, device=x.device)
+    _launch(gpu, problem, matrix, out, _NO_STREAM, {"x": x})
+    return out
+
+
+def multiply_normed(
+    gpu: Gpu,
+    stream: Stream,
+    norm: Tensor | None,
+    matrix: Matrix,
+    activation: Activation | None = None,
+    factor: Tensor | None = None,
+) -> tuple[Tensor, Stream]:
+    """The product of the stream under `norm`. With an activation it is gated, by `factor` or by its own second half."""
+    finish = Finish.SUMS if activation is None else Finish.GATE_UP if factor is None else Finish.GATE_FACTOR
+    tokens = len(stream.hidden)
+    problem = _problem(matrix, tokens, finish, normed=tokens <= MAX_NORMED_ROWS)
+    if problem.normed:
+        constants, arguments, settled = stream_arguments(stream, norm)
+    else:
+        x, settled = add_norm(gpu, stream, norm)
+        assert isinstance(x, Tensor)
+        constants, arguments = _NO_STREAM, {"x": x}
+    if factor is not None:
+        arguments |= {"factor": factor, "factor_stride": factor.stride(0)}
+    outputs = problem.weight_rows // (2 if finish == Finish.GATE_UP else 1)
+    out = torch.empty(tokens, outputs, dtype=stream.hidden.dtype, device=stream.hidden.device)
+    _launch(gpu, problem, matrix, out, constants, arguments, gelu=activation == "gelu")
+    return out, settled
+
+
+def multiply_logits(gpu: Gpu, x: Tensor, matrix: Matrix, cap: float | None, out: Tensor) -> None:
+    """Fills float32 `out`. Any number of rows: blocks of tokens run side by side and share the weights through L2."""
+    problem = _problem(matrix, len(x), Finish.LOGITS, normed=False)
+    _launch(gpu, problem, matrix, out, _NO_STREAM, {"x": x, "logit_cap": cap})
+
+
+def _problem(matrix: Matrix, tokens: int, finish: Finish, normed: bool, may_split: bool = False) -> Problem:
+    share = -(-tokens // -(-tokens // _BLOCK_TOKENS[-1]))
+    block_tokens = next(size for size in _BLOCK_TOKENS if size >= share)
+    weight_rows, inputs = matrix.values.shape
+    return Problem(weight_rows, inputs, matrix.values.element_size(), block_tokens, finish, normed, may_split)
+
+
+def _launch(
+    gpu: Gpu,
+    problem: Problem,
+    matrix: Matrix,
+    out: Tensor,
+    constants: dict[str, int],
+    arguments: dict[str, Argument],
+    gelu: bool = False,
+) -> None:
+    tiles = choose_tiles(problem, gpu.target)
+    kernel = Kernel.of(
+        "product",
+        tiles.threads,
+        tiles.shared_bytes(problem),
+        INPUTS=problem.inputs,
+        FP8=isinstance(matrix, Fp8),
+        TOKENS=problem.tokens,
+        FINISH=problem.finish,
+        GELU=gelu,
+        NORMED=problem.normed,
+        ROWS=tiles.rows,
+        WARPS_K=tiles.warps_k,
+        SLICE_BYTES=tiles.slice_bytes,
+        STAGES=tiles.stages,
+        SPLITS=tiles.splits,
+        AHEAD=tiles.ahead,
+        **constants,
+    )
+    tokens, outputs = out.shape[-2:]
+    grid = (-(-tokens // problem.tokens), -(-problem.weight_rows // tiles.rows), tiles.splits)
+    scales = matrix.scales if isinstance(matrix, Fp8) else None
+    gpu.launch(
+        kernel, grid, weight=matrix.values, weight_scales=scales, out=out, tokens=tokens, outputs=outputs, **arguments
+    )

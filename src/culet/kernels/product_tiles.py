@@ -1,0 +1,79 @@
+"""How product.cu divides a matrix among blocks and warps."""
+
+import functools
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import NamedTuple
+
+from culet.kernels.runtime.gpu import Target
+
+
+class Finish(IntEnum):
+    """What becomes of the sums; product.cu has the same list."""
+
+    SUMS = 0
+    GATE_UP = 1
+    GATE_FACTOR = 2
+    LOGITS = 3
+
+
+class Problem(NamedTuple):
+    weight_rows: int
+    inputs: int
+    weight_bytes: int  # Of one weight.
+    tokens: int  # That one block takes.
+    finish: Finish
+    normed: bool  # Whether the kernel computes its input from the residual stream.
+    may_split: bool  # Whether the caller takes partial sums.
+
+
+@dataclass(frozen=True, slots=True)
+class Tiles:
+    rows: int  # Of the weight, for each block.
+    warps_n: int  # Warps that divide those rows.
+    warps_k: int  # Warps that divide a slice's columns.
+    slice_bytes: int  # Of each row, in one stage of the ring.
+    stages: int
+    splits: int = 1  # Blocks that divide the columns, each leaving partial sums.
+    ahead: int = 0  # Slices beyond the ring to ask L2 for, before the wait.
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_n * self.warps_k
+
+    def num_slices(self, problem: Problem) -> int:
+        return -(-problem.inputs * problem.weight_bytes // (self.slice_bytes * self.splits))
+
+    def shared_bytes(self, problem: Problem) -> int:
+        """The size of `struct Shared`, which the kernel checks."""
+        slice_inputs = self.slice_bytes // problem.weight_bytes
+        padding = 8 if problem.weight_bytes == 1 else 32
+        if problem.normed:
+            x_values = self.num_slices(problem) * slice_inputs + padding
+        else:
+            x_values = self.stages * (slice_inputs + padding)
+        ring = self.stages * self.rows * self.slice_bytes + 2 * problem.tokens * x_values
+        sums = 4 * self.warps_k * problem.tokens * (self.rows + 4)
+        factor = 2 * self.rows * (problem.tokens if problem.finish == Finish.GATE_FACTOR else 1)
+        return max(ring, sums) + factor + 4 * self.rows
+
+
+@functools.cache
+def choose_tiles(problem: Problem, target: Target) -> Tiles:
+    row_bytes = problem.inputs * problem.weight_bytes
+    splits = 4 if problem.may_split and problem.tokens > 4 and row_bytes >= 2048 else 1
+    wanted_rows = problem.weight_rows * splits / target.num_sms
+    if wanted_rows > 400:
+        tiles = Tiles(128, 4, 2, 128, 4)
+    elif wanted_rows > 100:
+        tiles = Tiles(160, 5, 2, 128, 4) if problem.tokens > 4 else Tiles(80, 1, 4, 256, 2)
+    elif wanted_rows > 48:
+        tiles = Tiles(80, 1, 4, 256, 4, splits)
+    elif wanted_rows > 20:
+        tiles = Tiles(32, 1, 8, 512, 5, splits)
+    else:
+        tiles = Tiles(16, 1, 8, 512, 6, splits)
+    tiles = replace(tiles, stages=min(tiles.stages, tiles.num_slices(problem)))
+    while tiles.shared_bytes(problem) > target.dynamic_shared_bytes and tiles.stages > 2:
+        tiles = replace(tiles, stages=tiles.stages - 1)
+    return tiles

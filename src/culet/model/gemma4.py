@@ -1,0 +1,133 @@
+"""Gemma 4's text model."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from culet.config.model import LayerConfig, ModelConfig
+from culet.kernels.attention import Attention, attend, rotate, rotate_and_attend
+from culet.kernels.embedding import embed, embed_per_layer
+from culet.kernels.layouts import Matrix
+from culet.kernels.linear import gated_mlp, head, linear, linear_sums, normed_linear
+from culet.kernels.residual import Stream
+from culet.kernels.runtime.gpu import Gpu
+from culet.model.projections import Projections, load_head, load_projections
+from culet.model.step import Step
+from culet.weights.source import WeightSource
+
+
+@dataclass(frozen=True, slots=True)
+class PerLayerInput:
+    """The branch by which a layer takes in its own embedding of the token."""
+
+    gate: Matrix
+    projection: Matrix
+    post_norm: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    config: LayerConfig
+    attention: Attention
+    projections: Projections
+    input_norm: Tensor
+    post_attention_norm: Tensor
+    pre_feedforward_norm: Tensor
+    post_feedforward_norm: Tensor
+    per_layer_input: PerLayerInput | None
+    scalar: float
+
+
+class PerLayerEmbeddings:
+    def __init__(self, config: ModelConfig, weights: WeightSource) -> None:
+        width = len(config.layers) * config.per_layer_width
+        self._config = config
+        self._table = weights.table("embed_tokens_per_layer", config.per_layer_vocab_size, width)
+        self._table_scale = _rounded_root(config.per_layer_width, self._table.dtype)
+        self._projection = weights.matrix({"per_layer_model_projection": width}, config.hidden_size)
+        self._norm = weights.vector("per_layer_projection_norm", config.per_layer_width)
+
+    def forward(self, gpu: Gpu | None, rows: Tensor, embeddings: Tensor) -> Tensor:
+        """[tokens, layers, per_layer_width]"""
+        projected, scale = linear(gpu, embeddings, self._projection), self._config.hidden_size**-0.5
+        eps = self._config.norm_eps
+        return embed_per_layer(gpu, rows, self._table, self._table_scale, projected, scale, self._norm, eps)
+
+
+class Gemma4:
+    def __init__(self, config: ModelConfig, weights: WeightSource) -> None:
+        self._config = config
+        self._embeddings = weights.table("embed_tokens", config.vocab_size, config.hidden_size)
+        self._embedding_scale = _rounded_root(config.hidden_size, self._embeddings.dtype)
+        self._per_layer = PerLayerEmbeddings(config, weights) if config.per_layer_width else None
+        self._layers = [_load_layer(config, weights, index) for index in range(len(config.layers))]
+        self._last_owner = max(index for index, layer in enumerate(config.layers) if layer.owns_kv)
+        self._norm = weights.vector("norm", config.hidden_size)
+        self._head = load_head(config, weights, self._embeddings)
+
+    def forward(self, gpu: Gpu | None, step: Step, logits: Tensor) -> None:
+        stream = Stream(embed(gpu, step.rows, self._embeddings, self._embedding_scale), self._config.norm_eps)
+        per_layer = self._per_layer.forward(gpu, step.rows, stream.hidden) if self._per_layer else None
+
+        for index, layer in enumerate(self._layers):
+            qkv, stream = normed_linear(gpu, stream, layer.input_norm, layer.projections.qkv)
+            if index == self._last_owner and step.outputs is not None:
+                # These are the last keys and values to store, so from here on only the rows that need logits matter.
+                q = rotate(gpu, qkv, layer.attention, *step.view_of(layer.config))
+                step = step.outputs
+                if len(step.rows) == 0:
+                    return
+                stream = stream.select(step.sources)
+                per_layer = None if per_layer is None else per_layer.index_select(0, step.sources)
+                attended = attend(gpu, q.index_select(0, step.sources), layer.attention, *step.view_of(layer.config))
+            else:
+                attended = rotate_and_attend(gpu, qkv, layer.attention, *step.view_of(layer.config))
+            stream = stream.plus(linear_sums(gpu, attended, layer.projections.out), layer.post_attention_norm)
+            stream = self._feed_forward(gpu, layer, stream, None if per_layer is None else per_layer[:, index])
+
+        head(gpu, stream, self._norm, self._head, self._config.logit_cap, logits)
+
+    def _feed_forward(self, gpu: Gpu | None, layer: Layer, stream: Stream, embedding: Tensor | None) -> Stream:
+        mlp, extra, activation = layer.projections, layer.per_layer_input, self._config.activation
+        sums, stream = gated_mlp(gpu, stream, layer.pre_feedforward_norm, mlp.gate_up, mlp.down, activation)
+        if extra is None:
+            return stream.plus(sums, layer.post_feedforward_norm, layer.scalar)
+        stream = stream.plus(sums, layer.post_feedforward_norm)
+        sums, stream = gated_mlp(gpu, stream, None, extra.gate, extra.projection, activation, factor=embedding)
+        return stream.plus(sums, extra.post_norm, layer.scalar)
+
+
+def _rounded_root(width: int, dtype: torch.dtype) -> float:
+    """The reference rounds an embedding's scale to the weights' dtype: 50.5 for E4B in bfloat16, not 50.596."""
+    return torch.tensor(width**0.5).to(dtype).item()
+
+
+def _load_layer(config: ModelConfig, weights: WeightSource, index: int) -> Layer:
+    layer, prefix = config.layers[index], f"layers.{index}"
+    kind = config.kinds[layer.kind]
+
+    def norm(name: str, width: int = config.hidden_size) -> Tensor:
+        return weights.vector(f"{prefix}.{name}", width)
+
+    q_norm = norm("self_attn.q_norm", kind.head_dim)
+    k_norm = norm("self_attn.k_norm", kind.head_dim) if layer.owns_kv else None
+    per_layer_input = None
+    if config.per_layer_width:
+        per_layer_input = PerLayerInput(
+            gate=weights.matrix({f"{prefix}.per_layer_input_gate": config.per_layer_width}, config.hidden_size),
+            projection=weights.matrix({f"{prefix}.per_layer_projection": config.hidden_size}, config.per_layer_width),
+            post_norm=norm("post_per_layer_input_norm"),
+        )
+    return Layer(
+        config=layer,
+        # Gemma 4 does not divide its scores by the root of the head's width.
+        attention=Attention(kind, config.num_heads, score_scale=1.0, eps=config.norm_eps, q_norm=q_norm, k_norm=k_norm),
+        projections=load_projections(config, weights, index),
+        input_norm=norm("input_layernorm"),
+        post_attention_norm=norm("post_attention_layernorm"),
+        pre_feedforward_norm=norm("pre_feedforward_layernorm"),
+        post_feedforward_norm=norm("post_feedforward_layernorm"),
+        per_layer_input=per_layer_input,
+        scalar=weights.scalar(f"{prefix}.layer_scalar"),
+    )

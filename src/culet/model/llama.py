@@ -1,0 +1,58 @@
+"""Llama 3.x, on the same kernels: the yardstick that users compare with, and real weights that tests can reach."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from culet.config.model import LayerConfig, ModelConfig
+from culet.kernels.attention import Attention, rotate_and_attend
+from culet.kernels.embedding import embed
+from culet.kernels.linear import gated_mlp, head, linear_sums, normed_linear
+from culet.kernels.residual import Stream
+from culet.kernels.runtime.gpu import Gpu
+from culet.model.projections import Projections, load_head, load_projections
+from culet.model.step import Step
+from culet.weights.source import WeightSource
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    config: LayerConfig
+    projections: Projections
+    input_norm: Tensor
+    mlp_norm: Tensor
+
+
+class Llama:
+    def __init__(self, config: ModelConfig, weights: WeightSource) -> None:
+        (kind,) = config.kinds
+        self._config = config
+        self._attention = Attention(kind, config.num_heads, kind.head_dim**-0.5, config.norm_eps, None, None)
+        self._embeddings = weights.table("embed_tokens", config.vocab_size, config.hidden_size)
+        self._layers = [
+            Layer(
+                config=layer,
+                projections=load_projections(config, weights, index),
+                input_norm=weights.vector(f"layers.{index}.input_layernorm", config.hidden_size),
+                mlp_norm=weights.vector(f"layers.{index}.post_attention_layernorm", config.hidden_size),
+            )
+            for index, layer in enumerate(config.layers)
+        ]
+        self._norm = weights.vector("norm", config.hidden_size)
+        self._head = load_head(config, weights, self._embeddings)
+
+    def forward(self, gpu: Gpu | None, step: Step, logits: Tensor) -> None:
+        stream = Stream(embed(gpu, step.rows, self._embeddings, 1.0), self._config.norm_eps)
+        for layer in self._layers:
+            matrices = layer.projections
+            qkv, stream = normed_linear(gpu, stream, layer.input_norm, matrices.qkv)
+            attended = rotate_and_attend(gpu, qkv, self._attention, *step.view_of(layer.config))
+            stream = stream.plus(linear_sums(gpu, attended, matrices.out), None)
+            sums, stream = gated_mlp(gpu, stream, layer.mlp_norm, matrices.gate_up, matrices.down, "silu")
+            stream = stream.plus(sums, None)
+
+        if step.outputs is not None:
+            if len(step.outputs.rows) == 0:
+                return
+            stream = stream.select(step.outputs.sources)
+        head(gpu, stream, self._norm, self._head, None, logits)

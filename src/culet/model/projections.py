@@ -1,0 +1,34 @@
+"""The matrices that Gemma 4 and Llama name alike."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from culet.config.model import ModelConfig
+from culet.kernels.layouts import Dense, Matrix
+from culet.weights.source import WeightSource
+
+
+@dataclass(frozen=True, slots=True)
+class Projections:
+    qkv: Matrix  # Only q, in a layer that borrows its keys and values.
+    out: Matrix
+    gate_up: Matrix
+    down: Matrix
+
+
+def load_projections(config: ModelConfig, weights: WeightSource, index: int) -> Projections:
+    layer, attention, mlp = config.layers[index], f"layers.{index}.self_attn", f"layers.{index}.mlp"
+    kind, hidden, width = config.kinds[layer.kind], config.hidden_size, layer.mlp_width
+    q_width, kv_width = config.num_heads * kind.head_dim, kind.num_kv_heads * kind.head_dim
+    kv = {f"{attention}.k_proj": kv_width, f"{attention}.v_proj": kv_width} if layer.owns_kv else {}
+    return Projections(
+        qkv=weights.matrix({f"{attention}.q_proj": q_width, **kv}, hidden),
+        out=weights.matrix({f"{attention}.o_proj": hidden}, q_width),
+        gate_up=weights.matrix({f"{mlp}.gate_proj": width, f"{mlp}.up_proj": width}, hidden),
+        down=weights.matrix({f"{mlp}.down_proj": hidden}, width),
+    )
+
+
+def load_head(config: ModelConfig, weights: WeightSource, embeddings: Tensor) -> Matrix:
+    return Dense(embeddings) if config.tied_head else weights.matrix({"lm_head": config.vocab_size}, config.hidden_size)

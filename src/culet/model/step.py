@@ -1,0 +1,35 @@
+"""What a model is given for one step, and what it must offer in return."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from culet.config.model import LayerConfig
+from culet.kernels.attention import AttentionBatch
+from culet.kernels.batch import SOURCE
+from culet.kernels.runtime.gpu import Gpu
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One ragged batch: prompt chunks and decodes alike are tokens not yet computed."""
+
+    rows: Tensor  # [tokens, 4] int32: see `culet.kernels.batch`.
+    batches: tuple[AttentionBatch, ...]  # For each attention kind.
+    caches: tuple[Tensor, ...]  # For each kind: [pages, layers, 2, KV heads, PAGE_TOKENS, head_dim]
+    outputs: "Step | None" = None  # The rows that need logits, as a step of their own; None when all do.
+
+    @property
+    def sources(self) -> Tensor:
+        """For `outputs`: where its rows are in the whole step."""
+        return self.rows[:, SOURCE]
+
+    def view_of(self, layer: LayerConfig) -> tuple[AttentionBatch, Tensor]:
+        """The rows and the part of the cache that a layer attends over."""
+        return self.batches[layer.kind], self.caches[layer.kind][:, layer.cache_layer]
+
+
+class Model(Protocol):
+    def forward(self, gpu: Gpu | None, step: Step, logits: Tensor) -> None:
+        """Writes the step's keys and values to the cache, and its outputs' float32 logits to `logits`."""

@@ -1,0 +1,40 @@
+"""The kernels that begin a step, against their twins."""
+
+import pytest
+import torch
+
+from culet.kernels.batch import FROM_DEVICE, PADDING, SlotProgress, begin_step
+from culet.kernels.embedding import embed, embed_per_layer
+from tests.kernels.checks import assert_matches, noise, norm_weight
+
+
+def rows_of(tokens):
+    return torch.tensor([(0, position, token, 0) for position, token in enumerate(tokens)]).int()
+
+
+@pytest.mark.parametrize("num_edits", [0, 1500])
+def test_begin_step(gpu, num_edits):
+    progress = SlotProgress(torch.tensor([5, 131071]).int(), torch.tensor([70, 71]).int())
+    frequencies = 10000 ** -torch.linspace(0, 1, 400)
+    pairs = torch.stack([torch.randperm(2000), torch.randint(-9, 9999, (2000,))], dim=1)
+    edits = torch.cat([torch.tensor([num_edits]), pairs.flatten()]).int()
+    results = []
+    for device in (gpu, None):
+        rows = torch.tensor([(1, FROM_DEVICE, 0, 3), (0, 9, 42, 0), (PADDING, 0, 0, 0)]).int()
+        tables = torch.zeros(2000).int()
+        results.append((begin_step(device, rows, progress, frequencies, edits, tables), rows, tables))
+    torch.testing.assert_close(*results)
+    assert results[0][1].tolist() == [[1, 131071, 71, 3], [0, 9, 42, 0], [PADDING, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("width", [16, 2560, 5376])
+def test_embed(gpu, width):
+    arguments = rows_of([9, 0, 4]), noise(10, width), 50.5
+    assert torch.equal(embed(gpu, *arguments), embed(None, *arguments))
+
+
+@pytest.mark.parametrize(("layers", "width"), [(42, 256), (3, 48)])
+def test_embed_per_layer(gpu, layers, width):
+    table, projected = noise(10, layers * width, scale=0.1), noise(3, layers * width, scale=30)
+    arguments = rows_of([9, 0, 4]), table, 16.0, projected, 0.02, norm_weight(width), 1e-6
+    assert_matches(embed_per_layer(gpu, *arguments), embed_per_layer(None, *arguments))

@@ -1,0 +1,133 @@
+"""Products, with the norms and activations fused into them or set between them, against the twins."""
+
+import pytest
+import torch
+
+from culet.kernels import product
+from culet.kernels.activations import gate, gate_twin, quantize_rows
+from culet.kernels.layouts import Fp8
+from culet.kernels.linear import gated_mlp, head, linear_sums, multiply_twin, normed_linear
+from culet.kernels.product_tiles import Tiles
+from culet.kernels.residual import Stream, add_norm, add_norm_twin
+from tests.kernels.checks import assert_matches, noise, norm_weight, random_matrix, real_gpu
+
+formats = pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+# Rounding a token's activations to FP8 costs up to 4% in each product that the library runs.
+FP8_ACTIVATIONS = 6e-2
+
+
+def random_stream(tokens, width, parts=1, branch_norm=True):
+    stream = Stream(noise(tokens, width), 1e-6)
+    return stream.plus(noise(parts, tokens, width, scale=3), norm_weight(width) if branch_norm else None, 0.7)
+
+
+def total(sums):
+    return sums.float().sum(dim=0)
+
+
+@formats
+@pytest.mark.parametrize("tokens", [1, 3, 8, 9, 33, 64])
+def test_product_on_ragged_edges(gpu, tokens, fp8):
+    x, matrix = noise(tokens, 2096), random_matrix(41, 2096, fp8)
+    assert_matches(total(linear_sums(gpu, x, matrix)), multiply_twin(x, matrix))
+
+
+@formats
+@pytest.mark.parametrize(
+    "tiles",
+    [Tiles(160, 5, 2, 128, 4, ahead=2), Tiles(80, 1, 4, 256, 2, splits=3), Tiles(32, 1, 4, 1280, 1, splits=4)],
+    ids=str,
+)
+def test_any_tiles_give_the_same_product(gpu, monkeypatch, tiles, fp8):
+    monkeypatch.setattr(product, "choose_tiles", lambda *_: tiles)
+    x, matrix = noise(5, 2560), random_matrix(168, 2560, fp8)
+    assert_matches(total(linear_sums(gpu, x, matrix)), multiply_twin(x, matrix))
+
+
+def test_every_fp8_code_is_widened_exactly(gpu):
+    codes = torch.arange(256, dtype=torch.uint8)
+    codes = codes[codes & 127 != 127].view(torch.float8_e4m3fn)  # All but NaN.
+    matrix = Fp8(codes.view(torch.uint8)[:, None].repeat(1, 16).view(codes.dtype), torch.ones(len(codes)))
+    x = torch.eye(16).bfloat16()
+    assert torch.equal(total(linear_sums(gpu, x, matrix)), codes.float().expand(16, -1))
+
+
+@formats
+@pytest.mark.parametrize(("tokens", "parts", "branch_norm"), [(1, 1, True), (2, 3, False), (5, 2, True)])
+def test_normed_product(gpu, tokens, parts, branch_norm, fp8):
+    stream, norm, matrix = random_stream(tokens, 2576, parts, branch_norm), norm_weight(2576), random_matrix(48, 2576, fp8)
+    out, settled = normed_linear(gpu, stream, norm, matrix)
+    expected_out, expected = normed_linear(None, stream, norm, matrix)
+    assert_matches(out, expected_out)
+    assert_matches(settled.hidden, expected.hidden)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "activation", "fp8"), [(1, "gelu", True), (2, "silu", False), (17, "gelu", False), (65, "silu", False)]
+)
+def test_mlp(gpu, tokens, activation, fp8):
+    stream, norm = random_stream(tokens, 192), norm_weight(192)
+    arguments = stream, norm, random_matrix(2 * 176, 192, fp8), random_matrix(192, 176, fp8), activation
+    assert_matches(total(gated_mlp(gpu, *arguments)[0]), total(gated_mlp(None, *arguments)[0]), 1e-2)
+
+
+@pytest.mark.parametrize(("tokens", "fp8"), [(1, False), (7, True), (65, False)])
+def test_per_layer_input(gpu, tokens, fp8):
+    arguments = random_stream(tokens, 192), None, random_matrix(48, 192, fp8), random_matrix(192, 48, fp8), "gelu"
+    factor = noise(tokens, 3, 48)[:, 1]
+    assert_matches(total(gated_mlp(gpu, *arguments, factor)[0]), total(gated_mlp(None, *arguments, factor)[0]), 1e-2)
+
+
+@pytest.mark.parametrize(("tokens", "cap"), [(1, 2.0), (70, None)])
+def test_head(gpu, tokens, cap):
+    arguments = random_stream(tokens, 128), norm_weight(128), random_matrix(101, 128, False), cap
+    logits, expected = torch.empty(tokens, 101), torch.empty(tokens, 101)
+    head(gpu, *arguments, logits)
+    head(None, *arguments, expected)
+    assert_matches(logits, expected, 1e-3)
+
+
+@pytest.mark.parametrize("width", [16, 2560, 4112, 10240])
+def test_activations_in_fp8(gpu, width):
+    if gpu.target.arch < 89:
+        pytest.skip("this GPU has no FP8 tensor cores")
+    x, factor, stream, norm = noise(3, width), noise(3, width), random_stream(3, width), norm_weight(width)
+    for actual, exact in [
+        (quantize_rows(gpu, x), x),
+        (gate(gpu, x, factor, "gelu", quantize=True), gate_twin(x, factor.float(), "gelu")),
+        (add_norm(gpu, stream, norm, quantize=True)[0], add_norm_twin(stream, norm)[0]),
+    ]:
+        expected = Fp8.quantize(exact)
+        torch.testing.assert_close(actual.scales, expected.scales, rtol=4e-3, atol=0)
+        # Half a step of e4m3 is a sixteenth of the value, or of the smallest normal one.
+        error = (actual.widen(torch.float32) - exact.float()).abs()
+        assert (error <= exact.float().abs().clamp_min(expected.scales[:, None] / 64) * (1 / 16 + 4e-3)).all()
+
+
+@real_gpu
+@formats
+@pytest.mark.parametrize("tokens", [1, 2, 4, 8, 16, 31, 48, 64, 65, 300])
+def test_layer_at_real_sizes(gpu, tokens, fp8):
+    """E4B's matrices, with the tiles that it is served with."""
+    tolerance = FP8_ACTIVATIONS if fp8 and tokens > product.MAX_ROWS else 1e-2
+    stream, norm = random_stream(tokens, 2560), norm_weight(2560)
+    for outputs in (2048, 3072, 4096, 6144):
+        arguments = stream, norm, random_matrix(outputs, 2560, fp8)
+        assert_matches(normed_linear(gpu, *arguments)[0], normed_linear(None, *arguments)[0], tolerance)
+    for inputs in (2048, 4096):
+        x, matrix = noise(tokens, inputs), random_matrix(2560, inputs, fp8)
+        assert_matches(total(linear_sums(gpu, x, matrix)), multiply_twin(x, matrix), tolerance)
+    mlp = stream, norm, random_matrix(20480, 2560, fp8), random_matrix(2560, 10240, fp8), "gelu"
+    extra = stream, None, random_matrix(256, 2560, False), random_matrix(2560, 256, False), "gelu", noise(tokens, 256)
+    for arguments in (mlp, extra):
+        assert_matches(total(gated_mlp(gpu, *arguments)[0]), total(gated_mlp(None, *arguments)[0]), tolerance)
+
+
+@real_gpu
+@pytest.mark.parametrize("tokens", [1, 32, 128])
+def test_head_at_real_size(gpu, tokens):
+    arguments = random_stream(tokens, 2560), norm_weight(2560), random_matrix(262144, 2560, False), 30.0
+    logits, expected = torch.empty(tokens, 262144), torch.empty(tokens, 262144)
+    head(gpu, *arguments, logits)
+    head(None, *arguments, expected)
+    assert_matches(logits, expected, 1e-3)

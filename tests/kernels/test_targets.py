@@ -1,0 +1,124 @@
+"""The kernels that real models launch, built for GPUs that are not here."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from culet.config.model import AttentionKind, LayerConfig, ModelConfig
+from culet.executor.runner import Runner
+from culet.executor.shapes import PaddedShapes, Shape
+from culet.executor.slots import allocate_caches
+from culet.kernels.layouts import Dense, Fp8
+from culet.kernels.runtime.gpu import Target
+from culet.kernels.runtime.source import SOURCE_FOLDER, pack_arguments
+from culet.model.gemma4 import Gemma4
+from culet.model.llama import Llama
+from culet.pages.geometry import ArenaGeometry, PageKind
+from culet.scheduler.step import Limits
+
+compiler = pytest.importorskip("culet.kernels.runtime.compiler")
+
+TARGETS = [Target(80, 108), Target(89, 128), Target(90, 132), Target(120, 170)]
+LIMITS = Limits(max_model_len=4096, max_num_seqs=128, max_step_tokens=256)
+
+
+def gemma(hidden, mlp_widths, kv_heads):
+    """One layer of each sort: sliding and full, owning and borrowing."""
+    kinds = AttentionKind(256, kv_heads, 512, (0.0,) * 128), AttentionKind(512, kv_heads, None, (0.0,) * 256)
+    layers = tuple(LayerConfig(index % 2, mlp_widths[index >= 4], index < 4, 0) for index in range(6))
+    return ModelConfig("gemma4", 262144, hidden, 8, kinds, layers, "gelu", 1e-6, 4096, True, 30.0, 256, 262144)
+
+
+def llama(hidden, mlp_width, heads, kv_heads, head_dim):
+    kinds, layers = (AttentionKind(head_dim, kv_heads, None, (0.0,) * (head_dim // 2)),), (LayerConfig(0, mlp_width, True, 0),)
+    return ModelConfig("llama", 128256, hidden, heads, kinds, 2 * layers, "silu", 1e-5, 4096, True)
+
+
+MODELS = {
+    "E4B": gemma(2560, (10240, 10240), 2),
+    "E2B": gemma(1536, (6144, 12288), 1),
+    "Llama 3.2 3B": llama(3072, 8192, 24, 8, 128),
+    "Llama 3.3 70B": llama(8192, 28672, 64, 8, 128),
+    "SmolLM2": llama(576, 1536, 9, 3, 64),
+}
+
+
+class ShapesOnly:
+    """Weights without values."""
+
+    def __init__(self, fp8):
+        self.fp8 = fp8
+
+    def vector(self, module, width):
+        return torch.zeros(width, dtype=torch.bfloat16, device="meta")
+
+    def scalar(self, name):
+        return 1.0
+
+    def table(self, module, rows, width):
+        return self.vector(module, rows * width).view(rows, width)
+
+    def matrix(self, parts, inputs):
+        values = self.table("", sum(parts.values()), inputs)
+        return Fp8.quantize(values) if self.fp8 and not any("per_layer" in name for name in parts) else Dense(values)
+
+
+class Recorder:
+    def __init__(self, target):
+        self.target, self.kernels = target, {}
+
+    def launch(self, kernel, grid, /, **arguments):
+        pack_arguments(kernel.name, arguments)
+        self.kernels[kernel] = None
+
+
+def launched_kernels(config, fp8, target, shapes):
+    gpu, model = Recorder(target), {"gemma4": Gemma4, "llama": Llama}[config.family](config, ShapesOnly(fp8))
+    arena = ArenaGeometry((PageKind(1 << 20, None),), 1)
+    runner = Runner(gpu, model, config, LIMITS, allocate_caches(config, arena, torch.bfloat16, torch.device("meta")))
+    for shape in shapes:
+        runner.forward(shape)
+        runner.sample(max(shape.outputs, 1))
+    return list(gpu.kernels)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"sm_{target.arch}")
+def test_every_kernel_compiles(target):
+    kernels = launched_kernels(MODELS["E4B"], True, target, [Shape(1, 1, False), Shape(256, 32, True)])
+    assert {kernel.name for kernel in kernels} == {source.stem for source in SOURCE_FOLDER.glob("*.cu")}
+    # Builds that differ only in their sizes share their code, so one of each will do.
+    branching = {"FP8", "FINISH", "NORMED", "QUANTIZE", "GATED", "DECODE", "RAW", "OWNS_KV"}
+    builds = {(kernel.name, *(item for item in kernel.constants if item[0] in branching)): kernel for kernel in kernels}
+    with ThreadPoolExecutor() as threads:
+        cubins = list(threads.map(lambda kernel: compiler.compile_kernel(kernel, target.arch), builds.values()))
+    assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"sm_{target.arch}")
+@pytest.mark.parametrize("model", MODELS)
+def test_every_build_fits_in_shared_memory(model, target):
+    shapes = [shape for shape in PaddedShapes(LIMITS).for_graphs() if not shape.has_chunks or shape.outputs == 4]
+    for fp8 in (False, True):
+        for kernel in launched_kernels(MODELS[model], fp8, target, shapes):
+            assert kernel.shared_bytes <= target.dynamic_shared_bytes, kernel
+
+
+def test_steps_too_long_for_a_graph_need_no_new_build():
+    def kernels(shapes):
+        return set(launched_kernels(MODELS["E4B"], True, Target(90, 132), shapes))
+
+    shapes = PaddedShapes(LIMITS)
+    longer = [shapes.pad(Shape(999, outputs, True)) for outputs in (0, 1, 3, 100)]
+    assert kernels(longer) <= kernels(shapes.for_graphs())
+
+
+def test_cache_survives_damage(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    kernel = launched_kernels(MODELS["SmolLM2"], False, TARGETS[0], [Shape(1, 1, False)])[1]
+    cubin = compiler.cached_cubin(kernel, 80)
+    (entry,) = (tmp_path / "culet" / "kernels").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert compiler.cached_cubin(kernel, 80) == cubin
+    monkeypatch.setattr(compiler, "compile_kernel", None)
+    assert compiler.cached_cubin(kernel, 80) == cubin
