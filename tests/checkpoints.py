@@ -41,12 +41,15 @@ LLAMA = {
 }
 
 
-def tiny_gemma(folder, *, device="cpu", seed=0, **overrides):
-    """Saves a Gemma 4 text model in `folder` and returns it in float32. `overrides` are keys of its config."""
+def tiny_gemma(folder, *, device="cpu", seed=0, embedding_length=1, **overrides):
+    """Saves a Gemma 4 text model in `folder` and returns it in float32. `overrides` are keys of its config.
+
+    Longer embeddings outweigh the first layers, which makes a deep model amplify rounding errors less.
+    """
     settings = GEMMA | overrides
     settings.setdefault("vocab_size_per_layer_input", settings["vocab_size"])
     settings.setdefault("layer_types", [(SLIDING, FULL)[index % 2] for index in range(settings["num_hidden_layers"])])
-    return _build(Gemma4ForCausalLM, Gemma4TextConfig(**settings), folder, device, seed)
+    return _build(Gemma4ForCausalLM, Gemma4TextConfig(**settings), folder, device, seed, embedding_length)
 
 
 def tiny_llama(folder, *, device="cpu", seed=0, **overrides):
@@ -106,7 +109,7 @@ def compress_to_fp8(folder, model):
             weight.copy_(tensors[name].float() * tensors[f"{name}_scale"])
 
 
-def _build(model_class, config, folder, device, seed):
+def _build(model_class, config, folder, device, seed, embedding_length=1):
     with torch.device(device):
         model = model_class(config).eval().requires_grad_(False)
     generator = torch.Generator(device).manual_seed(seed)
@@ -114,14 +117,14 @@ def _build(model_class, config, folder, device, seed):
     if config.tie_word_embeddings:
         del weights["lm_head.weight"]
     for name, weight in weights.items():
-        _randomise(name, weight, generator)
+        _randomise(name, weight, generator, embedding_length)
         weights[name] = weight.bfloat16()
         weight.copy_(weights[name])
     model.save_pretrained(folder, state_dict=weights)
     return model
 
 
-def _randomise(name, weight, generator):
+def _randomise(name, weight, generator, embedding_length):
     if weight.ndim == 2:
         weight.normal_(std=weight.shape[1] ** -0.5, generator=generator)
     elif name.endswith("layer_scalar"):
@@ -131,6 +134,9 @@ def _randomise(name, weight, generator):
     if name.endswith("k_norm.weight"):
         # Gemma does not scale its scores. Left this large, they make the model chaotic, and any error looks alike.
         weight *= len(weight) ** -0.5
+    if name == "model.embed_tokens.weight":
+        weight *= embedding_length
     if name == "model.norm.weight":
+        weight /= embedding_length  # Or a tied head would drive the logits into their cap.
         # The stream still holds the input's embedding, which a tied head would pick again and again.
         weight[::2] *= -1

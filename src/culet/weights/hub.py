@@ -1,9 +1,8 @@
 """From a folder or a hub id to files on this machine. Free of torch, so that a front end can use it."""
 
 import glob
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import (
@@ -13,6 +12,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils.tqdm import tqdm
 
 from culet.config.engine import EngineConfig
 from culet.errors import CheckpointError
@@ -55,17 +55,33 @@ def _fetch(config: EngineConfig, names: list[str]) -> Path:
         return folder
     if folder.exists():
         raise CheckpointError(f"{config.model} is a file; pass the folder that holds config.json, or a hub id.")
-    snapshot = partial(snapshot_download, config.model, revision=config.revision)
-    patterns = [glob.escape(name) for name in names]
+    cached = _cached(config, names)
     try:
-        return Path(snapshot(allow_patterns=patterns))
+        return _snapshot(config, names, tqdm_class=_NoBar if cached else None)
     except Exception as error:  # The client lets the errors of its HTTP and transfer libraries through as they are.
-        # It falls back on the cache for some kinds of failure, but not for a bad proxy or a dropped connection.
-        with suppress(OSError, ValueError):
-            cached = Path(snapshot(allow_patterns=patterns, local_files_only=True))
-            if any((cached / name).is_file() for name in names):
-                return cached
-        raise CheckpointError(_explain(error, config)) from error
+        if cached is None:
+            raise CheckpointError(_explain(error, config)) from error
+        return cached  # The client does this for some failures, but not for a bad proxy or a dropped connection.
+
+
+def _cached(config: EngineConfig, names: list[str]) -> Path | None:
+    try:
+        folder = _snapshot(config, names, local_files_only=True)
+    except (OSError, ValueError):
+        return None
+    return folder if any((folder / name).is_file() for name in names) else None
+
+
+def _snapshot(config: EngineConfig, names: list[str], **options: Any) -> Path:
+    patterns = [glob.escape(name) for name in names]
+    return Path(snapshot_download(config.model, revision=config.revision, allow_patterns=patterns, **options))
+
+
+class _NoBar(tqdm):
+    """The client draws its bars even when it has nothing to download."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 def _explain(error: Exception, config: EngineConfig) -> str:

@@ -1,0 +1,173 @@
+"""The accuracy rule: Culet's logits may stray from float32's by 1.5 times as much as transformers' do in bfloat16.
+
+`record` drives the executor through every kind of step. `measure` feeds the tokens that it picked to transformers.
+"""
+
+import itertools
+import random
+from collections import defaultdict
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from culet.config.engine import EngineConfig
+from culet.executor.executor import Executor
+from culet.kernels.layouts import Fp8
+from culet.kernels.product import MAX_ROWS
+from culet.pages.geometry import PAGE_TOKENS
+from culet.request import Sampling
+from culet.scheduler.step import Admission, Chunk, PageGrant, StepPlan
+
+ALLOWED_RATIO = 1.5
+CHAOS_THRESHOLD = 0.05  # With more error than this in transformers itself, a broken model could pass.
+
+NUM_SLOTS = 32
+NUM_LONG = 4  # The first slots, whose contexts pass the window.
+STEP_TOKENS = (300, 17, 130)  # Prompt tokens in successive steps: over 256, few, and between.
+
+
+@dataclass
+class Sequence:
+    tokens: list[int]
+    in_big_step: list[bool] = field(default_factory=list)  # For each token computed so far.
+    rows: list[tuple[str, int, torch.Tensor]] = field(default_factory=list)  # Phase, position and Culet's logits.
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Relative L2 distances from the float32 logits."""
+
+    culet: float
+    transformers: float
+
+    @property
+    def passes(self):
+        return self.culet <= ALLOWED_RATIO * self.transformers
+
+    def __str__(self):
+        return (
+            f"Culet {self.culet:.2%}, transformers {self.transformers:.2%}, ratio {self.culet / self.transformers:.2f}"
+        )
+
+
+def record(folder, *, vocab_size, window, max_rows=512, **flags):
+    """Greedy sequences from prefill, mixed steps, and decode steps of 1, 4 and 32 rows; no step over `max_rows`."""
+    rng = random.Random(0)
+    lengths = [window + window // 2, window - 3, window + 21, 2 * window - 7]
+    lengths += [rng.randint(3, 30) for _ in range(NUM_SLOTS - NUM_LONG)]
+    sequences = [Sequence([rng.randrange(3, vocab_size) for _ in range(length)]) for length in lengths]
+
+    limits = {"max_model_len": 2 * window + 128, "max_num_seqs": NUM_SLOTS, "max_num_batched_tokens": max_rows}
+    with closing(Executor(EngineConfig(str(folder), dtype="bfloat16", **limits, **flags))) as executor:
+        driver = _Driver(executor, sequences)
+        driver.prefill("prefill", range(NUM_LONG), max_rows, beside_decodes=False)
+        driver.decode(1, num_steps=8)
+        driver.decode(NUM_LONG, num_steps=6)
+        driver.prefill("mixed", range(NUM_LONG, NUM_SLOTS), max_rows, beside_decodes=True)
+        driver.decode(NUM_SLOTS, num_steps=3)
+    return sequences
+
+
+class _Driver:
+    """The least that a scheduler must do. It never frees a page, and gives each kind its own part of the arena."""
+
+    def __init__(self, executor, sequences):
+        self._executor = executor
+        self._sequences = sequences
+        arena = executor.memory.arena
+        self._free_pages = []
+        for kind in range(len(arena.kinds)):
+            num_pages = arena.num_slabs // len(arena.kinds) * arena.pages_per_slab(kind)
+            pages = range(kind * num_pages, (kind + 1) * num_pages)
+            self._free_pages.append(random.Random(kind).sample(pages, num_pages))
+
+    def decode(self, num_rows, num_steps):
+        for _ in range(num_steps):
+            self._step(f"decode {num_rows}", list(range(num_rows)), [])
+
+    def prefill(self, phase, slots, max_rows, beside_decodes):
+        step_tokens = itertools.cycle(STEP_TOKENS)
+        while waiting := [slot for slot in slots if not self._sequences[slot].rows]:
+            decodes = list(range(waiting[0])) if beside_decodes else []
+            room = min(next(step_tokens), max_rows - len(decodes))
+            chunks = []
+            for slot in waiting:
+                sequence = self._sequences[slot]
+                start = len(sequence.in_big_step)
+                if token_ids := sequence.tokens[start : start + room]:
+                    chunks.append(Chunk(slot, start, token_ids, samples=start + room >= len(sequence.tokens)))
+                    room -= len(token_ids)
+            self._step(phase, decodes, chunks)
+
+    def _step(self, phase, decodes, chunks):
+        counts = dict.fromkeys(decodes, 1) | {chunk.slot: len(chunk.token_ids) for chunk in chunks}
+        grants = []
+        for slot, count in counts.items():
+            computed = self._sequences[slot].in_big_step
+            for position in range(len(computed), len(computed) + count):
+                if position % PAGE_TOKENS == 0:
+                    page_index = position // PAGE_TOKENS
+                    grants += [PageGrant(k, slot, page_index, free.pop()) for k, free in enumerate(self._free_pages)]
+            computed += [sum(counts.values()) > MAX_ROWS] * count
+        admissions = [Admission(chunk.slot, Sampling()) for chunk in chunks if chunk.start == 0]
+        plan = StepPlan(admissions, grants, decodes, chunks)
+
+        results = self._executor.launch(plan).collect()
+        for row, (slot, result) in enumerate(zip(plan.sampled_slots, results, strict=True)):
+            sequence, logits = self._sequences[slot], self._executor.logits[row].clone()
+            assert result.token_ids, f"the logits of slot {slot} are not finite in a step of {phase}"
+            assert logits[result.token_ids[0]] == logits.max()
+            sequence.rows.append((phase, len(sequence.tokens) - 1, logits))
+            sequence.tokens += result.token_ids
+
+
+def measure(model, sequences, *, fp8_weights=False, fp8_activations=False):
+    """The errors in each phase, and over "all". `model` is transformers' in float32, and is left as it was."""
+    weights = model.state_dict()
+    if fp8_weights:
+        for name in weights:
+            if name.endswith("_proj.weight"):
+                weights[name] = Fp8.quantize(weights[name]).widen(torch.float32)
+    rounded = {name: weight.bfloat16() for name, weight in weights.items()}
+
+    rows = defaultdict(list)
+    for batch in sequences[:NUM_LONG], sequences[NUM_LONG:]:  # Apart, so that short ones are not padded to long.
+        exact, baseline = (_teacher_force(model, given, batch, fp8_activations) for given in (weights, rounded))
+        for index, sequence in enumerate(batch):
+            for phase, position, logits in sequence.rows:
+                rows[phase].append(torch.stack([exact[index, position], logits, baseline[index, position].float()]))
+    rows["all"] = list(itertools.chain(*rows.values()))
+    return {phase: _errors(*torch.stack(triples, dim=1)) for phase, triples in rows.items()}
+
+
+def _errors(exact, culet, baseline):
+    return Errors(*(float((logits - exact).norm() / exact.norm()) for logits in (culet, baseline)))
+
+
+@torch.no_grad()
+def _teacher_force(model, weights, batch, fp8_activations):
+    """Padding goes on the right, where causal attention never looks, so it needs no mask."""
+    tokens = pad_sequence([torch.tensor(sequence.tokens[:-1]) for sequence in batch], batch_first=True)
+    in_big_step = pad_sequence([torch.tensor(sequence.in_big_step) for sequence in batch], batch_first=True)
+    quantize = partial(_quantize_input, in_big_step.to(model.device))
+    with ExitStack() as hooks:
+        for linear in _linears_with_fp8_inputs(model) if fp8_activations else []:
+            hooks.enter_context(linear.register_forward_pre_hook(quantize))
+        inputs = {"input_ids": tokens.to(model.device), "use_cache": False}
+        return torch.func.functional_call(model, weights, kwargs=inputs, tie_weights=False).logits
+
+
+def _linears_with_fp8_inputs(model):
+    """Past the last write to the cache, a step keeps only the rows that need logits, and those are few."""
+    *earlier, last = (layer for layer in model.model.layers if hasattr(layer.self_attn, "k_proj"))
+    linears = [module for layer in earlier for name, module in layer.named_modules() if name.endswith("_proj")]
+    return [*linears, last.self_attn.q_proj, last.self_attn.k_proj, last.self_attn.v_proj]
+
+
+def _quantize_input(in_big_step, _linear, inputs):
+    (activations,) = inputs
+    rounded = Fp8.quantize(activations.flatten(0, 1)).widen(activations.dtype).view_as(activations)
+    return torch.where(in_big_step[..., None], rounded, activations)
