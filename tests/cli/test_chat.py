@@ -1,0 +1,31 @@
+import subprocess
+import sys
+
+
+def chat(model, *flags, typed=""):
+    command = [sys.executable, "-m", "culet", "chat", str(model), "--device", "cpu", "--temperature", "0", *flags]
+    return subprocess.run(command, input=typed, capture_output=True, text=True, timeout=180, check=False)
+
+
+def test_one_prompt_puts_only_the_answer_on_stdout(smollm2):
+    done = chat(smollm2, "-p", "What is the capital of France?")
+    assert (done.returncode, done.stdout) == (0, "The capital of France is Paris.\n")
+
+
+def test_a_conversation_remembers_until_cleared_and_survives_a_refusal(smollm2):
+    question = "What is my dog called?"
+    typed = "\n".join(["My dog is called Biscuit.", "word " * 300, question, "/clear", question])
+    done = chat(smollm2, "--max-tokens", "10", "--max-model-len", "256", typed=typed)
+    _, remembered, forgotten = done.stdout.splitlines()
+    assert "Biscuit" in remembered
+    assert "Biscuit" not in forgotten
+    assert "prompt is too long" in done.stderr
+    assert done.returncode == 0
+
+
+def test_a_folder_without_a_model_is_one_line_and_a_failure(tmp_path):
+    done = chat(tmp_path, "-p", "Hi")
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("culet: error: ")
+    assert "config.json" in line
+    assert (done.returncode, done.stdout) == (1, "")

@@ -1,0 +1,34 @@
+import argparse
+import dataclasses
+
+import pytest
+
+from culet.cli.flags import add_engine_flags, engine_config
+from culet.config.engine import EngineConfig
+
+
+def parse(line):
+    parser = argparse.ArgumentParser()
+    add_engine_flags(parser)
+    return engine_config(parser.parse_args(line.split()))
+
+
+def test_the_defaults_are_the_engines():
+    assert parse("model") == EngineConfig("model")
+
+
+def test_every_setting_has_a_flag():
+    config = parse(
+        "--revision v1 --device cpu model --dtype float32 -q fp8 --load-format dummy --max-model-len 64K "
+        "--max-num-seqs 3 --max-num-batched-tokens 1.5k --gpu-memory-utilization 0.5 --kv-cache-memory-bytes 2G "
+        "--enforce-eager --seed 4"
+    )
+    assert all(getattr(config, field.name) != field.default for field in dataclasses.fields(config))
+    assert (config.max_model_len, config.max_num_batched_tokens, config.kv_cache_memory_bytes) == (65536, 1500, 2**31)
+
+
+@pytest.mark.parametrize("flag", ["--max-model-len 1.5", "--max-model-len lots", "--dtype int8"])
+def test_a_bad_value_names_its_flag(flag, capsys):
+    with pytest.raises(SystemExit):
+        parse(f"model {flag}")
+    assert f"argument {flag.split()[0]}" in capsys.readouterr().err

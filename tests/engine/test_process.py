@@ -1,0 +1,135 @@
+"""The engine's side of the socket with a scripted engine, and the parent's side with a real child."""
+
+import asyncio
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from culet.config.engine import EngineConfig
+from culet.engine.messages import Add, Cancel, Command, Failed, FrameReader, Ready, Report, Start, Stepped, frame
+from culet.engine.process import EngineProcess, Inbox
+from culet.engine.worker import run_worker
+from culet.errors import ConfigError, EngineError
+from culet.request import Request, Sampling, Update
+from culet.scheduler.step import Limits
+
+PATIENCE_SECONDS = 60
+
+
+class CountingEngine:
+    """Counts each request down from `max_tokens`, one token a step."""
+
+    limits = Limits(max_model_len=64, max_num_seqs=4, max_step_tokens=64)
+    model_config = SimpleNamespace(vocab_size=10)
+
+    def __init__(self):
+        self.tokens_left = {}
+        self.has_finished_one = threading.Event()
+        self.is_closed = False
+
+    @property
+    def busy(self):
+        return bool(self.tokens_left)
+
+    def add(self, request):
+        self.tokens_left[request.id] = request.max_tokens
+
+    def cancel(self, request_id):
+        del self.tokens_left[request_id]
+
+    def step(self):
+        updates = [Update(key, [left], None, None if left > 1 else "length") for key, left in self.tokens_left.items()]
+        self.tokens_left = {key: left - 1 for key, left in self.tokens_left.items() if left > 1}
+        if any(update.finish_reason for update in updates):
+            self.has_finished_one.set()
+        return updates
+
+    def close(self):
+        self.is_closed = True
+
+
+@contextmanager
+def worker(load_engine):
+    ours, theirs = socket.socketpair()
+    ours.settimeout(PATIENCE_SECONDS)
+
+    def reports():
+        reader = FrameReader(Report)
+        while data := ours.recv(4096):
+            yield from reader.feed(data)
+
+    with theirs, ThreadPoolExecutor(1) as pool, ours:
+        status = pool.submit(run_worker, theirs, load_engine)
+        ours.sendall(frame(Start(EngineConfig("scripted"))))
+        yield SimpleNamespace(send=lambda command: ours.sendall(frame(command)), reports=reports(), status=status)
+
+
+def request(request_id, max_tokens, prompt=(2, 3)):
+    return Request(request_id, list(prompt), Sampling(seed=2**64 - 1), max_tokens)
+
+
+def test_messages_survive_being_cut_anywhere():
+    commands = [Start(EngineConfig("a")), Add([Request(1, [2], Sampling(), 3, frozenset({4}))]), Cancel([1])]
+    reader = FrameReader(Command)
+    assert [message for byte in b"".join(map(frame, commands)) for message in reader.feed(bytes([byte]))] == commands
+
+
+def test_the_engine_runs_on_while_nobody_reads():
+    engine, num_steps = CountingEngine(), 20_000  # Over a megabyte, which no socket's buffer holds by default.
+    with worker(lambda config: engine) as child:
+        child.send(Add([request(1, num_steps)]))
+        assert engine.has_finished_one.wait(PATIENCE_SECONDS)
+        assert next(child.reports) == Ready(engine.limits, vocab_size=10)
+        tokens = [next(child.reports).updates[0].token_ids[0] for _ in range(num_steps)]
+        assert tokens == list(range(num_steps, 0, -1))
+    assert (child.status.result(), engine.is_closed) == (0, True)
+
+
+def test_commands_reach_a_busy_engine():
+    with worker(lambda config: CountingEngine()) as child:
+        child.send(Add([request(1, 10**9)]))
+        assert [type(next(child.reports)) for _ in range(2)] == [Ready, Stepped]
+        child.send(Cancel([1]))
+        child.send(Add([request(2, 1)]))
+        last = next(report for report in child.reports if report.updates[-1].request_id == 2)
+        assert last == Stepped([Update(2, [1], finish_reason="length")])
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (ConfigError("It does not fit."), "It does not fit."),
+        (RuntimeError("bad luck\nand details"), "The engine failed with RuntimeError: bad luck"),
+    ],
+)
+def test_a_failure_is_reported_in_one_line(error, reason):
+    def load_engine(config):
+        raise error
+
+    with worker(load_engine) as child:
+        assert next(child.reports) == Failed(reason)
+    assert child.status.result() == 1
+
+
+def test_a_real_child_serves_refuses_and_closes(llama_folder):
+    async def scenario():
+        engine = await EngineProcess.spawn(EngineConfig(str(llama_folder), device="cpu", max_model_len=64))
+        try:
+            assert (await engine.wait_ready()).limits.max_model_len == 64
+            inbox, updates = Inbox(), []
+            engine.add([request(1, 5), request(2, 5, prompt=[10**6])], inbox)
+            while sum(update.finish_reason is not None for update in updates) < 2:
+                updates += await inbox.take()
+        finally:
+            await engine.close()
+        with pytest.raises(EngineError, match="shutting down"):
+            engine.add([request(3, 5)], inbox)
+        return updates
+
+    refusal, *served = asyncio.run(asyncio.wait_for(scenario(), PATIENCE_SECONDS))
+    assert (refusal.request_id, refusal.finish_reason) == (2, "error")
+    assert [(update.request_id, len(update.token_ids)) for update in served] == [(1, 1)] * 5

@@ -1,0 +1,57 @@
+import itertools
+
+import pytest
+
+pytest.importorskip("openai")
+
+PROMPTS = ["1, 2, 3, 4,", "Monday, Tuesday,"]
+
+
+def complete(client, prompt, model="smol", **options):
+    return client.completions.create(model=model, prompt=prompt, **{"temperature": 0, "max_tokens": 4} | options)
+
+
+def test_several_prompts_are_answered_in_order_whole_and_streamed(smol):
+    whole = complete(smol, PROMPTS)
+    assert [choice.index for choice in whole.choices] == [0, 1]
+    assert whole.choices[0].text.startswith(" 5,")
+    assert whole.choices[1].text.startswith(" Wednesday")
+    assert whole.usage.completion_tokens == 8
+
+    *chunks, last = complete(smol, PROMPTS, stream=True, stream_options={"include_usage": True})
+    for choice in whole.choices:
+        pieces = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(piece.text for piece in pieces) == choice.text
+        assert [piece.finish_reason for piece in pieces if piece.finish_reason] == ["length"]
+    assert last.usage == whole.usage
+
+
+def test_one_prompt_can_stop_while_another_goes_on(smol):
+    first, second = complete(smol, PROMPTS, stop="Wed").choices
+    assert (first.finish_reason, second.finish_reason, second.text) == ("length", "stop", " ")
+
+
+def test_text_gains_a_bos_and_token_ids_are_taken_as_they_are(gemma):
+    replies = [complete(gemma, prompt, "gemma") for prompt in ("Hi", "<bos>Hi", [2, 10979], [[2, 10979]])]
+    assert {reply.usage.prompt_tokens for reply in replies} == {2}
+    assert len({reply.choices[0].text for reply in replies}) == 1
+    assert complete(gemma, [10979], "gemma").usage.prompt_tokens == 1
+
+
+def test_sixteen_tokens_is_the_default(gemma):
+    reply = gemma.completions.create(model="gemma", prompt="Hi", extra_body={"ignore_eos": True})
+    assert reply.usage.completion_tokens == 16
+
+
+def test_logprobs_have_the_legacy_shape(smol):
+    (choice,) = complete(smol, PROMPTS[1], logprobs=2).choices
+    tokens = choice.logprobs.tokens
+    assert "".join(tokens) == choice.text
+    assert choice.logprobs.text_offset == [0, *itertools.accumulate(map(len, tokens[:-1]))]
+    for token, logprob, top in zip(tokens, choice.logprobs.token_logprobs, choice.logprobs.top_logprobs, strict=True):
+        assert len(top) == 2
+        assert top[token] == logprob == max(top.values())
+
+    streamed = [chunk.choices[0].logprobs for chunk in complete(smol, PROMPTS[1], logprobs=0, stream=True)]
+    assert [offset for each in streamed for offset in each.text_offset] == choice.logprobs.text_offset
+    assert [list(top) for each in streamed for top in each.top_logprobs] == [[token] for token in tokens]

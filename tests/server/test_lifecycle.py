@@ -1,0 +1,63 @@
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.server.harness import Server
+
+openai = pytest.importorskip("openai")
+
+FLAGS = ("--device", "cpu", "--max-model-len", "8192", "--served-model-name", "smol")
+ENDLESS = {"model": "smol", "prompt": "Hi", "max_tokens": 8000, "stream": True, "extra_body": {"ignore_eos": True}}
+
+
+def test_health_is_503_while_loading_and_ctrl_c_stops_the_load(smollm2):
+    with Server(smollm2, *FLAGS, process_group=0) as server:
+        status, body = server.wait_listening().fetch("/health")
+        assert (status, body["error"]["message"]) == (503, "The model is still loading.")
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.wait_exit() == 0
+    assert "Traceback" not in server.log
+
+
+def test_a_killed_server_leaves_no_engine_even_while_it_loads(smollm2):
+    with Server(smollm2, *FLAGS) as server:
+        server.wait_listening().fetch("/health")
+        assert server.engine_pid
+        server.process.kill()
+        assert server.wait_exit() == -signal.SIGKILL
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "status", "reason"),
+    [("server", signal.SIGTERM, 0, "shutting down"), ("engine", signal.SIGKILL, 1, "engine's process was killed")],
+)
+def test_open_requests_hear_why_the_server_ends(smollm2, victim, number, status, reason):
+    with Server(smollm2, *FLAGS) as server, server.wait_ready().client() as client:
+        chunks = client.completions.create(**ENDLESS)
+        next(chunks)
+        os.kill(server.process.pid if victim == "server" else server.engine_pid, number)
+        with pytest.raises(openai.APIError, match=reason):
+            list(chunks)
+        assert server.wait_exit() == status
+    assert "Traceback" not in server.log
+
+
+def test_a_failure_to_load_is_one_line(smollm2):
+    with Server(smollm2, "--device", "cpu", "--max-model-len", "1m") as server:
+        assert server.wait_exit() == 1
+    assert server.log.splitlines()[-1].startswith("culet: error: ")
+    assert "8192" in server.log.splitlines()[-1].replace(",", "")
+    assert "Traceback" not in server.log
+
+
+def test_a_port_in_use_is_reported_before_the_model_is_sought(smol_server, tmp_path):
+    with Server(tmp_path, "--port", smol_server.url.rpartition(":")[2]) as server:
+        assert server.wait_exit() == 1
+    assert server.log.startswith("culet: error: Cannot listen on 127.0.0.1")
+
+
+def test_only_the_engines_process_loads_torch(smol_server):
+    assert "libtorch" in Path(f"/proc/{smol_server.engine_pid}/maps").read_text()
+    assert "libtorch" not in Path(f"/proc/{smol_server.process.pid}/maps").read_text()

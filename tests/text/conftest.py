@@ -1,0 +1,19 @@
+import pytest
+
+from culet.text.tokenizer import Tokenizer
+
+
+@pytest.fixture(scope="session")
+def gemma_tokenizer(gemma_text_files):
+    return Tokenizer(gemma_text_files)
+
+
+@pytest.fixture(scope="session")
+def smol_tokenizer(smollm2):
+    return Tokenizer(smollm2)
+
+
+@pytest.fixture(scope="session", params=["gemma_tokenizer", "smol_tokenizer"])
+def tokenizer(request):
+    """One tokenizer with byte fallback, and one at the level of bytes."""
+    return request.getfixturevalue(request.param)

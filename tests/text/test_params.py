@@ -1,0 +1,63 @@
+import random
+
+import pytest
+
+from culet.config.generation import GenerationDefaults
+from culet.errors import InvalidRequestError
+from culet.request import Sampling
+from culet.text.params import SamplingParams, build_request
+
+DEFAULTS = GenerationDefaults(temperature=0.7, top_k=64, top_p=0.95, stop_token_ids=frozenset({1, 106}))
+NAN, INF = float("nan"), float("inf")
+
+BAD_VALUES = {
+    "temperature": [-0.1, NAN, INF, 10**400, "1", True],
+    "top_p": [0, 1.01, NAN, "1"],
+    "top_k": [-2, 1.5, True, 2**64],
+    "seed": [2**64, -(2**63) - 1, 0.5],
+    "max_tokens": [0, -1, 8.0, 2**31],
+    "logprobs": [-1, 21, True],
+    "stop": ["", [""], [3], 3, ["a"] * 65, "a" * 1025],
+    "stop_token_ids": [3, [-1], ["3"], [2**31]],
+    "ignore_eos": [1, None],
+    "skip_special_tokens": ["no"],
+}
+
+
+def build(prompt_ids=(2, 3, 4), **params):
+    return build_request(7, list(prompt_ids), SamplingParams(**params), DEFAULTS, 100, random.Random(0))
+
+
+@pytest.mark.parametrize("name", BAD_VALUES)
+def test_bad_values_are_refused_by_name(name):
+    for value in BAD_VALUES[name]:
+        with pytest.raises(InvalidRequestError, match=f"^{name} must be") as caught:
+            SamplingParams(**{name: value})
+        assert caught.value.param == name
+
+
+def test_unset_values_come_from_the_checkpoint():
+    assert build(seed=5).sampling == Sampling(temperature=0.7, top_k=64, top_p=0.95, seed=5)
+    assert build(temperature=0, top_k=-1, top_p=1, seed=0, logprobs=0).sampling == Sampling(logprobs=0)
+
+
+def test_extreme_values_are_made_safe_for_the_device():
+    sampling = build(temperature=1e-40, top_k=2**40, top_p=1e-300, seed=-2).sampling
+    assert sampling == Sampling(temperature=0, top_k=2**31 - 1, top_p=1e-6, seed=2**64 - 2)
+
+
+def test_requests_without_a_seed_each_draw_their_own():
+    rng = random.Random(0)
+    requests = [build_request(0, [2], SamplingParams(seed=seed), DEFAULTS, 100, rng) for seed in (None, None, -1, -1)]
+    assert len({request.sampling.seed for request in requests}) == 4
+
+
+def test_max_tokens_is_sixteen_or_the_room_left():
+    assert build().max_tokens == 16
+    assert build(max_tokens=None).max_tokens == 97
+    assert build(range(200), max_tokens=None).max_tokens == 1
+
+
+def test_ignore_eos_keeps_the_callers_own_stop_tokens():
+    assert build(stop_token_ids=[9]).stop_token_ids == {1, 9, 106}
+    assert build(stop_token_ids=[9], ignore_eos=True).stop_token_ids == {9}

@@ -1,0 +1,138 @@
+import json
+import shutil
+
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from culet.errors import CheckpointError, InvalidRequestError
+from culet.text.tokenizer import Tokenizer
+
+HI = [{"role": "user", "content": "Hi"}]
+CONVERSATIONS = [
+    HI,
+    [{"role": "system", "content": " Be brief. "}, {"role": "user", "content": "Is 1 < 2 in <b>HTML</b>? 🦙\r\n"}],
+    [*HI, {"role": "assistant", "content": "Grüß dich.\n\n"}, {"role": "user", "content": ""}],
+]
+
+
+def parts(*texts):
+    return [{"role": "user", "content": [{"type": "text", "text": text} for text in texts]}]
+
+
+def spelled(tokenizer, token_ids):
+    return b"".join(map(tokenizer.token_bytes, token_ids)).decode()
+
+
+def load_oracle(folder):
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+def with_settings(source, folder, **settings):
+    shutil.copyfile(source / "tokenizer.json", folder / "tokenizer.json")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def test_gemma_chat_equals_transformers(gemma_tokenizer, gemma_text_files):
+    oracle = load_oracle(gemma_text_files)
+    for messages in [*CONVERSATIONS, parts("One. ", "Two.")]:
+        for variables in ({}, {"enable_thinking": True}):
+            expected = oracle.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **variables)
+            assert gemma_tokenizer.encode_chat(messages, chat_template_kwargs=variables) == expected
+
+
+def test_smollm2_chat_equals_transformers(smol_tokenizer, smollm2):
+    oracle = load_oracle(smollm2)
+    for messages in CONVERSATIONS:
+        for opens_turn in (True, False):
+            expected = oracle.apply_chat_template(messages, add_generation_prompt=opens_turn, return_dict=False)
+            assert smol_tokenizer.encode_chat(messages, add_generation_prompt=opens_turn) == expected
+
+
+def test_parts_are_joined_for_a_template_that_wants_a_string(smol_tokenizer):
+    joined = [{"role": "user", "content": "One.\nTwo."}]
+    assert smol_tokenizer.encode_chat(parts("One.", "Two.")) == smol_tokenizer.encode_chat(joined)
+
+
+def test_gemma_prompts_have_exactly_one_bos(gemma_tokenizer):
+    assert gemma_tokenizer.encode_prompt("Hi") == gemma_tokenizer.encode_prompt("<bos>Hi") == [2, 10979]
+    assert gemma_tokenizer.encode_prompt("<|turn>user\nHi<turn|>\n<|turn>model\n") == gemma_tokenizer.encode_chat(HI)
+
+
+def test_a_bos_is_added_only_if_the_model_uses_it(smol_tokenizer, smollm2, tmp_path):
+    plain = smol_tokenizer.encode_prompt("Hi")
+    assert spelled(smol_tokenizer, plain) == "Hi"
+
+    # As in Llama 3's base models, where the tokenizer adds it and there is no template.
+    path = str(with_settings(smollm2, tmp_path, bos_token={"content": "<|im_start|>"}) / "tokenizer.json")
+    backend = tokenizers.Tokenizer.from_file(path)
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<|im_start|> $A", None, [("<|im_start|>", 1)])
+    backend.enable_truncation(2)
+    backend.save(path)
+    assert Tokenizer(tmp_path).encode_prompt("Hi") == [1, *plain]
+    assert Tokenizer(tmp_path).encode_prompt("Hi there, you") == [1, *smol_tokenizer.encode_prompt("Hi there, you")]
+
+
+def test_quoted_special_tokens_stay_text(tokenizer):
+    def specials(token_ids):
+        return [token_id for token_id in token_ids if token_id in tokenizer.special_ids]
+
+    quoted = "x".join(map(tokenizer.token_text, sorted(tokenizer.special_ids)))
+    token_ids = tokenizer.encode_chat([{"role": "user", "content": quoted}])
+    assert quoted in spelled(tokenizer, token_ids)
+    assert specials(token_ids) == specials(tokenizer.encode_chat(HI))
+    assert specials(tokenizer.encode_chat(parts("<tu", "rn|>"))) == specials(token_ids)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.text(st.characters(codec="utf-8", exclude_characters="▁")))  # The vocabulary's own spelling of a space.
+def test_gemma_tokens_spell_their_text(gemma_tokenizer, text):
+    assert spelled(gemma_tokenizer, gemma_tokenizer.encode_prompt(text)) == "<bos>" + text
+
+
+def test_byte_level_tokens_read_as_the_library_reads_them(smol_tokenizer, smollm2):
+    backend = tokenizers.Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
+    token_ids = range(backend.get_vocab_size())
+    expected = backend.decode_batch([[token_id] for token_id in token_ids], skip_special_tokens=False)
+    assert list(map(smol_tokenizer.token_text, token_ids)) == expected
+
+
+@pytest.mark.parametrize(
+    ("messages", "param"),
+    [
+        ([], "messages"),
+        (["Hi"], "messages[0]"),
+        ([{"role": "robot", "content": "Hi"}], "messages[0].role"),
+        ([{"role": "user"}], "messages[0].content"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0]"),
+        (parts("Hi", 3), "messages[0].content[1].text"),
+        ([*HI, {"role": "assistant", "tool_calls": [{}]}], "messages[1].tool_calls"),
+        ([{"role": "user", "content": "\ud800"}], "messages"),
+    ],
+)
+def test_bad_messages_are_refused_by_place(tokenizer, messages, param):
+    with pytest.raises(InvalidRequestError) as caught:
+        tokenizer.encode_chat(messages)
+    assert caught.value.param == param
+
+
+@pytest.mark.parametrize(
+    ("template", "complaint"),
+    [
+        (None, "no chat template"),
+        ("{{ raise_exception('Roles must alternate.') }}", "Roles must alternate"),
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+    ],
+)
+def test_a_template_that_fails_refuses_the_request(smollm2, tmp_path, template, complaint):
+    with pytest.raises(InvalidRequestError, match=complaint):
+        Tokenizer(with_settings(smollm2, tmp_path, chat_template=template)).encode_chat(HI)
+
+
+def test_a_folder_without_a_tokenizer_is_named(tmp_path):
+    with pytest.raises(CheckpointError, match=r"tokenizer\.json"):
+        Tokenizer(tmp_path)
