@@ -41,7 +41,7 @@ QUESTIONS = {f"What is the capital of {country}?": capital for country, capital 
     "Who wrote Romeo and Juliet?": "Shakespeare",
     "Who painted the Mona Lisa?": "Vinci",
     "Who developed the theory of relativity?": "Einstein",
-    "Who was the first president of the United States?": "Washington",
+    "Who discovered penicillin?": "Fleming",
     "What is the largest planet in the solar system?": "Jupiter",
     "What is the highest mountain on Earth?": "Everest",
     "Which language is spoken in Brazil?": "Portuguese",
