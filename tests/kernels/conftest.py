@@ -7,6 +7,8 @@ import torch
 
 from tests.kernels.emulator import EmulatedGpu
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 @pytest.fixture(scope="session")
 def gpu():
@@ -24,11 +26,11 @@ def _seeded_on_device(monkeypatch):
     """Tensors are made where the kernels run, and an output that a kernel leaves unwritten holds NaN."""
     empty = torch.empty
 
-    def poisoned(*args, **kwargs):
-        tensor = empty(*args, **kwargs)
+    def poisoned(*args, device=DEVICE, **kwargs):
+        tensor = empty(*args, device=device, **kwargs)
         return tensor.fill_(float("nan")) if tensor.is_floating_point() else tensor
 
     monkeypatch.setattr(torch, "empty", poisoned)
     torch.manual_seed(0)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+    with torch.device(DEVICE):
         yield

@@ -106,7 +106,7 @@ def test_several_tokens_share_a_decode_tile(gpu):
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_chunks_beside_decodes(gpu, geometry):
     layer = make_layer(*GEOMETRIES[geometry])
-    check(gpu, layer, *make_step(gpu.target, layer, [40], [range(0, 33), range(150, 172), range(9, 10)]))
+    check(gpu, layer, *make_step(gpu.target, layer, [40], [range(33), range(150, 172), range(9, 10)]))
 
 
 @pytest.mark.parametrize("geometry", ["sliding", "full"])
@@ -119,7 +119,13 @@ def test_tiles_for_small_shared_memory(gpu, geometry):
 @pytest.mark.parametrize("geometry", [(256, 8, 2, 512, True), (512, 8, 2, None, True), (128, 24, 8, None, False)])
 @pytest.mark.parametrize(
     ("decodes", "chunks"),
-    [([767], []), ([20000], []), ([511, 512, 513, 527], []), (list(range(5, 3200, 100)), []), ([700], [range(900, 1925)])],
+    [
+        ([767], []),
+        ([20000], []),
+        ([511, 512, 513, 527], []),
+        (list(range(5, 3200, 100)), []),
+        ([700], [range(900, 1925)]),
+    ],
 )
 def test_real_sizes(gpu, geometry, decodes, chunks):
     layer = make_layer(*geometry)

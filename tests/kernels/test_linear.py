@@ -5,8 +5,9 @@ import torch
 
 from culet.kernels import product
 from culet.kernels.activations import gate, gate_twin, quantize_rows
+from culet.kernels.head import Head, compute_logits, compute_logits_twin
 from culet.kernels.layouts import Fp8
-from culet.kernels.linear import gated_mlp, head, linear_sums, multiply_twin, normed_linear
+from culet.kernels.linear import gated_mlp, linear_sums, multiply_twin, normed_linear
 from culet.kernels.product_tiles import Tiles
 from culet.kernels.residual import Stream, add_norm, add_norm_twin
 from tests.kernels.checks import assert_matches, noise, norm_weight, random_matrix, real_gpu
@@ -55,7 +56,11 @@ def test_every_fp8_code_is_widened_exactly(gpu):
 @formats
 @pytest.mark.parametrize(("tokens", "parts", "branch_norm"), [(1, 1, True), (2, 3, False), (5, 2, True)])
 def test_normed_product(gpu, tokens, parts, branch_norm, fp8):
-    stream, norm, matrix = random_stream(tokens, 2576, parts, branch_norm), norm_weight(2576), random_matrix(48, 2576, fp8)
+    stream, norm, matrix = (
+        random_stream(tokens, 2576, parts, branch_norm),
+        norm_weight(2576),
+        random_matrix(48, 2576, fp8),
+    )
     out, settled = normed_linear(gpu, stream, norm, matrix)
     expected_out, expected = normed_linear(None, stream, norm, matrix)
     assert_matches(out, expected_out)
@@ -80,11 +85,9 @@ def test_per_layer_input(gpu, tokens, fp8):
 
 @pytest.mark.parametrize(("tokens", "cap"), [(1, 2.0), (70, None)])
 def test_head(gpu, tokens, cap):
-    arguments = random_stream(tokens, 128), norm_weight(128), random_matrix(101, 128, False), cap
-    logits, expected = torch.empty(tokens, 101), torch.empty(tokens, 101)
-    head(gpu, *arguments, logits)
-    head(None, *arguments, expected)
-    assert_matches(logits, expected, 1e-3)
+    hidden, head, logits = noise(tokens, 128), Head(random_matrix(101, 128, False), cap), torch.empty(tokens, 101)
+    compute_logits(gpu, hidden, head, logits)
+    assert_matches(logits, compute_logits_twin(hidden, head), 1e-4)
 
 
 @pytest.mark.parametrize("width", [16, 2560, 4112, 10240])
@@ -126,8 +129,10 @@ def test_layer_at_real_sizes(gpu, tokens, fp8):
 @real_gpu
 @pytest.mark.parametrize("tokens", [1, 32, 128])
 def test_head_at_real_size(gpu, tokens):
-    arguments = random_stream(tokens, 2560), norm_weight(2560), random_matrix(262144, 2560, False), 30.0
-    logits, expected = torch.empty(tokens, 262144), torch.empty(tokens, 262144)
-    head(gpu, *arguments, logits)
-    head(None, *arguments, expected)
-    assert_matches(logits, expected, 1e-3)
+    hidden, head, logits = (
+        noise(tokens, 2560),
+        Head(random_matrix(262144, 2560, False), 30.0),
+        torch.empty(tokens, 262144),
+    )
+    compute_logits(gpu, hidden, head, logits)
+    assert_matches(logits, compute_logits_twin(hidden, head), 1e-4)

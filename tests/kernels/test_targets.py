@@ -31,7 +31,10 @@ def gemma(hidden, mlp_widths, kv_heads):
 
 
 def llama(hidden, mlp_width, heads, kv_heads, head_dim):
-    kinds, layers = (AttentionKind(head_dim, kv_heads, None, (0.0,) * (head_dim // 2)),), (LayerConfig(0, mlp_width, True, 0),)
+    kinds, layers = (
+        (AttentionKind(head_dim, kv_heads, None, (0.0,) * (head_dim // 2)),),
+        (LayerConfig(0, mlp_width, True, 0),),
+    )
     return ModelConfig("llama", 128256, hidden, heads, kinds, 2 * layers, "silu", 1e-5, 4096, True)
 
 
@@ -57,10 +60,13 @@ class ShapesOnly:
         return 1.0
 
     def table(self, module, rows, width):
-        return self.vector(module, rows * width).view(rows, width)
+        return Dense(self.vector(module, rows * width).view(rows, width))
 
-    def matrix(self, parts, inputs):
-        values = self.table("", sum(parts.values()), inputs)
+    def matrix(self, module, outputs, inputs):
+        return self.stack({module: outputs}, inputs)
+
+    def stack(self, parts, inputs):
+        values = self.table("", sum(parts.values()), inputs).values
         return Fp8.quantize(values) if self.fp8 and not any("per_layer" in name for name in parts) else Dense(values)
 
 
@@ -75,7 +81,7 @@ class Recorder:
 
 def launched_kernels(config, fp8, target, shapes):
     gpu, model = Recorder(target), {"gemma4": Gemma4, "llama": Llama}[config.family](config, ShapesOnly(fp8))
-    arena = ArenaGeometry((PageKind(1 << 20, None),), 1)
+    arena = ArenaGeometry((PageKind(3 << 20, None),), 1)
     runner = Runner(gpu, model, config, LIMITS, allocate_caches(config, arena, torch.bfloat16, torch.device("meta")))
     for shape in shapes:
         runner.forward(shape)

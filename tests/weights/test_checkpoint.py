@@ -41,8 +41,8 @@ def test_weights_arrive_unchanged(folder, stored, dtype, multimodal):
     weights = load(folder, dtype)
     q, k = "layers.0.self_attn.q_proj", "layers.0.self_attn.k_proj"
     for loaded, expected in [
-        (weights.matrix({q: 1024, k: 512}, 128).values, torch.cat([stored[f"{q}.weight"], stored[f"{k}.weight"]])),
-        (weights.table("embed_tokens", 512, 128), stored["embed_tokens.weight"]),
+        (weights.stack({q: 1024, k: 512}, 128).values, torch.cat([stored[f"{q}.weight"], stored[f"{k}.weight"]])),
+        (weights.table("embed_tokens", 512, 128).values, stored["embed_tokens.weight"]),
         (weights.vector("norm", 128), stored["norm.weight"]),
     ]:
         torch.testing.assert_close(loaded, expected.to(dtype), rtol=0, atol=0)
@@ -60,7 +60,7 @@ def test_fp8_stays_fp8_and_exact(tmp_path):
     compress_to_fp8(tmp_path, model)
     weights = load(tmp_path)
     for parts in GATE_UP, PER_LAYER_GATE:
-        matrix = weights.matrix(parts, 128)
+        matrix = weights.stack(parts, 128)
         assert isinstance(matrix, Fp8)
         assert torch.equal(matrix.widen(torch.float32), torch.cat([model.model.get_submodule(m).weight for m in parts]))
 
@@ -68,9 +68,9 @@ def test_fp8_stays_fp8_and_exact(tmp_path):
 def test_the_flag_quantises_attention_and_mlp_only(folder, stored):
     weights = load(folder, quantization="fp8")
     expected = Fp8.quantize(torch.cat([stored[f"{module}.weight"] for module in GATE_UP]))
-    assert torch.equal(weights.matrix(GATE_UP, 128).widen(torch.float32), expected.widen(torch.float32))
-    assert isinstance(weights.matrix({"layers.0.self_attn.o_proj": 128}, 1024), Fp8)
-    assert isinstance(weights.matrix(PER_LAYER_GATE, 128), Dense)
+    assert torch.equal(weights.stack(GATE_UP, 128).widen(torch.float32), expected.widen(torch.float32))
+    assert isinstance(weights.stack({"layers.0.self_attn.o_proj": 128}, 1024), Fp8)
+    assert isinstance(weights.stack(PER_LAYER_GATE, 128), Dense)
 
 
 @pytest.mark.parametrize(
@@ -86,14 +86,14 @@ def test_the_flag_quantises_attention_and_mlp_only(folder, stored):
 def test_a_bad_tensor_is_named(folder, changes, message):
     edit_tensors(folder, {f"model.{UP}.{suffix}": tensor for suffix, tensor in changes.items()})
     with pytest.raises(CheckpointError, match=re.escape(message)):
-        load(folder).matrix(GATE_UP, 128)
+        load(folder).stack(GATE_UP, 128)
 
 
 @pytest.mark.parametrize("scales", [None, torch.ones(()), torch.ones(2, 1), torch.ones(96, 2)])
 def test_fp8_needs_a_scale_for_each_row(folder, scales):
     edit_tensors(folder, {f"model.{UP}.weight": FP8_VALUES, f"model.{UP}.weight_scale": scales})
     with pytest.raises(CheckpointError, match=f"{UP}.weight_scale"):
-        load(folder).matrix({UP: 192}, 128)
+        load(folder).stack({UP: 192}, 128)
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 100, -1])

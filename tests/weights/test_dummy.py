@@ -26,7 +26,7 @@ def dummy(folder, **flags):
 
 
 def fp8_modules(weights):
-    return [module for module in MODULES if isinstance(weights.matrix({module: 8}, 16), Fp8)]
+    return [module for module in MODULES if isinstance(weights.stack({module: 8}, 16), Fp8)]
 
 
 def declare_quantization(folder, targets, ignore, weights=PER_CHANNEL_FP8):
@@ -36,17 +36,17 @@ def declare_quantization(folder, targets, ignore, weights=PER_CHANNEL_FP8):
 
 
 def test_a_weight_depends_only_on_its_name_and_the_seed(folder):
-    first, second = dummy(folder).matrix({"a": 8, "b": 8}, 16).values.split(8)
-    assert torch.equal(second, dummy(folder).matrix({"b": 8}, 16).values)
+    first, second = dummy(folder).stack({"a": 8, "b": 8}, 16).values.split(8)
+    assert torch.equal(second, dummy(folder).stack({"b": 8}, 16).values)
     assert not torch.equal(second, first)
-    assert not torch.equal(second, dummy(folder, seed=1).matrix({"b": 8}, 16).values)
+    assert not torch.equal(second, dummy(folder, seed=1).stack({"b": 8}, 16).values)
 
 
 def test_the_flag_rounds_the_same_weights(folder):
     assert fp8_modules(dummy(folder)) == []
     assert fp8_modules(dummy(folder, quantization="fp8")) == MODULES[:2]
-    rounded = dummy(folder, quantization="fp8").matrix({MODULES[0]: 8}, 16).widen(torch.float32)
-    torch.testing.assert_close(rounded, dummy(folder).matrix({MODULES[0]: 8}, 16).values, rtol=1 / 16, atol=1e-4)
+    rounded = dummy(folder, quantization="fp8").stack({MODULES[0]: 8}, 16).widen(torch.float32)
+    torch.testing.assert_close(rounded, dummy(folder).stack({MODULES[0]: 8}, 16).values, rtol=1 / 16, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -83,9 +83,9 @@ def test_a_deep_model_predicts_varied_tokens(request, tmp_path, family):
         elif tensor.ndim == 1:
             tensor.copy_(weights.vector(module, len(tensor)))
         elif module.startswith("embed_tokens"):
-            tensor.copy_(weights.table(module, *tensor.shape))
+            tensor.copy_(weights.table(module, *tensor.shape).values)
         else:
-            tensor.copy_(weights.matrix({module: len(tensor)}, tensor.shape[1]).values)
+            tensor.copy_(weights.stack({module: len(tensor)}, tensor.shape[1]).values)
 
     tokens = torch.arange(100, 200)
     logits = model(tokens[None]).logits[0]

@@ -11,6 +11,7 @@ from culet.executor.slots import SlotTables
 from culet.executor.staging import StepLayout
 from culet.kernels.attention import AttentionBatch, WorkList
 from culet.kernels.batch import ROW_WIDTH, begin_step
+from culet.kernels.head import compute_logits
 from culet.kernels.runtime.gpu import Gpu
 from culet.kernels.sampling import RESULT_WIDTH, sample
 from culet.model.step import Model, Step
@@ -30,6 +31,7 @@ class Runner:
         # Twice the largest shape's words is ample for smaller shapes, whose attention may be split more finely.
         fixed_words = 2 * self.layout(Shape(limits.max_step_tokens, max_rows, True)).num_fixed_words
         self.inputs = torch.zeros(fixed_words + 1 + 2 * len(self.tables.words), dtype=torch.int32, device=device)
+        self._hidden = torch.empty(max_rows, config.hidden_size, dtype=caches[0].dtype, device=device)
         self.logits = torch.empty(max_rows, config.vocab_size, dtype=torch.float32, device=device)
         self.results = torch.zeros(max_rows, RESULT_WIDTH, dtype=torch.int32, device=device)
         most_kv_heads = max(kind.num_kv_heads for kind in config.kinds)
@@ -39,7 +41,7 @@ class Runner:
         self._frequencies_per_kind = [len(kind.rope_frequencies) for kind in config.kinds]
 
     def forward(self, shape: Shape) -> None:
-        """From `inputs` to the cache and `logits`."""
+        """From `inputs` to the cache and the outputs' final hidden states."""
         layout, tables = self.layout(shape), self.tables
         records = self.inputs[: layout.num_fixed_words].view(-1, ROW_WIDTH)
         edits = self.inputs[layout.num_fixed_words :]
@@ -58,10 +60,11 @@ class Runner:
         step = step_of(layout.outputs, [(layout.output_work(records, kind), None) for kind in kinds], None)
         if shape.has_chunks:
             step = step_of(layout.tokens, [layout.token_work(records, kind) for kind in kinds], step)
-        self._model.forward(self._gpu, step, self.logits[: shape.outputs])
+        self._model.forward(self._gpu, step, self._hidden[: shape.outputs])
 
     def sample(self, num_rows: int) -> None:
-        """From `logits` to `results` and the slots' progress."""
+        """From those hidden states to `logits`, `results` and the slots' progress."""
         rows = self.inputs[: num_rows * ROW_WIDTH].view(num_rows, ROW_WIDTH)
         tables = self.tables
+        compute_logits(self._gpu, self._hidden[:num_rows], self._model.head, self.logits[:num_rows])
         sample(self._gpu, self.logits[:num_rows], rows, tables.settings, tables.progress, self.results[:num_rows])

@@ -4,39 +4,40 @@ import torch
 from torch import Tensor
 
 from culet.kernels.batch import TOKEN
+from culet.kernels.layouts import Matrix
 from culet.kernels.residual import rms_norm
 from culet.kernels.runtime.gpu import Gpu, Kernel
 
 _WARPS = 8
 
 
-def embed_twin(rows: Tensor, table: Tensor, scale: float) -> Tensor:
-    return (table[rows[:, TOKEN]].float() * scale).to(table.dtype)
+def embed_twin(rows: Tensor, table: Matrix, scale: float, dtype: torch.dtype) -> Tensor:
+    return (table.rows(rows[:, TOKEN]).widen(torch.float32) * scale).to(dtype)
 
 
-def embed(gpu: Gpu | None, rows: Tensor, table: Tensor, scale: float) -> Tensor:
+def embed(gpu: Gpu | None, rows: Tensor, table: Matrix, scale: float, dtype: torch.dtype) -> Tensor:
     """[tokens, width]. It must be the first kernel after `begin_step`: see embed.cu."""
     if gpu is None:
-        return embed_twin(rows, table, scale)
+        return embed_twin(rows, table, scale, dtype)
     width = table.shape[1]
-    out = torch.empty(len(rows), width, dtype=table.dtype, device=table.device)
-    gpu.launch(Kernel.of("embed", 512), (len(rows),), rows=rows, table=table, out=out, scale=scale, width=width)
+    out = torch.empty(len(rows), width, dtype=dtype, device=rows.device)
+    gpu.launch(Kernel.of("embed", 512), (len(rows),), rows=rows, table=table.values, out=out, scale=scale, width=width)
     return out
 
 
 def embed_per_layer_twin(
-    rows: Tensor, table: Tensor, table_scale: float, projected: Tensor, projected_scale: float, norm: Tensor, eps: float
+    rows: Tensor, table: Matrix, table_scale: float, projected: Tensor, projected_scale: float, norm: Tensor, eps: float
 ) -> Tensor:
     shape = len(rows), -1, len(norm)
-    looked_up = table[rows[:, TOKEN]].float().view(shape) * table_scale
+    looked_up = table.rows(rows[:, TOKEN]).widen(torch.float32).view(shape) * table_scale
     normed = rms_norm(projected.float().view(shape) * projected_scale, norm, eps)
-    return ((looked_up + normed) * 0.5**0.5).to(table.dtype)
+    return ((looked_up + normed) * 0.5**0.5).to(norm.dtype)
 
 
 def embed_per_layer(
     gpu: Gpu | None,
     rows: Tensor,
-    table: Tensor,
+    table: Matrix,
     table_scale: float,
     projected: Tensor,
     projected_scale: float,
@@ -48,12 +49,12 @@ def embed_per_layer(
         return embed_per_layer_twin(rows, table, table_scale, projected, projected_scale, norm, eps)
     width = len(norm)
     layers = table.shape[1] // width
-    out = torch.empty(len(rows), layers, width, dtype=table.dtype, device=table.device)
+    out = torch.empty(len(rows), layers, width, dtype=norm.dtype, device=rows.device)
     gpu.launch(
         Kernel.of("embed_per_layer", 32 * _WARPS, WIDTH=width),
         (len(rows), -(-layers // _WARPS)),
         rows=rows,
-        table=table,
+        table=table.values,
         projected=projected,
         norm=norm,
         out=out,

@@ -1,6 +1,6 @@
 """The forms that a weight matrix takes in memory. Kernels know these, and never a checkpoint's dialect.
 
-Both are row-major [outputs, inputs], which our products and the library's can all read: there is one copy of a weight.
+All are row-major [outputs, inputs] and serve every count of rows: there is one copy of a weight.
 """
 
 from dataclasses import dataclass
@@ -8,12 +8,25 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from culet.kernels.packed import Code, Format, Packed
+
 FP8_MAX = 448.0
 
 
 @dataclass(frozen=True, slots=True)
 class Dense:
     values: Tensor  # [outputs, inputs] bfloat16, or float32 on the CPU
+
+    @property
+    def format(self) -> Format:
+        return Format(Code.BF16)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape[0], self.values.shape[1]
+
+    def rows(self, index: Tensor | slice) -> "Dense":
+        return Dense(self.values[index])
 
     def widen(self, dtype: torch.dtype) -> Tensor:
         return self.values.to(dtype)
@@ -23,6 +36,17 @@ class Dense:
 class Fp8:
     values: Tensor  # [outputs, inputs] float8_e4m3fn
     scales: Tensor  # [outputs] float32
+
+    @property
+    def format(self) -> Format:
+        return Format(Code.E4M3)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape[0], self.values.shape[1]
+
+    def rows(self, index: Tensor | slice) -> "Fp8":
+        return Fp8(self.values.view(torch.uint8)[index].view(self.values.dtype), self.scales[index])
 
     def widen(self, dtype: torch.dtype) -> Tensor:
         return (self.values.float() * self.scales[:, None]).to(dtype)
@@ -35,4 +59,14 @@ class Fp8:
         return Fp8((matrix / scales[:, None]).to(torch.float8_e4m3fn), scales)
 
 
-Matrix = Dense | Fp8
+Matrix = Dense | Fp8 | Packed
+
+
+@dataclass(frozen=True, slots=True)
+class Unfused:
+    """Projections of one input whose formats differ, so that each needs a product of its own."""
+
+    parts: tuple[Matrix, ...]
+
+
+Stack = Matrix | Unfused  # One or more linear layers, their outputs side by side.

@@ -67,17 +67,6 @@ def gated_mlp(
     return _library(gate(gpu, x, factor, activation, _runs_in_fp8(gpu, second)), second)[None], stream
 
 
-def head(gpu: Gpu | None, stream: Stream, norm: Tensor, matrix: Matrix, cap: float | None, logits: Tensor) -> None:
-    """Fills float32 `logits` from the stream under its final norm, squashed into [-cap, cap]."""
-    if gpu is None:
-        raw = multiply_twin(add_norm_twin(stream, norm)[0], matrix)
-        logits.copy_(raw if cap is None else cap * torch.tanh(raw / cap))
-        return
-    x, _ = add_norm(gpu, stream, norm)
-    assert isinstance(x, Tensor)
-    product.multiply_logits(gpu, x, matrix, cap, logits)
-
-
 def _runs_in_fp8(gpu: Gpu, matrix: Matrix) -> bool:
     # torch's row-scaled product is known good only on Hopper: it is reported to hang on sm_89 before torch 2.12.
     return isinstance(matrix, Fp8) and gpu.target.arch == 90

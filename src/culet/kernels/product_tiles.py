@@ -74,6 +74,9 @@ def choose_tiles(problem: Problem, target: Target) -> Tiles:
     else:
         tiles = Tiles(16, 1, 8, 512, 6, splits)
     tiles = replace(tiles, stages=min(tiles.stages, tiles.num_slices(problem)))
-    while tiles.shared_bytes(problem) > target.dynamic_shared_bytes and tiles.stages > 2:
-        tiles = replace(tiles, stages=tiles.stages - 1)
+    while tiles.shared_bytes(problem) > target.dynamic_shared_bytes:
+        if tiles.stages > 2:
+            tiles = replace(tiles, stages=tiles.stages - 1)
+        else:
+            tiles = replace(tiles, warps_k=tiles.warps_k // 2, slice_bytes=max(128, tiles.slice_bytes // 2))
     return tiles

@@ -50,12 +50,24 @@ def add_norm_twin(stream: Stream, norm: Tensor | None) -> tuple[Tensor, Stream]:
 
 def add_norm(gpu: Gpu, stream: Stream, norm: Tensor | None, quantize: bool = False) -> tuple[Activations, Stream]:
     """The stream under `norm`, and the stream itself with its branch added."""
+    x, outputs = output_arguments(stream.hidden, stream.hidden.shape[1], quantize)
+    return x, _launch(gpu, stream, norm, outputs)
+
+
+def final_norm(gpu: Gpu | None, stream: Stream, norm: Tensor, out: Tensor) -> None:
+    """Writes the stream under `norm` to `out`."""
+    if gpu is None:
+        out.copy_(add_norm_twin(stream, norm)[0])
+    else:
+        _launch(gpu, stream, norm, {"out": out})
+
+
+def _launch(gpu: Gpu, stream: Stream, norm: Tensor | None, outputs: dict[str, Argument]) -> Stream:
     tokens, width = stream.hidden.shape
     constants, arguments, settled = stream_arguments(stream, norm)
-    x, outputs = output_arguments(stream.hidden, width, quantize)
-    kernel = Kernel.of("add_norm", row_threads(width), INPUTS=width, QUANTIZE=quantize, **constants)
+    kernel = Kernel.of("add_norm", row_threads(width), INPUTS=width, QUANTIZE="out_scales" in outputs, **constants)
     gpu.launch(kernel, (tokens,), tokens=tokens, **arguments, **outputs)
-    return x, settled
+    return settled
 
 
 def stream_arguments(stream: Stream, norm: Tensor | None) -> tuple[dict[str, int], dict[str, Argument], Stream]:

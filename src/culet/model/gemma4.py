@@ -9,8 +9,8 @@ from culet.config.model import LayerConfig, ModelConfig
 from culet.kernels.attention import Attention, attend, rotate, rotate_and_attend
 from culet.kernels.embedding import embed, embed_per_layer
 from culet.kernels.layouts import Matrix
-from culet.kernels.linear import gated_mlp, head, linear, linear_sums, normed_linear
-from culet.kernels.residual import Stream
+from culet.kernels.linear import gated_mlp, linear, linear_sums, normed_linear
+from culet.kernels.residual import Stream, final_norm
 from culet.kernels.runtime.gpu import Gpu
 from culet.model.projections import Projections, load_head, load_projections
 from culet.model.step import Step
@@ -44,9 +44,9 @@ class PerLayerEmbeddings:
         width = len(config.layers) * config.per_layer_width
         self._config = config
         self._table = weights.table("embed_tokens_per_layer", config.per_layer_vocab_size, width)
-        self._table_scale = _rounded_root(config.per_layer_width, self._table.dtype)
-        self._projection = weights.matrix({"per_layer_model_projection": width}, config.hidden_size)
+        self._projection = weights.matrix("per_layer_model_projection", width, config.hidden_size)
         self._norm = weights.vector("per_layer_projection_norm", config.per_layer_width)
+        self._table_scale = _rounded_root(config.per_layer_width, self._norm.dtype)
 
     def forward(self, gpu: Gpu | None, rows: Tensor, embeddings: Tensor) -> Tensor:
         """[tokens, layers, per_layer_width]"""
@@ -59,15 +59,17 @@ class Gemma4:
     def __init__(self, config: ModelConfig, weights: WeightSource) -> None:
         self._config = config
         self._embeddings = weights.table("embed_tokens", config.vocab_size, config.hidden_size)
-        self._embedding_scale = _rounded_root(config.hidden_size, self._embeddings.dtype)
         self._per_layer = PerLayerEmbeddings(config, weights) if config.per_layer_width else None
         self._layers = [_load_layer(config, weights, index) for index in range(len(config.layers))]
         self._last_owner = max(index for index, layer in enumerate(config.layers) if layer.owns_kv)
         self._norm = weights.vector("norm", config.hidden_size)
-        self._head = load_head(config, weights, self._embeddings)
+        self._embedding_scale = _rounded_root(config.hidden_size, self._norm.dtype)
+        self.head = load_head(config, weights, self._embeddings)
 
-    def forward(self, gpu: Gpu | None, step: Step, logits: Tensor) -> None:
-        stream = Stream(embed(gpu, step.rows, self._embeddings, self._embedding_scale), self._config.norm_eps)
+    def forward(self, gpu: Gpu | None, step: Step, out: Tensor) -> None:
+        stream = Stream(
+            embed(gpu, step.rows, self._embeddings, self._embedding_scale, out.dtype), self._config.norm_eps
+        )
         per_layer = self._per_layer.forward(gpu, step.rows, stream.hidden) if self._per_layer else None
 
         for index, layer in enumerate(self._layers):
@@ -86,7 +88,7 @@ class Gemma4:
             stream = stream.plus(linear_sums(gpu, attended, layer.projections.out), layer.post_attention_norm)
             stream = self._feed_forward(gpu, layer, stream, None if per_layer is None else per_layer[:, index])
 
-        head(gpu, stream, self._norm, self._head, self._config.logit_cap, logits)
+        final_norm(gpu, stream, self._norm, out)
 
     def _feed_forward(self, gpu: Gpu | None, layer: Layer, stream: Stream, embedding: Tensor | None) -> Stream:
         mlp, extra, activation = layer.projections, layer.per_layer_input, self._config.activation
@@ -115,8 +117,8 @@ def _load_layer(config: ModelConfig, weights: WeightSource, index: int) -> Layer
     per_layer_input = None
     if config.per_layer_width:
         per_layer_input = PerLayerInput(
-            gate=weights.matrix({f"{prefix}.per_layer_input_gate": config.per_layer_width}, config.hidden_size),
-            projection=weights.matrix({f"{prefix}.per_layer_projection": config.hidden_size}, config.per_layer_width),
+            gate=weights.matrix(f"{prefix}.per_layer_input_gate", config.per_layer_width, config.hidden_size),
+            projection=weights.matrix(f"{prefix}.per_layer_projection", config.hidden_size, config.per_layer_width),
             post_norm=norm("post_per_layer_input_norm"),
         )
     return Layer(

@@ -7,8 +7,8 @@ from torch import Tensor
 from culet.config.model import LayerConfig, ModelConfig
 from culet.kernels.attention import Attention, rotate_and_attend
 from culet.kernels.embedding import embed
-from culet.kernels.linear import gated_mlp, head, linear_sums, normed_linear
-from culet.kernels.residual import Stream
+from culet.kernels.linear import gated_mlp, linear_sums, normed_linear
+from culet.kernels.residual import Stream, final_norm
 from culet.kernels.runtime.gpu import Gpu
 from culet.model.projections import Projections, load_head, load_projections
 from culet.model.step import Step
@@ -39,10 +39,10 @@ class Llama:
             for index, layer in enumerate(config.layers)
         ]
         self._norm = weights.vector("norm", config.hidden_size)
-        self._head = load_head(config, weights, self._embeddings)
+        self.head = load_head(config, weights, self._embeddings)
 
-    def forward(self, gpu: Gpu | None, step: Step, logits: Tensor) -> None:
-        stream = Stream(embed(gpu, step.rows, self._embeddings, 1.0), self._config.norm_eps)
+    def forward(self, gpu: Gpu | None, step: Step, out: Tensor) -> None:
+        stream = Stream(embed(gpu, step.rows, self._embeddings, 1.0, out.dtype), self._config.norm_eps)
         for layer in self._layers:
             matrices = layer.projections
             qkv, stream = normed_linear(gpu, stream, layer.input_norm, matrices.qkv)
@@ -55,4 +55,4 @@ class Llama:
             if len(step.outputs.rows) == 0:
                 return
             stream = stream.select(step.outputs.sources)
-        head(gpu, stream, self._norm, self._head, None, logits)
+        final_norm(gpu, stream, self._norm, out)

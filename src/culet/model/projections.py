@@ -2,18 +2,17 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from culet.config.model import ModelConfig
-from culet.kernels.layouts import Dense, Matrix
+from culet.kernels.head import Head
+from culet.kernels.layouts import Matrix, Stack
 from culet.weights.source import WeightSource
 
 
 @dataclass(frozen=True, slots=True)
 class Projections:
-    qkv: Matrix  # Only q, in a layer that borrows its keys and values.
+    qkv: Stack  # Only q, in a layer that borrows its keys and values.
     out: Matrix
-    gate_up: Matrix
+    gate_up: Stack
     down: Matrix
 
 
@@ -23,12 +22,13 @@ def load_projections(config: ModelConfig, weights: WeightSource, index: int) -> 
     q_width, kv_width = config.num_heads * kind.head_dim, kind.num_kv_heads * kind.head_dim
     kv = {f"{attention}.k_proj": kv_width, f"{attention}.v_proj": kv_width} if layer.owns_kv else {}
     return Projections(
-        qkv=weights.matrix({f"{attention}.q_proj": q_width, **kv}, hidden),
-        out=weights.matrix({f"{attention}.o_proj": hidden}, q_width),
-        gate_up=weights.matrix({f"{mlp}.gate_proj": width, f"{mlp}.up_proj": width}, hidden),
-        down=weights.matrix({f"{mlp}.down_proj": hidden}, width),
+        qkv=weights.stack({f"{attention}.q_proj": q_width, **kv}, hidden),
+        out=weights.matrix(f"{attention}.o_proj", hidden, q_width),
+        gate_up=weights.stack({f"{mlp}.gate_proj": width, f"{mlp}.up_proj": width}, hidden),
+        down=weights.matrix(f"{mlp}.down_proj", hidden, width),
     )
 
 
-def load_head(config: ModelConfig, weights: WeightSource, embeddings: Tensor) -> Matrix:
-    return Dense(embeddings) if config.tied_head else weights.matrix({"lm_head": config.vocab_size}, config.hidden_size)
+def load_head(config: ModelConfig, weights: WeightSource, embeddings: Matrix) -> Head:
+    matrix = embeddings if config.tied_head else weights.matrix("lm_head", config.vocab_size, config.hidden_size)
+    return Head(matrix, config.logit_cap)

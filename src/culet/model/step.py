@@ -8,6 +8,7 @@ from torch import Tensor
 from culet.config.model import LayerConfig
 from culet.kernels.attention import AttentionBatch
 from culet.kernels.batch import SOURCE
+from culet.kernels.head import Head
 from culet.kernels.runtime.gpu import Gpu
 
 
@@ -31,5 +32,7 @@ class Step:
 
 
 class Model(Protocol):
-    def forward(self, gpu: Gpu | None, step: Step, logits: Tensor) -> None:
-        """Writes the step's keys and values to the cache, and its outputs' float32 logits to `logits`."""
+    head: Head
+
+    def forward(self, gpu: Gpu | None, step: Step, out: Tensor) -> None:
+        """Writes the step's keys and values to the cache, and its outputs' final hidden states to `out`."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from culet.config.model import ModelConfig
 from culet.errors import CheckpointError
-from culet.kernels.layouts import Fp8, Matrix
+from culet.kernels.layouts import Dense, Fp8, Matrix
 from culet.weights.files import TensorFiles
 from culet.weights.progress import LoadingBar
 from culet.weights.selection import Selection
@@ -36,10 +36,13 @@ class CheckpointWeights:
     def scalar(self, name: str) -> float:
         return float(self._map(name, _FLOATS, (1,), ()))
 
-    def table(self, module: str, rows: int, width: int) -> Tensor:
-        return self._load(module, (rows, width), self._dtype)
+    def table(self, module: str, rows: int, width: int) -> Matrix:
+        return Dense(self._load(module, (rows, width), self._dtype))
 
-    def matrix(self, parts: Mapping[str, int], inputs: int) -> Matrix:
+    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+        return self.stack({module: outputs}, inputs)
+
+    def stack(self, parts: Mapping[str, int], inputs: int) -> Matrix:
         stored_fp8 = {module for module in parts if self._is_fp8(module)}
         fp8_parts = stored_fp8 | set(filter(self._quantize, parts))
         stack, views = empty_stack(parts, inputs, fp8_parts, self._device, self._dtype)

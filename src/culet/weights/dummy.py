@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from culet.config.model import ModelConfig
-from culet.kernels.layouts import Fp8, Matrix
+from culet.kernels.layouts import Dense, Fp8, Matrix
 from culet.weights.selection import Selection
 from culet.weights.stack import empty_stack, quantize_into
 
@@ -41,12 +41,15 @@ class DummyWeights:
     def scalar(self, name: str) -> float:
         return 0.95 + 0.1 * self._hash(name) / 2**32
 
-    def table(self, module: str, rows: int, width: int) -> Tensor:
+    def table(self, module: str, rows: int, width: int) -> Matrix:
         per_layer = module == "embed_tokens_per_layer"
         deviation = self._model.per_layer_width**-0.5 if per_layer else _EMBEDDING_LENGTH * width**-0.5
-        return self._empty(rows, width).normal_(std=deviation, generator=self._seeded(module))
+        return Dense(self._empty(rows, width).normal_(std=deviation, generator=self._seeded(module)))
 
-    def matrix(self, parts: Mapping[str, int], inputs: int) -> Matrix:
+    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+        return self.stack({module: outputs}, inputs)
+
+    def stack(self, parts: Mapping[str, int], inputs: int) -> Matrix:
         stack, views = empty_stack(parts, inputs, set(filter(self._quantize, parts)), self._device, self._dtype)
         for module, view in views.items():
             values = self._empty(parts[module], inputs) if isinstance(view, Fp8) else view.values

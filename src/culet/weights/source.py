@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from culet.kernels.layouts import Matrix
+from culet.kernels.layouts import Matrix, Stack
 
 
 class WeightSource(Protocol):
@@ -20,8 +20,11 @@ class WeightSource(Protocol):
     def scalar(self, name: str) -> float:
         """A one-element tensor stored under its bare name."""
 
-    def table(self, module: str, rows: int, width: int) -> Tensor:
-        """An embedding table, [rows, width] in the model's dtype."""
+    def table(self, module: str, rows: int, width: int) -> Matrix:
+        """An embedding table."""
 
-    def matrix(self, parts: Mapping[str, int], inputs: int) -> Matrix:
+    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+        """One linear module."""
+
+    def stack(self, parts: Mapping[str, int], inputs: int) -> Stack:
         """The linear modules in `parts`, each with its count of outputs, stacked in that order."""

@@ -1,12 +1,13 @@
 """Counts what a model loads."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from culet.kernels.layouts import Fp8, Matrix
+from culet.kernels.layouts import Dense, Matrix, Stack, Unfused
 from culet.weights.source import WeightSource
 
 _FORMAT_NAMES = {torch.bfloat16: "bf16", torch.float32: "float32", torch.float8_e4m3fn: "fp8"}
@@ -26,21 +27,33 @@ class TalliedWeights:
         return self._matrix_weights.most_common(1)[0][0]
 
     def vector(self, module: str, width: int) -> Tensor:
-        return self._counted(self._source.vector(module, width))
+        vector = self._source.vector(module, width)
+        self.num_bytes += vector.nbytes
+        return vector
 
     def scalar(self, name: str) -> float:
         return self._source.scalar(name)
 
-    def table(self, module: str, rows: int, width: int) -> Tensor:
-        return self._counted(self._source.table(module, rows, width))
+    def table(self, module: str, rows: int, width: int) -> Matrix:
+        table = self._source.table(module, rows, width)
+        self.num_bytes += _bytes_of(table)
+        return table
 
-    def matrix(self, parts: Mapping[str, int], inputs: int) -> Matrix:
-        matrix = self._source.matrix(parts, inputs)
-        self._matrix_weights[_FORMAT_NAMES[matrix.values.dtype]] += self._counted(matrix.values).numel()
-        if isinstance(matrix, Fp8):
-            self._counted(matrix.scales)
+    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+        matrix = self._source.matrix(module, outputs, inputs)
+        self._count(matrix)
         return matrix
 
-    def _counted(self, tensor: Tensor) -> Tensor:
-        self.num_bytes += tensor.nbytes
-        return tensor
+    def stack(self, parts: Mapping[str, int], inputs: int) -> Stack:
+        stack = self._source.stack(parts, inputs)
+        for matrix in stack.parts if isinstance(stack, Unfused) else (stack,):
+            self._count(matrix)
+        return stack
+
+    def _count(self, matrix: Matrix) -> None:
+        self._matrix_weights[_FORMAT_NAMES[matrix.values.dtype]] += math.prod(matrix.shape)
+        self.num_bytes += _bytes_of(matrix)
+
+
+def _bytes_of(matrix: Matrix) -> int:
+    return matrix.values.nbytes + (0 if isinstance(matrix, Dense) else matrix.scales.nbytes)

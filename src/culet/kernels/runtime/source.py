@@ -1,4 +1,4 @@
-"""The text of a kernel, and its arguments as bytes. `struct Args` in the source is the only statement of their order."""
+"""The text of a kernel, and its arguments as bytes. `struct Args` in the source alone states their order."""
 
 import functools
 import re

@@ -1,0 +1,64 @@
+"""Whole steps through the kernels, with their padding and work lists, against the same steps through the twins."""
+
+import random
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+from culet.config.engine import EngineConfig
+from culet.executor import executor as executor_module
+from culet.executor.device import open_device
+from culet.executor.executor import Executor
+from culet.pages.geometry import PAGE_TOKENS
+from culet.request import Sampling
+from culet.scheduler.step import Admission, Chunk, PageGrant, StepPlan
+from tests.kernels.emulator import EmulatedGpu
+
+NUM_SLOTS, PAGES_EACH = 3, 6
+
+
+def tuned_executor(config, monkeypatch):
+    if torch.cuda.is_available():
+        return Executor(replace(config, device="cuda"))
+    if not shutil.which("g++"):
+        pytest.skip("running the kernels without a GPU needs g++")
+    emulated = EmulatedGpu(num_sms=4)
+    monkeypatch.setattr(executor_module, "open_device", lambda *args: replace(open_device(*args), gpu=emulated))
+    return Executor(config)
+
+
+def grants(arena):
+    """Each kind takes its pages from its own end of the arena."""
+    for kind in range(len(arena.kinds)):
+        last = arena.num_slabs * arena.pages_per_slab(kind) - 1
+        for page in range(NUM_SLOTS * PAGES_EACH):
+            yield PageGrant(kind, *divmod(page, PAGES_EACH), last - page if kind else page)
+
+
+@pytest.mark.parametrize("model", ["gemma_folder", "llama_folder"])
+def test_steps_match_the_twins(model, request, monkeypatch):
+    folder = str(request.getfixturevalue(model))
+    config = EngineConfig(
+        folder, device="cpu", dtype="bfloat16", max_model_len=PAGES_EACH * PAGE_TOKENS, max_num_seqs=4
+    )
+    twins = Executor(config)
+    tuned = tuned_executor(config, monkeypatch)
+    tokens = random.Random(0).choices(range(512), k=90)
+    admissions = [Admission(slot, Sampling()) for slot in range(NUM_SLOTS)]
+    plans = [
+        StepPlan(admissions, list(grants(twins.memory.arena)), [], [Chunk(2, 0, tokens[:9], False)]),
+        StepPlan([], [], [], [Chunk(2, 9, tokens[9:76], True), Chunk(0, 0, tokens[70:73], True)]),
+        StepPlan([], [], [0, 2], [Chunk(1, 0, tokens[80:], True)]),
+        StepPlan([], [], [1, 2, 0], []),
+        StepPlan([], [], [2], []),
+    ]
+    for plan in plans:
+        picked = [sampled.token_ids for sampled in tuned.launch(plan).collect()]
+        twins.launch(plan).collect()
+        logits = tuned.logits.cpu()
+        assert ((logits - twins.logits).norm(dim=1) < 0.03 * twins.logits.norm(dim=1)).all()
+        assert picked == logits.argmax(dim=1)[:, None].tolist()
+        # Rounding may tip a close call, so the twins go on from the kernels' picks.
+        twins._runner.tables.progress.last_tokens.copy_(tuned._runner.tables.progress.last_tokens)
