@@ -79,8 +79,7 @@ def test_the_flag_quantises_attention_and_mlp_only(folder, stored):
         ({"weight": None}, f"no tensor model.{UP}.weight"),
         ({"weight": torch.ones(128, 192)}, f"{UP}.weight has shape [128, 192], but config.json implies [192, 128]"),
         ({"weight": torch.ones(192, 128, dtype=torch.int8)}, f"{UP}.weight is int8"),
-        ({"weight": None, "weight_packed": torch.ones(192, 16).int()}, f"{UP}.weight_packed belongs to another"),
-        ({"weight": FP8_VALUES, "weight_scale": torch.ones(192, 1)}, f"{UP} is FP8 but {GATE} is not"),
+        ({"weight": None, "qweight": torch.ones(16, 192).int()}, f"{UP}.qweight belongs to another"),
     ],
 )
 def test_a_bad_tensor_is_named(folder, changes, message):
@@ -89,8 +88,8 @@ def test_a_bad_tensor_is_named(folder, changes, message):
         load(folder).stack(GATE_UP, 128)
 
 
-@pytest.mark.parametrize("scales", [None, torch.ones(()), torch.ones(2, 1), torch.ones(96, 2)])
-def test_fp8_needs_a_scale_for_each_row(folder, scales):
+@pytest.mark.parametrize("scales", [None, torch.ones(3, 1), torch.ones(96, 2), torch.tensor(torch.nan)])
+def test_fp8_needs_scales_that_fit(folder, scales):
     edit_tensors(folder, {f"model.{UP}.weight": FP8_VALUES, f"model.{UP}.weight_scale": scales})
     with pytest.raises(CheckpointError, match=f"{UP}.weight_scale"):
         load(folder).stack({UP: 192}, 128)
@@ -125,5 +124,5 @@ def test_a_copy_in_pieces_is_whole(device, dtype, rows):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     source = torch.randn(rows, 5).to(dtype)
-    target = Uploader(torch.device(device), staging_bytes=64).copy(torch.empty_like(source, device=device), source)
+    target = Uploader(torch.device(device), staging_bytes=64).send(source)
     assert torch.equal(target.cpu().float(), source.float())

@@ -63,8 +63,8 @@ def test_the_config_says_what_is_fp8(folder, targets, ignore, expected):
 
 
 def test_another_quantisation_is_refused(folder):
-    declare_quantization(folder, ["Linear"], [], PER_CHANNEL_FP8 | {"num_bits": 4})
-    with pytest.raises(ConfigError, match="num_bits is 4"):
+    declare_quantization(folder, ["Linear"], [], PER_CHANNEL_FP8 | {"num_bits": 6})
+    with pytest.raises(ConfigError, match="num_bits is 6"):
         dummy(folder)
 
 

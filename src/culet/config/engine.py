@@ -9,7 +9,7 @@ from culet.errors import ConfigError
 _CHOICES = {
     "device": ("auto", "cuda", "cpu"),
     "dtype": ("auto", "bfloat16", "float32"),
-    "quantization": ("fp8", None),
+    "quantization": ("fp8", "nvfp4", "q4_k_m", None),
     "load_format": ("auto", "safetensors", "dummy"),
 }
 _OPTIONAL_COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
@@ -21,7 +21,7 @@ class EngineConfig:
     revision: str | None = None
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"  # "auto" is bfloat16 on a GPU and float32 on the CPU.
-    quantization: Literal["fp8"] | None = None  # Quantises the attention and MLP weights while loading.
+    quantization: Literal["fp8", "nvfp4", "q4_k_m"] | None = None  # Quantises 16-bit weights while loading.
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     max_model_len: int | None = None  # None takes the longest context that the model and the memory allow.
     max_num_seqs: int = 128
@@ -41,6 +41,10 @@ class EngineConfig:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 self._refuse(name, " or ".join(map(repr, choices)))
+        if self.quantization == "q4_k_m" and self.load_format != "dummy":
+            raise ConfigError(
+                "quantization 'q4_k_m' is only for load_format 'dummy'; for real weights, name a GGUF file instead."
+            )
         for name in ("max_num_seqs", *(name for name in _OPTIONAL_COUNTS if getattr(self, name) is not None)):
             if type(count := getattr(self, name)) is not int or not 0 < count < 2**63:
                 self._refuse(name, "a positive integer")

@@ -1,15 +1,14 @@
 """Random weights at a model's real shapes, scaled so that its activations stay finite and differ between tokens."""
 
 import zlib
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from culet.config.model import ModelConfig
-from culet.kernels.layouts import Dense, Fp8, Matrix
-from culet.weights.selection import Selection
-from culet.weights.stack import empty_stack, quantize_into
+from culet.kernels.layouts import Dense
+from culet.weights.formats import DENSE
+from culet.weights.stack import Part
 
 # Attention averages, so it adds much the same vector to every token, and layer by layer all tokens come to look alike.
 # Long embeddings hold that off in Gemma, which normalises what attention adds; a weak output projection does in Llama.
@@ -17,15 +16,12 @@ _EMBEDDING_LENGTH = 4.0
 _ATTENTION_GAIN = 0.25
 
 
-class DummyWeights:
+class DummyReader:
     """A weight depends on the seed, its name and the type of device, and not on the order of asking."""
 
-    def __init__(
-        self, model: ModelConfig, seed: int, quantize: Selection, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, model: ModelConfig, seed: int, device: torch.device, dtype: torch.dtype) -> None:
         self._model = model
         self._seed = seed
-        self._quantize = quantize
         self._device = device
         self._dtype = dtype
         self._generator = torch.Generator(device)
@@ -41,23 +37,18 @@ class DummyWeights:
     def scalar(self, name: str) -> float:
         return 0.95 + 0.1 * self._hash(name) / 2**32
 
-    def table(self, module: str, rows: int, width: int) -> Matrix:
-        per_layer = module == "embed_tokens_per_layer"
-        deviation = self._model.per_layer_width**-0.5 if per_layer else _EMBEDDING_LENGTH * width**-0.5
-        return Dense(self._empty(rows, width).normal_(std=deviation, generator=self._seeded(module)))
+    def part(self, module: str, outputs: int, inputs: int) -> Part:
+        def read(rows: slice) -> Dense:
+            values, generator = self._empty(rows.stop - rows.start, inputs), self._seeded(f"{module} {rows.start}")
+            return Dense(values.normal_(std=self._deviation(module, inputs), generator=generator))
 
-    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
-        return self.stack({module: outputs}, inputs)
+        return Part(DENSE, outputs, read)
 
-    def stack(self, parts: Mapping[str, int], inputs: int) -> Matrix:
-        stack, views = empty_stack(parts, inputs, set(filter(self._quantize, parts)), self._device, self._dtype)
-        for module, view in views.items():
-            values = self._empty(parts[module], inputs) if isinstance(view, Fp8) else view.values
-            gain = _ATTENTION_GAIN if module.endswith(".o_proj") else 1.0
-            values.normal_(std=gain * inputs**-0.5, generator=self._seeded(module))
-            if isinstance(view, Fp8):
-                quantize_into(view, values)
-        return stack
+    def _deviation(self, module: str, inputs: int) -> float:
+        if module == "embed_tokens_per_layer":
+            return float(self._model.per_layer_width**-0.5)
+        gain = _EMBEDDING_LENGTH if module == "embed_tokens" else _ATTENTION_GAIN if module.endswith(".o_proj") else 1
+        return float(gain * inputs**-0.5)
 
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self._dtype, device=self._device)

@@ -1,13 +1,17 @@
 """A checkpoint's tensors, mapped from its safetensors files and named as the text model names them."""
 
+from collections import defaultdict
 from pathlib import Path
 from typing import Protocol
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from culet.errors import CheckpointError
 from culet.weights.shards import read_index, shard_names
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 _HEAD = "lm_head."
 _MULTIMODAL_PREFIX = "model.language_model."
@@ -33,6 +37,10 @@ class TensorFiles:
             self._holders |= {name: file for name in file.offset_keys() if index.get(name, shard) == shard}
         multimodal = any(name.startswith(_MULTIMODAL_PREFIX) for name in self._holders)
         self._prefix = _MULTIMODAL_PREFIX if multimodal else _TEXT_PREFIX
+        self._suffixes: defaultdict[str, set[str]] = defaultdict(set)
+        for name in self._holders:
+            for module, suffix in _splits(name):
+                self._suffixes[module].add(suffix)
 
     def __contains__(self, name: str) -> bool:
         return self.stored_name(name) in self._holders
@@ -40,6 +48,10 @@ class TensorFiles:
     def names(self) -> list[str]:
         """Those of the text model. The towers have layers of the same names, under other prefixes."""
         return [name.removeprefix(self._prefix) for name in self._holders if name.startswith((self._prefix, _HEAD))]
+
+    def suffixes(self, module: str) -> set[str]:
+        """The names of the tensors in a module and its children."""
+        return self._suffixes[self.stored_name(f"{module}.")]
 
     def stored_name(self, name: str) -> str:
         return name if name.startswith(_HEAD) else self._prefix + name
@@ -53,6 +65,22 @@ class TensorFiles:
             return self._holders[stored].get_tensor(stored)
         except SafetensorError as error:
             raise CheckpointError(f"Cannot read the tensor {stored} in {self._folder}: {error}.") from error
+
+    def expect(self, name: str, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]) -> Tensor:
+        """Maps a tensor, which must have one of these dtypes and shapes."""
+        tensor, stored = self.map(name), self.stored_name(name)
+        if tensor.dtype not in dtypes:
+            found, *wanted = (str(dtype).removeprefix("torch.") for dtype in (tensor.dtype, *dtypes))
+            raise CheckpointError(f"{stored} is {found}, but Culet supports only {' or '.join(wanted)} there.")
+        if tensor.shape not in shapes:
+            implied = " or ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
+            raise CheckpointError(f"{stored} has shape {list(tensor.shape)}, but config.json implies {implied}.")
+        return tensor
+
+
+def _splits(name: str) -> list[tuple[str, str]]:
+    """Every way to cut a name just after a dot."""
+    return [(name[:end], name[end:]) for end, character in enumerate(name, start=1) if character == "."]
 
 
 def _open(file: Path) -> _File:

@@ -21,6 +21,7 @@ from culet.weights.shards import INDEX_FILE, SINGLE_FILE, shard_names
 _METADATA_FILES = [
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -6,19 +6,24 @@ import torch
 
 from culet.config.engine import EngineConfig
 from culet.config.parse import read_model_config
-from culet.weights.checkpoint import CheckpointWeights
-from culet.weights.dummy import DummyWeights
+from culet.weights.checkpoint import CheckpointReader
+from culet.weights.declared import declared_group_sizes, selected_by_config
+from culet.weights.dummy import DummyReader
 from culet.weights.files import TensorFiles
 from culet.weights.hub import fetch_weights
-from culet.weights.selection import selected_by_config, selected_by_flag
+from culet.weights.loader import Loader
+from culet.weights.selection import selected_by_flag
 from culet.weights.source import WeightSource
+from culet.weights.upload import Uploader
 
 
 def open_weights(config: EngineConfig, folder: Path, device: torch.device, dtype: torch.dtype) -> WeightSource:
     """`folder` holds the model's metadata. The source keeps files mapped and a buffer pinned: drop it after loading."""
     model = read_model_config(folder)
-    by_flag = selected_by_flag(config)
-    if config.load_format != "dummy":
-        return CheckpointWeights(TensorFiles(fetch_weights(config)), model, by_flag, device, dtype)
-    by_config = selected_by_config(folder)
-    return DummyWeights(model, config.seed, lambda module: by_flag(module) or by_config(module), device, dtype)
+    by_flag = selected_by_flag(config, model)
+    if config.load_format == "dummy":
+        by_config, dummy = selected_by_config(folder), DummyReader(model, config.seed, device, dtype)
+        return Loader(dummy, lambda *matrix: by_config(*matrix) or by_flag(*matrix), device, dtype)
+    files = TensorFiles(fetch_weights(config))
+    reader = CheckpointReader(files, model, declared_group_sizes(folder), Uploader(device))
+    return Loader(reader, by_flag, device, dtype)

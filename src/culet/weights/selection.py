@@ -1,57 +1,34 @@
-"""Which linear modules a flag or a config wants in FP8."""
+"""Which format `--quantization` wants each 16-bit matrix in."""
 
-import re
 from collections.abc import Callable
-from pathlib import Path
 
 from culet.config.engine import EngineConfig
-from culet.config.fields import Fields
+from culet.config.model import ModelConfig
+from culet.kernels.packed import BLOCK_WEIGHTS, Format
+from culet.weights.formats import FP8, NVFP4, Q4_K, Q5_0, Q6_K, Q8_0
 
-Selection = Callable[[str], bool]  # Of a module's name within the text model.
-
-
-def selected_by_flag(config: EngineConfig) -> Selection:
-    """The head decides near ties and the per-layer-embedding linears are small, so both keep their precision."""
-    return lambda module: config.quantization == "fp8" and (".self_attn." in module or ".mlp." in module)
+# Of a module's name within the text model and its count of inputs. None leaves the module as it is.
+Selection = Callable[[str, int], Format | None]
 
 
-def selected_by_config(folder: Path) -> Selection:
-    """What a checkpoint with this config.json would hold in FP8. Only dummy weights need to ask."""
-    root = Fields.read(folder / "config.json")
-    if "quantization_config" not in root:
-        return lambda module: False
-    quantization = root.section("quantization_config")
-    quantization.choice("quant_method", ("compressed-tensors",))
-    groups = quantization.section("config_groups")
-    targets = [pattern for name in groups.values for pattern in _fp8_targets(groups.section(name))]
-    ignored = _patterns(quantization, "ignore")
-    prefix = "model.language_model." if "text_config" in root else "model."
-
-    def selected(module: str) -> bool:
-        name = module if module == "lm_head" else prefix + module
-        return any(target.match(name) for target in targets) and not any(entry.match(name) for entry in ignored)
-
-    return selected
+def selected_by_flag(config: EngineConfig, model: ModelConfig) -> Selection:
+    if config.quantization == "q4_k_m":
+        return lambda module, inputs: _q4_k_m(model, module, inputs)
+    form = {"fp8": FP8, "nvfp4": NVFP4, None: None}[config.quantization]
+    # The head decides near ties and the per-layer-embedding linears are small, so both keep their precision.
+    return lambda module, inputs: form if ".self_attn." in module or ".mlp." in module else None
 
 
-def _fp8_targets(group: Fields) -> list[re.Pattern[str]]:
-    weights = group.section("weights")
-    weights.choice("type", ("float",))
-    if weights.integer("num_bits") != 8:
-        weights.refuse("num_bits", "Culet supports only 8")
-    weights.choice("strategy", ("channel",))
-    return _patterns(group, "targets")
-
-
-def _patterns(fields: Fields, key: str) -> list[re.Pattern[str]]:
-    """An entry is the class name "Linear", a module's whole name, or "re:" and a regex for the start of one."""
-
-    def expression(entry: str) -> str:
-        if entry == "Linear":
-            return ""
-        return entry.removeprefix("re:") if entry.startswith("re:") else re.escape(entry) + "$"
-
-    try:
-        return [re.compile(expression(entry)) for entry in fields.strings(key)]
-    except re.error as error:
-        fields.refuse(key, f"{error.pattern!r} is not a regular expression")
+def _q4_k_m(model: ModelConfig, module: str, inputs: int) -> Format | None:
+    """The type that llama.cpp gives a matrix by default."""
+    if module == "per_layer_model_projection" or inputs % Q8_0.group:
+        return None
+    if module.endswith((".v_proj", ".down_proj")):
+        index = int(module.split(".")[1])
+        count = sum(layer.owns_kv or module.endswith(".down_proj") for layer in model.layers)
+        more_bits = not count // 8 <= index < 7 * count // 8 or (index - count // 8) % 3 == 2
+    else:
+        more_bits = module in ("embed_tokens_per_layer", "embed_tokens" if model.tied_head else "lm_head")
+    if inputs % BLOCK_WEIGHTS:
+        return Q8_0 if more_bits else Q5_0
+    return Q6_K if more_bits else Q4_K

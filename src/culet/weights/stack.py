@@ -1,39 +1,46 @@
-"""Fused matrices, allocated once and filled a part at a time, so that no part is held twice."""
+"""Fused matrices, allocated once and filled a few rows at a time, so that no weight is held twice."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
-from culet.errors import CheckpointError
 from culet.kernels.layouts import Dense, Fp8, Matrix
+from culet.kernels.packed import BLOCK_WEIGHTS, Format, Packed
+from culet.weights.formats import DENSE, FP8
 
-_QUANTIZE_ELEMENTS = 1 << 25  # At a time: quantising works on float32 copies.
-
-
-def empty_stack(
-    parts: Mapping[str, int], inputs: int, fp8_parts: set[str], device: torch.device, dtype: torch.dtype
-) -> tuple[Matrix, dict[str, Matrix]]:
-    """The stack of `parts`, and a view of each one's rows in it."""
-    sizes = list(parts.values())
-    if not fp8_parts:
-        values = torch.empty(sum(sizes), inputs, dtype=dtype, device=device)
-        return Dense(values), dict(zip(parts, map(Dense, torch.split(values, sizes)), strict=True))
-    if dense_parts := parts.keys() - fp8_parts:
-        raise CheckpointError(
-            f"{min(fp8_parts)} is FP8 but {min(dense_parts)} is not, and Culet runs them as one matrix; "
-            "pass --quantization fp8 to quantise both."
-        )
-    values = torch.empty(sum(sizes), inputs, dtype=torch.float8_e4m3fn, device=device)
-    scales = torch.empty(sum(sizes), dtype=torch.float32, device=device)
-    views = map(Fp8, torch.split(values, sizes), torch.split(scales, sizes))
-    return Fp8(values, scales), dict(zip(parts, views, strict=True))
+_PIECE_WEIGHTS = 1 << 24  # Converting a piece takes a few float32 copies of it.
 
 
-def quantize_into(target: Fp8, matrix: Tensor) -> None:
-    num_rows = max(_QUANTIZE_ELEMENTS // matrix.shape[1], 1)
-    for start in range(0, len(matrix), num_rows):
-        rows = slice(start, start + num_rows)
-        quantized = Fp8.quantize(matrix[rows])
-        target.values[rows].copy_(quantized.values)
-        target.scales[rows].copy_(quantized.scales)
+@dataclass(frozen=True, slots=True)
+class Part:
+    """One module's matrix, checked but not yet read."""
+
+    format: Format
+    outputs: int
+    read: Callable[[slice], Matrix]  # Those rows on the device. `Dense` ones may be of any float dtype.
+
+
+def fuse(parts: Sequence[Part], inputs: int, device: torch.device, dtype: torch.dtype) -> Matrix:
+    """Reads parts of one format into one matrix."""
+    matrix = _empty(parts[0].format, sum(part.outputs for part in parts), inputs, device, dtype)
+    num_rows, offset = max(_PIECE_WEIGHTS // inputs, 1), 0
+    for part in parts:
+        for start in range(0, part.outputs, num_rows):
+            stop = min(start + num_rows, part.outputs)
+            target, piece = matrix.rows(slice(offset + start, offset + stop)), part.read(slice(start, stop))
+            target.values.copy_(piece.values)
+            if not isinstance(target, Dense) and not isinstance(piece, Dense):
+                target.scales.copy_(piece.scales)
+        offset += part.outputs
+    return matrix
+
+
+def _empty(form: Format, outputs: int, inputs: int, device: torch.device, dtype: torch.dtype) -> Matrix:
+    if form == DENSE:
+        return Dense(torch.empty(outputs, inputs, dtype=dtype, device=device))
+    scales = torch.empty(outputs, dtype=torch.float32, device=device)
+    if form == FP8:
+        return Fp8(torch.empty(outputs, inputs, dtype=torch.float8_e4m3fn, device=device), scales)
+    row_bytes = -(-inputs // BLOCK_WEIGHTS) * form.block_bytes
+    return Packed(torch.empty(outputs, row_bytes, dtype=torch.uint8, device=device), scales, form, inputs)

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from culet.kernels.layouts import Dense, Matrix, Stack, Unfused
+from culet.weights.formats import name_of
 from culet.weights.source import WeightSource
-
-_FORMAT_NAMES = {torch.bfloat16: "bf16", torch.float32: "float32", torch.float8_e4m3fn: "fp8"}
 
 
 class TalliedWeights:
@@ -51,7 +50,8 @@ class TalliedWeights:
         return stack
 
     def _count(self, matrix: Matrix) -> None:
-        self._matrix_weights[_FORMAT_NAMES[matrix.values.dtype]] += math.prod(matrix.shape)
+        name = "float32" if matrix.values.dtype == torch.float32 else name_of(matrix.format)
+        self._matrix_weights[name] += math.prod(matrix.shape)
         self.num_bytes += _bytes_of(matrix)
 
 

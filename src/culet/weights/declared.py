@@ -1,0 +1,118 @@
+"""The formats that a folder's configs declare. Only dummy weights go by them: real ones are told from their tensors."""
+
+import fnmatch
+import re
+from pathlib import Path
+
+import torch
+
+from culet.config.fields import Fields
+from culet.kernels.packed import BLOCK_WEIGHTS, Format
+from culet.weights.formats import FP8, FP8_BLOCK, NVFP4, w4a16
+from culet.weights.selection import Selection
+
+_Rule = tuple[re.Pattern[str], Format | None]  # The first whose pattern matches the start of a module's name decides.
+
+_MODELOPT_FORMATS = {
+    "FP8": FP8,
+    "FP8_PER_CHANNEL_PER_TOKEN": FP8,
+    "FP8_PB_WO": FP8_BLOCK,
+    "NVFP4": NVFP4,
+    "W4A16_NVFP4": NVFP4,
+}
+_EVERY_LINEAR = re.compile("")
+
+
+def selected_by_config(folder: Path) -> Selection:
+    root = Fields.read(folder / "config.json")
+    rules = _rules(root, folder / "hf_quant_config.json")
+    prefix = "model.language_model." if "text_config" in root else "model."
+
+    def selected(module: str, inputs: int) -> Format | None:
+        if module.startswith("embed_tokens"):
+            return None
+        name = module if module == "lm_head" else prefix + module
+        return next((form for pattern, form in rules if pattern.match(name)), None)
+
+    return selected
+
+
+def declared_group_sizes(folder: Path) -> set[int]:
+    """Those of compressed-tensors' integer schemes, which the shape of a scale does not always settle."""
+    groups = Fields.read(folder / "config.json").section("quantization_config").section("config_groups")
+    schemes = [groups.section(name).section("weights") for name in groups.values]
+    return {
+        scheme.integer("group_size")
+        for scheme in schemes
+        if (scheme.values.get("type"), scheme.values.get("strategy")) == ("int", "group")
+    }
+
+
+def _rules(root: Fields, modelopt_file: Path) -> list[_Rule]:
+    if modelopt_file.exists():
+        return _modelopt(Fields.read(modelopt_file).section("quantization"), "exclude_modules")
+    if "quantization_config" not in root:
+        return []
+    quantization = root.section("quantization_config")
+    match quantization.choice("quant_method", ("compressed-tensors", "modelopt", "fp8")):
+        case "modelopt":
+            return _modelopt(quantization, "ignore")
+        case "fp8":
+            kept = ["lm_head", *quantization.strings("modules_to_not_convert"), *quantization.strings("ignored_layers")]
+            form = FP8_BLOCK if "weight_block_size" in quantization else FP8
+            return [*((re.compile(rf".*{re.escape(name)}\b"), None) for name in kept), (_EVERY_LINEAR, form)]
+        case _:
+            return _compressed_tensors(quantization)
+
+
+def _modelopt(quantization: Fields, excluded_key: str) -> list[_Rule]:
+    rules: list[_Rule] = [(re.compile(fnmatch.translate(entry)), None) for entry in quantization.strings(excluded_key)]
+    algorithm = quantization.choice("quant_algo", (*_MODELOPT_FORMATS, "MIXED_PRECISION"))
+    if algorithm != "MIXED_PRECISION":
+        return [*rules, (_EVERY_LINEAR, _MODELOPT_FORMATS[algorithm])]
+    layers = quantization.section("quantized_layers")
+    for name in layers.values:
+        algorithm = layers.section(name).choice("quant_algo", tuple(_MODELOPT_FORMATS))
+        rules.append((re.compile(re.escape(name) + "$"), _MODELOPT_FORMATS[algorithm]))
+    return rules
+
+
+def _compressed_tensors(quantization: Fields) -> list[_Rule]:
+    groups = quantization.section("config_groups")
+    rules: list[_Rule] = [(pattern, None) for pattern in _patterns(quantization, "ignore")]
+    for group in map(groups.section, groups.values):
+        form = _scheme_format(group.section("weights"))
+        rules += [(pattern, form) for pattern in _patterns(group, "targets")]
+    return sorted(rules, key=lambda rule: rule[1] is not None and rule[0] == _EVERY_LINEAR)  # Names beat the class.
+
+
+def _scheme_format(weights: Fields) -> Format:
+    match weights.choice("type", ("float", "int")), weights.integer("num_bits"):
+        case "float", 8:
+            return FP8_BLOCK if weights.choice("strategy", ("channel", "tensor", "block")) == "block" else FP8
+        case "float", 4:
+            if weights.integer("group_size") != NVFP4.group:
+                weights.refuse("group_size", f"NVFP4 has groups of {NVFP4.group}")
+            return NVFP4
+        case "int", 4:
+            per_channel = weights.choice("strategy", ("group", "channel")) == "channel"
+            size = BLOCK_WEIGHTS if per_channel else weights.integer("group_size")
+            if size % 16:
+                weights.refuse("group_size", "it must be a multiple of 16")
+            return w4a16(size, torch.bfloat16, not weights.flag("symmetric", True))
+        case _:
+            weights.refuse("num_bits", "Culet supports only 4-bit integers and 4-bit or 8-bit floats")
+
+
+def _patterns(fields: Fields, key: str) -> list[re.Pattern[str]]:
+    """An entry is the class name "Linear", a module's whole name, or "re:" and a regex for the start of one."""
+
+    def expression(entry: str) -> str:
+        if entry == "Linear":
+            return _EVERY_LINEAR.pattern
+        return entry.removeprefix("re:") if entry.startswith("re:") else re.escape(entry) + "$"
+
+    try:
+        return [re.compile(expression(entry)) for entry in fields.strings(key)]
+    except re.error as error:
+        fields.refuse(key, f"{error.pattern!r} is not a regular expression")

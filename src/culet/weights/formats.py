@@ -1,0 +1,42 @@
+"""The formats that checkpoints name, as the kernels see them."""
+
+import math
+
+import torch
+
+from culet.kernels.packed import BLOCK_WEIGHTS, Code, Format
+
+DENSE = Format(Code.BF16)
+FP8 = Format(Code.E4M3)
+FP8_BLOCK = Format(Code.E4M3, 128, torch.float32)
+NVFP4 = Format(Code.E2M1, 16, torch.float8_e4m3fn)
+
+Q4_0 = Format(Code.UINT4, 32, torch.float16, zero=8)
+Q5_0 = Format(Code.UINT7, 32, torch.float16, zero=16)
+Q8_0 = Format(Code.INT8, 32, torch.float16)
+Q4_K = Format(Code.UINT4, 32, torch.int8, torch.int8, has_factors=True, zero=8)
+Q5_K = Format(Code.UINT7, 32, torch.int8, torch.int8, has_factors=True, zero=16)
+Q6_K = Format(Code.UINT7, 16, torch.int8, has_factors=True, zero=32)
+
+_NAMES = {
+    DENSE: "bf16",
+    FP8: "fp8",
+    FP8_BLOCK: "fp8_block",
+    NVFP4: "nvfp4",
+    Q4_0: "q4_0",
+    Q5_0: "q5_0",
+    Q8_0: "q8_0",
+    Q4_K: "q4_k",
+    Q5_K: "q5_k",
+    Q6_K: "q6_k",
+}
+
+
+def w4a16(group_size: int, scale_dtype: torch.dtype, has_zero_points: bool) -> Format:
+    """A zero point times its scale becomes a minimum, which float32 holds exactly if the scale has 16 bits."""
+    group = math.gcd(group_size, BLOCK_WEIGHTS)  # A group that does not divide a block is split, its scale repeated.
+    return Format(Code.UINT4, group, scale_dtype, torch.float32 if has_zero_points else None, zero=8)
+
+
+def name_of(form: Format) -> str:
+    return _NAMES.get(form, "w4a16")

@@ -1,0 +1,59 @@
+"""What is the same for every kind of file: quantising while loading, and fusing."""
+
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from culet.kernels.layouts import Matrix, Stack, Unfused
+from culet.weights.formats import DENSE
+from culet.weights.quantize import quantize
+from culet.weights.selection import Selection
+from culet.weights.stack import Part, fuse
+
+
+class Reader(Protocol):
+    """One kind of file. Names are those of `WeightSource`."""
+
+    def vector(self, module: str, width: int) -> Tensor:
+        """In any float dtype, on any device."""
+
+    def scalar(self, name: str) -> float: ...
+
+    def part(self, module: str, outputs: int, inputs: int) -> Part:
+        """A linear module or an embedding table."""
+
+
+class Loader:
+    """The `WeightSource` over a `Reader`."""
+
+    def __init__(self, reader: Reader, selection: Selection, device: torch.device, dtype: torch.dtype) -> None:
+        self._reader = reader
+        self._selection = selection
+        self._device = device
+        self._dtype = dtype
+
+    def vector(self, module: str, width: int) -> Tensor:
+        return self._reader.vector(module, width).to(self._device, self._dtype, copy=True)
+
+    def scalar(self, name: str) -> float:
+        return self._reader.scalar(name)
+
+    def table(self, module: str, rows: int, width: int) -> Matrix:
+        return self.matrix(module, rows, width)
+
+    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+        return fuse([self._part(module, outputs, inputs)], inputs, self._device, self._dtype)
+
+    def stack(self, parts: Mapping[str, int], inputs: int) -> Stack:
+        runs = groupby((self._part(module, outputs, inputs) for module, outputs in parts.items()), lambda p: p.format)
+        matrices = tuple(fuse(list(run), inputs, self._device, self._dtype) for _, run in runs)
+        return matrices[0] if len(matrices) == 1 else Unfused(matrices)
+
+    def _part(self, module: str, outputs: int, inputs: int) -> Part:
+        part = self._reader.part(module, outputs, inputs)
+        if part.format != DENSE or (form := self._selection(module, inputs)) is None:
+            return part
+        return Part(form, outputs, lambda rows: quantize(part.read(rows).values, form))
