@@ -1,9 +1,12 @@
 """Inputs and comparisons that the kernel tests share."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from culet.kernels.layouts import Dense, Fp8
+from culet.kernels.packed import Code, Format, Packed
 
 # The emulator runs a few million weights a second, so only the GPU takes whole real matrices.
 real_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="too large to emulate; needs a GPU")
@@ -20,6 +23,36 @@ def norm_weight(width):
 def random_matrix(outputs, inputs, fp8):
     values = torch.randn(outputs, inputs) * (0.5 + torch.rand(outputs, 1)) * inputs**-0.5
     return Fp8.quantize(values) if fp8 else Dense(values.bfloat16())
+
+
+PACKED_FORMATS = {
+    "nvfp4": Format(Code.E2M1, 16, torch.float8_e4m3fn),
+    "w4a16": Format(Code.UINT4, 32, torch.bfloat16, zero=8),
+    "w4a16-zero-points": Format(Code.UINT4, 128, torch.float16, torch.float32, zero=8),
+    "q4_k": Format(Code.UINT4, 32, torch.int8, torch.int8, has_factors=True, zero=8),
+    "q5_k": Format(Code.UINT7, 32, torch.int8, torch.int8, has_factors=True, zero=16),
+    "q6_k": Format(Code.UINT7, 16, torch.int8, has_factors=True, zero=32),
+    "q8_0": Format(Code.INT8, 32, torch.float16),
+    "int8": Format(Code.INT8),
+    "fp8-block": Format(Code.E4M3, 128, torch.float32),
+}
+
+
+def random_packed(outputs, inputs, form):
+    """Every code of the format, under scales that differ from group to group, with rows of length near one."""
+    codes = torch.randint(16 if form.code.bits == 4 else 2 * form.zero or 256, (outputs, inputs), dtype=torch.uint8)
+    if form.code == Code.E4M3:
+        codes[codes & 127 == 127] = 0  # NaN
+    sizes = torch.randint(5, 60, (outputs, -(-inputs // form.group))) * (1 if form.scale_dtype == torch.int8 else 0.37)
+    factors = (0.5 + torch.rand(outputs, -(-inputs // 256), 1)) * torch.tensor([1.0, form.zero])
+    packed = Packed.pack(
+        form,
+        codes,
+        sizes.to(form.scale_dtype) if form.scale_dtype else None,
+        (sizes * (1 if form.has_factors else 7)).to(form.minimum_dtype) if form.minimum_dtype else None,
+        factors if form.has_factors else None,
+    )
+    return replace(packed, scales=(0.5 + torch.rand(outputs)) / packed.widen(torch.float32).norm(dim=1))
 
 
 def assert_matches(actual, expected, tolerance=6e-3):

@@ -10,17 +10,19 @@ from culet.executor.runner import Runner
 from culet.executor.shapes import PaddedShapes, Shape
 from culet.executor.slots import allocate_caches
 from culet.kernels.layouts import Dense, Fp8
+from culet.kernels.packed import Packed
 from culet.kernels.runtime.gpu import Target
 from culet.kernels.runtime.source import SOURCE_FOLDER, pack_arguments
 from culet.model.gemma4 import Gemma4
 from culet.model.llama import Llama
 from culet.pages.geometry import ArenaGeometry, PageKind
 from culet.scheduler.step import Limits
+from tests.kernels.checks import PACKED_FORMATS
 
 compiler = pytest.importorskip("culet.kernels.runtime.compiler")
 
 TARGETS = [Target(80, 108), Target(89, 128), Target(90, 132), Target(120, 170)]
-LIMITS = Limits(max_model_len=4096, max_num_seqs=128, max_step_tokens=256)
+LIMITS = Limits(max_model_len=4096, max_num_seqs=128, max_step_tokens=320)
 
 
 def gemma(hidden, mlp_widths, kv_heads):
@@ -50,8 +52,8 @@ MODELS = {
 class ShapesOnly:
     """Weights without values."""
 
-    def __init__(self, fp8):
-        self.fp8 = fp8
+    def __init__(self, layout):
+        self.layout = layout
 
     def vector(self, module, width):
         return torch.zeros(width, dtype=torch.bfloat16, device="meta")
@@ -67,7 +69,13 @@ class ShapesOnly:
 
     def stack(self, parts, inputs):
         values = self.table("", sum(parts.values()), inputs).values
-        return Fp8.quantize(values) if self.fp8 and not any("per_layer" in name for name in parts) else Dense(values)
+        if self.layout == "bf16" or any("per_layer" in name for name in parts):
+            return Dense(values)
+        if self.layout == "fp8":
+            return Fp8.quantize(values)
+        form = PACKED_FORMATS[self.layout]
+        blocks = values.new_zeros(len(values), -(-inputs // 256) * form.block_bytes, dtype=torch.uint8)
+        return Packed(blocks, values[:, 0].float(), form, inputs)
 
 
 class Recorder:
@@ -79,8 +87,8 @@ class Recorder:
         self.kernels[kernel] = None
 
 
-def launched_kernels(config, fp8, target, shapes):
-    gpu, model = Recorder(target), {"gemma4": Gemma4, "llama": Llama}[config.family](config, ShapesOnly(fp8))
+def launched_kernels(config, layout, target, shapes):
+    gpu, model = Recorder(target), {"gemma4": Gemma4, "llama": Llama}[config.family](config, ShapesOnly(layout))
     arena = ArenaGeometry((PageKind(3 << 20, None),), 1)
     runner = Runner(gpu, model, config, LIMITS, allocate_caches(config, arena, torch.bfloat16, torch.device("meta")))
     for shape in shapes:
@@ -91,10 +99,11 @@ def launched_kernels(config, fp8, target, shapes):
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"sm_{target.arch}")
 def test_every_kernel_compiles(target):
-    kernels = launched_kernels(MODELS["E4B"], True, target, [Shape(1, 1, False), Shape(256, 32, True)])
+    kernels = launched_kernels(MODELS["E4B"], "fp8", target, [Shape(1, 1, False), Shape(256, 32, True)])
+    kernels += launched_kernels(MODELS["E4B"], "nvfp4", target, [Shape(320, 1, True)])
     assert {kernel.name for kernel in kernels} == {source.stem for source in SOURCE_FOLDER.glob("*.cu")}
     # Builds that differ only in their sizes share their code, so one of each will do.
-    branching = {"FP8", "FINISH", "NORMED", "QUANTIZE", "GATED", "DECODE", "RAW", "OWNS_KV"}
+    branching = {"CODE", "FINISH", "NORMED", "QUANTIZE", "GATED", "DECODE", "RAW", "OWNS_KV"}
     builds = {(kernel.name, *(item for item in kernel.constants if item[0] in branching)): kernel for kernel in kernels}
     with ThreadPoolExecutor() as threads:
         cubins = list(threads.map(lambda kernel: compiler.compile_kernel(kernel, target.arch), builds.values()))
@@ -105,14 +114,14 @@ def test_every_kernel_compiles(target):
 @pytest.mark.parametrize("model", MODELS)
 def test_every_build_fits_in_shared_memory(model, target):
     shapes = [shape for shape in PaddedShapes(LIMITS).for_graphs() if not shape.has_chunks or shape.outputs == 4]
-    for fp8 in (False, True):
-        for kernel in launched_kernels(MODELS[model], fp8, target, shapes):
+    for layout in ("bf16", "fp8", "nvfp4", "q4_k", "q6_k"):
+        for kernel in launched_kernels(MODELS[model], layout, target, shapes):
             assert kernel.shared_bytes <= target.dynamic_shared_bytes, kernel
 
 
 def test_steps_too_long_for_a_graph_need_no_new_build():
     def kernels(shapes):
-        return set(launched_kernels(MODELS["E4B"], True, Target(90, 132), shapes))
+        return set(launched_kernels(MODELS["E4B"], "fp8", Target(90, 132), shapes))
 
     shapes = PaddedShapes(LIMITS)
     longer = [shapes.pad(Shape(999, outputs, True)) for outputs in (0, 1, 3, 100)]
@@ -121,7 +130,7 @@ def test_steps_too_long_for_a_graph_need_no_new_build():
 
 def test_cache_survives_damage(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    kernel = launched_kernels(MODELS["SmolLM2"], False, TARGETS[0], [Shape(1, 1, False)])[1]
+    kernel = launched_kernels(MODELS["SmolLM2"], "bf16", TARGETS[0], [Shape(1, 1, False)])[1]
     cubin = compiler.cached_cubin(kernel, 80)
     (entry,) = (tmp_path / "culet" / "kernels").iterdir()
     entry.write_bytes(entry.read_bytes()[:-100])

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from culet.kernels.batch import TOKEN
+from culet.kernels.formats import format_constants, weight_arguments
 from culet.kernels.layouts import Matrix
 from culet.kernels.residual import rms_norm
 from culet.kernels.runtime.gpu import Gpu, Kernel
@@ -21,7 +22,8 @@ def embed(gpu: Gpu | None, rows: Tensor, table: Matrix, scale: float, dtype: tor
         return embed_twin(rows, table, scale, dtype)
     width = table.shape[1]
     out = torch.empty(len(rows), width, dtype=dtype, device=rows.device)
-    gpu.launch(Kernel.of("embed", 512), (len(rows),), rows=rows, table=table.values, out=out, scale=scale, width=width)
+    kernel = Kernel.of("embed", 512, **format_constants(table))
+    gpu.launch(kernel, (len(rows),), rows=rows, out=out, scale=scale, width=width, **weight_arguments(table))
     return out
 
 
@@ -51,10 +53,9 @@ def embed_per_layer(
     layers = table.shape[1] // width
     out = torch.empty(len(rows), layers, width, dtype=norm.dtype, device=rows.device)
     gpu.launch(
-        Kernel.of("embed_per_layer", 32 * _WARPS, WIDTH=width),
+        Kernel.of("embed_per_layer", 32 * _WARPS, WIDTH=width, **format_constants(table)),
         (len(rows), -(-layers // _WARPS)),
         rows=rows,
-        table=table.values,
         projected=projected,
         norm=norm,
         out=out,
@@ -62,5 +63,6 @@ def embed_per_layer(
         projected_scale=projected_scale,
         eps=eps,
         layers=layers,
+        **weight_arguments(table),
     )
     return out

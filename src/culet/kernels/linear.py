@@ -9,7 +9,8 @@ from torch import Tensor
 from culet.config.model import Activation
 from culet.kernels import product
 from culet.kernels.activations import Activations, gate, gate_twin, quantize_rows
-from culet.kernels.layouts import Fp8, Matrix
+from culet.kernels.formats import widen
+from culet.kernels.layouts import Fp8, Matrix, Stack, Unfused
 from culet.kernels.residual import Stream, add_norm, add_norm_twin
 from culet.kernels.runtime.gpu import Gpu
 
@@ -27,27 +28,29 @@ def linear_sums(gpu: Gpu | None, x: Tensor, matrix: Matrix, may_split: bool = Tr
     """`x @ matrix^T` as raw partial sums, [parts, tokens, outputs], to be added to a `Stream`."""
     if gpu is None:
         return multiply_twin(x, matrix).to(x.dtype)[None]
-    if len(x) <= product.MAX_ROWS:
+    if product.is_few_rows(len(x), matrix):
         return product.multiply(gpu, x, matrix, may_split)
-    return _library(quantize_rows(gpu, x) if _runs_in_fp8(gpu, matrix) else x, matrix)[None]
+    return _library(gpu, quantize_rows(gpu, x) if _takes_fp8(gpu, len(x), matrix) else x, matrix)[None]
 
 
-def normed_linear(gpu: Gpu | None, stream: Stream, norm: Tensor | None, matrix: Matrix) -> tuple[Tensor, Stream]:
-    """`norm(stream) @ matrix^T`, and the stream with its branch added."""
-    if gpu is None:
-        normed, stream = add_norm_twin(stream, norm)
-        return linear(None, normed, matrix), stream
-    if len(stream.hidden) <= product.MAX_ROWS:
-        return product.multiply_normed(gpu, stream, norm, matrix)
-    x, stream = add_norm(gpu, stream, norm, _runs_in_fp8(gpu, matrix))
-    return _library(x, matrix), stream
+def normed_linear(gpu: Gpu | None, stream: Stream, norm: Tensor | None, stack: Stack) -> tuple[Tensor, Stream]:
+    """`norm(stream) @ stack^T`, and the stream with its branch added."""
+    tokens, parts = len(stream.hidden), stack.parts if isinstance(stack, Unfused) else (stack,)
+    if gpu is not None and all(product.is_few_rows(tokens, part) for part in parts):
+        return product.multiply_normed(gpu, stream, norm, parts)
+    if gpu is not None and not isinstance(stack, Unfused):
+        activations, stream = add_norm(gpu, stream, norm, _takes_fp8(gpu, tokens, stack))
+        return _library(gpu, activations, stack), stream
+    x, stream = add_norm_twin(stream, norm) if gpu is None else add_norm(gpu, stream, norm)
+    assert isinstance(x, Tensor)
+    return torch.cat([linear(gpu, x, part) for part in parts], dim=1), stream
 
 
 def gated_mlp(
     gpu: Gpu | None,
     stream: Stream,
     norm: Tensor | None,
-    first: Matrix,
+    first: Stack,
     second: Matrix,
     activation: Activation,
     factor: Tensor | None = None,
@@ -56,25 +59,27 @@ def gated_mlp(
 
     Without a factor, `first` is a gate stacked on an up projection, which gives the factor.
     """
-    if gpu is not None and len(stream.hidden) <= product.MAX_ROWS:
-        gated, stream = product.multiply_normed(gpu, stream, norm, first, activation, factor)
-        return linear_sums(gpu, gated, second), stream
+    tokens = len(stream.hidden)
+    if gpu is not None and not isinstance(first, Unfused) and product.is_few_rows(tokens, first):
+        x, stream = product.multiply_normed(gpu, stream, norm, (first,), activation, factor)
+        return linear_sums(gpu, x, second), stream
     x, stream = normed_linear(gpu, stream, norm, first)
     if factor is None:
         x, factor = x.chunk(2, dim=1)
     if gpu is None:
         return linear_sums(None, gate_twin(x, factor, activation), second), stream
-    return _library(gate(gpu, x, factor, activation, _runs_in_fp8(gpu, second)), second)[None], stream
+    gated = gate(gpu, x, factor, activation, _takes_fp8(gpu, tokens, second))
+    return linear_sums(gpu, gated, second) if isinstance(gated, Tensor) else _library(gpu, gated, second)[None], stream
 
 
-def _runs_in_fp8(gpu: Gpu, matrix: Matrix) -> bool:
+def _takes_fp8(gpu: Gpu, tokens: int, matrix: Matrix) -> bool:
     # torch's row-scaled product is known good only on Hopper: it is reported to hang on sm_89 before torch 2.12.
-    return isinstance(matrix, Fp8) and gpu.target.arch == 90
+    return isinstance(matrix, Fp8) and gpu.target.arch == 90 and not product.is_few_rows(tokens, matrix)
 
 
-def _library(x: Activations, matrix: Matrix) -> Tensor:
+def _library(gpu: Gpu, x: Activations, matrix: Matrix) -> Tensor:
     if isinstance(x, Tensor):
-        return x @ matrix.widen(x.dtype).T
+        return x @ widen(gpu, matrix).T
     assert isinstance(matrix, Fp8)
     scales = x.scales[:, None], matrix.scales[None, :]
     return torch._scaled_mm(x.values, matrix.values.T, *scales, out_dtype=torch.bfloat16, use_fast_accum=True)

@@ -4,15 +4,22 @@ import torch
 from torch import Tensor
 
 from culet.config.model import Activation
-from culet.kernels.layouts import Fp8, Matrix
+from culet.kernels.formats import format_constants, weight_arguments
+from culet.kernels.layouts import Matrix
+from culet.kernels.packed import Packed
 from culet.kernels.product_tiles import Finish, Problem, choose_tiles
 from culet.kernels.residual import Stream, add_norm, stream_arguments
 from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
 
 MAX_ROWS = 64  # Past this a product is bound by arithmetic, and the library's is faster.
+MAX_PACKED_ROWS = 256  # The library needs packed weights widened first, which takes many rows to pay for.
 MAX_NORMED_ROWS = 2  # Past this the norm is cheaper as a kernel of its own than repeated by every block.
 _BLOCK_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64)
 _NO_STREAM = {"BRANCHES": 0, "BRANCH_NORM": 0, "NORM": 0}
+
+
+def is_few_rows(tokens: int, matrix: Matrix) -> bool:
+    return tokens <= (MAX_PACKED_ROWS if isinstance(matrix, Packed) else MAX_ROWS)
 
 
 def multiply(gpu: Gpu, x: Tensor, matrix: Matrix, may_split: bool) -> Tensor:
@@ -28,15 +35,18 @@ def multiply_normed(
     gpu: Gpu,
     stream: Stream,
     norm: Tensor | None,
-    matrix: Matrix,
+    parts: tuple[Matrix, ...],
     activation: Activation | None = None,
     factor: Tensor | None = None,
 ) -> tuple[Tensor, Stream]:
-    """The product of the stream under `norm`. With an activation it is gated, by `factor` or by its own second half."""
+    """The products of the stream under `norm`, side by side.
+
+    With an activation there is one, gated by `factor` or by its own second half.
+    """
     finish = Finish.SUMS if activation is None else Finish.GATE_UP if factor is None else Finish.GATE_FACTOR
     tokens = len(stream.hidden)
-    problem = _problem(matrix, tokens, finish, normed=tokens <= MAX_NORMED_ROWS)
-    if problem.normed:
+    normed = tokens <= MAX_NORMED_ROWS
+    if normed:
         constants, arguments, settled = stream_arguments(stream, norm)
     else:
         x, settled = add_norm(gpu, stream, norm)
@@ -44,9 +54,10 @@ def multiply_normed(
         constants, arguments = _NO_STREAM, {"x": x}
     if factor is not None:
         arguments |= {"factor": factor, "factor_stride": factor.stride(0)}
-    outputs = problem.weight_rows // (2 if finish == Finish.GATE_UP else 1)
-    out = torch.empty(tokens, outputs, dtype=stream.hidden.dtype, device=stream.hidden.device)
-    _launch(gpu, problem, matrix, out, constants, arguments, gelu=activation == "gelu")
+    widths = [part.shape[0] // (2 if finish == Finish.GATE_UP else 1) for part in parts]
+    out = torch.empty(tokens, sum(widths), dtype=stream.hidden.dtype, device=stream.hidden.device)
+    for part, columns in zip(parts, torch.split(out, widths, dim=1), strict=True):
+        _launch(gpu, _problem(part, tokens, finish, normed), part, columns, constants, arguments, activation == "gelu")
     return out, settled
 
 
@@ -59,8 +70,7 @@ def multiply_logits(gpu: Gpu, x: Tensor, matrix: Matrix, cap: float | None, out:
 def _problem(matrix: Matrix, tokens: int, finish: Finish, normed: bool, may_split: bool = False) -> Problem:
     share = -(-tokens // -(-tokens // _BLOCK_TOKENS[-1]))
     block_tokens = next(size for size in _BLOCK_TOKENS if size >= share)
-    weight_rows, inputs = matrix.values.shape
-    return Problem(weight_rows, inputs, matrix.values.element_size(), block_tokens, finish, normed, may_split)
+    return Problem(*matrix.shape, matrix.format, block_tokens, finish, normed, may_split)
 
 
 def _launch(
@@ -78,7 +88,6 @@ def _launch(
         tiles.threads,
         tiles.shared_bytes(problem),
         INPUTS=problem.inputs,
-        FP8=isinstance(matrix, Fp8),
         TOKENS=problem.tokens,
         FINISH=problem.finish,
         GELU=gelu,
@@ -89,11 +98,10 @@ def _launch(
         STAGES=tiles.stages,
         SPLITS=tiles.splits,
         AHEAD=tiles.ahead,
+        **format_constants(matrix),
         **constants,
     )
     tokens, outputs = out.shape[-2:]
     grid = (-(-tokens // problem.tokens), -(-problem.weight_rows // tiles.rows), tiles.splits)
-    scales = matrix.scales if isinstance(matrix, Fp8) else None
-    gpu.launch(
-        kernel, grid, weight=matrix.values, weight_scales=scales, out=out, tokens=tokens, outputs=outputs, **arguments
-    )
+    sizes = {"tokens": tokens, "outputs": outputs, "out_stride": out.stride(-2)}
+    gpu.launch(kernel, grid, out=out, **sizes, **weight_arguments(matrix), **arguments)

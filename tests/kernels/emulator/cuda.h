@@ -139,6 +139,13 @@ static T min(T a, T b) { return a < b ? a : b; }
 template <class T>
 static T max(T a, T b) { return a > b ? a : b; }
 
+static unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; i++) result |= unsigned(bytes >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
+
 static float __uint_as_float(unsigned bits) { return emulator::bit_cast<float>(bits); }
 static float __int_as_float(int bits) { return emulator::bit_cast<float>(bits); }
 static unsigned __float_as_uint(float value) { return emulator::bit_cast<unsigned>(value); }

@@ -118,6 +118,14 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 DEVICE u32 pack_bf16(float low, float high) { return emulator::bf16_bits(low) | emulator::bf16_bits(high) << 16; }
 DEVICE u16 pack_fp8(float low, float high) { return emulator::fp8_code(low) | emulator::fp8_code(high) << 8; }
 
+DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  using emulator::half_of;
+  return pack_bf16(fmaf(half_of(a, 0), half_of(b, 0), half_of(c, 0)), fmaf(half_of(a, 1), half_of(b, 1), half_of(c, 1)));
+}
+
+DEVICE u32 and_or(u32 a, u32 b, u32 c) { return (a & b) | c; }
+DEVICE float widen_f16(u16 bits) { return __uint_as_float((bits & 0x8000u) << 16 | (bits & 0x7FFFu) << 13) * 0x1p112f; }
+
 template <int HALF>
 DEVICE u32 widen_fp8(u32 codes) {
   return pack_bf16(emulator::fp8_value(codes >> 16 * HALF), emulator::fp8_value(codes >> (16 * HALF + 8)));

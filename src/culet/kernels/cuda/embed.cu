@@ -1,9 +1,10 @@
 // Looks up each row's token, a block to a row.
-#include <common.cuh>
+#include <formats.cuh>
 
 struct Args {
   const Row* rows;
-  const bf16* table;
+  const void* weight;
+  const float* weight_scales;
   bf16* out;
   float scale;
   int width;
@@ -12,12 +13,12 @@ struct Args {
 KERNEL(embed) {
   wait_for_inputs();  // First, so that no later kernel starts before the step's rows and tables are final.
   launch_dependents();
-  const bf16* source = args.table + u64(args.rows[blockIdx.x].token) * args.width;
+  const int token = args.rows[blockIdx.x].token;
   for (int column = 8 * threadIdx.x; column < args.width; column += 8 * THREADS) {
-    const Packed<8> embedding = load<8>(source + column);
     float values[8];
+    read_weights(values, args.weight, args.weight_scales, token, column);
 #pragma unroll
-    for (int i = 0; i < 8; i++) values[i] = embedding[i] * args.scale;
+    for (int i = 0; i < 8; i++) values[i] *= args.scale;
     store(args.out + u64(blockIdx.x) * args.width + column, pack(values));
   }
 }

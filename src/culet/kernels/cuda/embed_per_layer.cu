@@ -1,9 +1,10 @@
 // Per-layer embeddings, a warp to one layer of one token. The twin is `embed_per_layer_twin`.
-#include <common.cuh>
+#include <formats.cuh>
 
 struct Args {
   const Row* rows;
-  const bf16* table;
+  const void* weight;
+  const float* weight_scales;
   const bf16* projected;
   const bf16* norm;
   bf16* out;
@@ -19,11 +20,15 @@ KERNEL(embed_per_layer) {
   launch_dependents();
   const int layer = min(int(blockIdx.y * WARPS + threadIdx.x / 32), args.layers - 1), column = threadIdx.x % 32 * 8;
   const bool busy = blockIdx.y * WARPS + threadIdx.x / 32 < args.layers && column < WIDTH;
-  const auto offset = [&](u64 row) { return (row * args.layers + layer) * WIDTH + column; };
-  Packed<8> embedding = {}, weight = {}, projected = {};
-  if (busy) embedding = load<8>(args.table + offset(args.rows[blockIdx.x].token)), weight = load<8>(args.norm + column);
+  const u64 at = (u64(blockIdx.x) * args.layers + layer) * WIDTH + column;
+  float embedding[8] = {};
+  Packed<8> weight = {}, projected = {};
+  if (busy) {
+    read_weights(embedding, args.weight, args.weight_scales, args.rows[blockIdx.x].token, layer * WIDTH + column);
+    weight = load<8>(args.norm + column);
+  }
   wait_for_inputs();
-  if (busy) projected = load<8>(args.projected + offset(blockIdx.x));
+  if (busy) projected = load<8>(args.projected + at);
 
   float values[8], squares = 0.f;
 #pragma unroll
@@ -31,5 +36,5 @@ KERNEL(embed_per_layer) {
   const float inverse = rsqrtf(reduce_lanes<32>(squares, Sum()) * (1.f / WIDTH) + args.eps);
 #pragma unroll
   for (int i = 0; i < 8; i++) values[i] = (embedding[i] * args.table_scale + values[i] * inverse * weight[i]) * 0.70710678f;
-  if (busy) store(args.out + offset(blockIdx.x), pack(values));
+  if (busy) store(args.out + at, pack(values));
 }

@@ -6,6 +6,7 @@
 //
 // A dot product does not care about the order of its terms. So each lane takes 16 adjacent bytes of a weight row and
 // the matching run of x, whichever columns the mma instruction believes them to be, and no layout needs shuffling.
+#include <formats.cuh>
 #include <residual.cuh>
 
 struct Args {
@@ -25,6 +26,7 @@ struct Args {
   float logit_cap;
   int tokens;
   int outputs;
+  int out_stride;
   int factor_stride;
 };
 
@@ -35,24 +37,25 @@ constexpr int WARPS_N = WARPS / WARPS_K;       // Warps divide a slice both ways
 constexpr int TILES = ROWS / 16 / WARPS_N;     // Of 16 weight rows, for each warp.
 constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
 constexpr int COLUMNS = FINISH == GATE_UP ? ROWS / 2 : ROWS;  // Of the output, for each block.
-constexpr int WEIGHT_BYTES = FP8 ? 1 : 2;
-constexpr int ROW_BYTES = INPUTS * WEIGHT_BYTES;
-constexpr int SLICE_INPUTS = SLICE_BYTES / WEIGHT_BYTES;
-constexpr int SLICES = ceil_div(ceil_div(ROW_BYTES, SLICE_BYTES), SPLITS);  // For each block.
-constexpr bool RAGGED = SLICES * SPLITS * SLICE_BYTES != ROW_BYTES;
+constexpr int SLICE_INPUTS = SLICE_BYTES * 8 / CODE_BITS;     // SLICE_BYTES counts codes, not their trailers.
+constexpr int SLICES = ceil_div(INPUTS, SLICE_INPUTS * SPLITS);  // For each block.
+constexpr bool RAGGED = SLICES * SPLITS * SLICE_INPUTS != INPUTS;
+constexpr int TRAILER_PIECES = SLICE_INPUTS / BLOCK_WEIGHTS * TRAILER_BYTES / 16;  // Of a row, in a slice.
 // With so few accumulators, two sets keep one mma from waiting on the last.
 constexpr int CHAINS = TILES * TOKEN_TILES <= 2 ? 2 : 1;
 // The padding spreads the eight lanes that read together over all the banks.
-constexpr int X_STRIDE = (NORMED ? SLICES : 1) * SLICE_INPUTS + (FP8 ? 8 : 32);
+constexpr int X_STRIDE = (NORMED ? SLICES : 1) * SLICE_INPUTS + (CODE == BF16 ? 32 : 8);
 
 static_assert(TILES * 16 * WARPS_N == ROWS && SLICE_BYTES % 128 == 0 && SLICE_BYTES % (64 * WARPS_K) == 0);
 static_assert(INPUTS % 16 == 0 && STAGES <= SLICES && (STAGES >= 2 || SLICES == 1));
+static_assert(!TRAILER_BYTES || SLICE_INPUTS % BLOCK_WEIGHTS == 0);
 static_assert(SPLITS == 1 || (FINISH == SUMS && !NORMED));
 
 struct Shared {
   union {
     struct {
       uint4 weight[STAGES][ROWS][SLICE_BYTES / 16];
+      uint4 trailers[TRAILER_PIECES ? STAGES * ROWS : 1][TRAILER_PIECES | 1];  // Odd, to spread rows over the banks.
       bf16 x[NORMED ? 1 : STAGES][TOKENS][X_STRIDE];
     } ring;
     float sums[WARPS_K][TOKENS][ROWS + 4];
@@ -85,17 +88,33 @@ struct Block {
     return shared.ring.weight[slice % STAGES][row][piece ^ row % 2 * 4];
   }
 
+  DEVICE uint4* staged_trailers(int slice, int row) const {
+    return shared.ring.trailers[TRAILER_PIECES ? slice % STAGES * ROWS + row : 0];
+  }
+
+  // Beside 4-bit weights a lane reads 64 bytes of x, so every other pair of lanes takes them in another order.
+  DEVICE bf16* staged_x(int stage, int token, int input) const {
+    return &shared.ring.x[stage][token][CODE_BITS == 4 ? input ^ (input >> 2 & 16) : input];
+  }
+
   DEVICE void fetch_weights(int slice, u64 policy) const {
-    for_each_piece<ROWS, SLICE_BYTES / 16>([&](int row, int piece) {
-      const int byte = (first_slice + slice) * SLICE_BYTES + 16 * piece;
-      copy_async(&staged_weight(slice, row, piece), weight_at(row, byte), !RAGGED || byte < ROW_BYTES, policy);
-    });
+    const int start = (first_slice + slice) * stored_byte(SLICE_BYTES);
+    const auto fetch = [&](uint4* target, int row, int byte) {
+      copy_async(target, weight_at(row, start + byte), !RAGGED || start + byte < ROW_BYTES, policy);
+    };
+    for_each_piece<ROWS, SLICE_BYTES / 16>(
+        [&](int row, int piece) { fetch(&staged_weight(slice, row, piece), row, stored_byte(16 * piece)); });
+    if (TRAILER_PIECES)
+      for_each_piece<ROWS, TRAILER_PIECES + !TRAILER_PIECES>([&](int row, int piece) {
+        const int blocks_before = 16 * piece / (TRAILER_BYTES + !TRAILER_BYTES);
+        fetch(staged_trailers(slice, row) + piece, row, (blocks_before + 1) * CODE_BYTES + 16 * piece);
+      });
   }
 
   // The slices that the ring has no room for yet can wait in L2.
   DEVICE void prefetch_weights() const {
-    const int byte = (first_slice + STAGES) * SLICE_BYTES;
-    const int bytes = min(smaller(AHEAD, SLICES - STAGES) * SLICE_BYTES, ROW_BYTES - byte);
+    const int byte = stored_byte((first_slice + STAGES) * SLICE_BYTES);
+    const int bytes = min(stored_byte(smaller(AHEAD, SLICES - STAGES) * SLICE_BYTES), ROW_BYTES - byte);
     if (bytes > 0) for_each_piece<ROWS, 1>([&](int row, int) { prefetch_l2(weight_at(row, byte), bytes); });
   }
 
@@ -103,7 +122,7 @@ struct Block {
     for_each_piece<TOKENS, SLICE_INPUTS / 8>([&](int token, int piece) {
       const int input = (first_slice + slice) * SLICE_INPUTS + 8 * piece;
       const bf16* source = args.x + token_row(token) * INPUTS + input;
-      copy_async(&shared.ring.x[slice % STAGES][token][8 * piece], source, !RAGGED || input < INPUTS);
+      copy_async(staged_x(slice % STAGES, token, 8 * piece), source, !RAGGED || input < INPUTS);
     });
   }
 
@@ -122,49 +141,45 @@ struct Block {
     add_norm(x, args, weights, 0, blockIdx.y == 0);
 #pragma unroll
     for (int token = 0; token < COUNT; token++) {
-      bf16* row = shared.ring.x[0][token];
 #pragma unroll
       for (int v = 0; v < VECTORS; v++)
-        if (vector_column(v) < INPUTS) store(row + vector_column(v), pack(x[token][v]));
+        if (vector_column(v) < INPUTS) store(staged_x(0, token, vector_column(v)), pack(x[token][v]));
       for (int input = INPUTS + vector_column(0); input < PADDED_INPUTS; input += 8 * THREADS)
-        store(row + input, Packed<8>{});
+        store(staged_x(0, token, input), Packed<8>{});
     }
   }
 
   DEVICE void multiply(Sums& sums, int slice) const {
-    constexpr int PIECE_INPUTS = 16 / WEIGHT_BYTES, MMAS = PIECE_INPUTS / 4;
     const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
 #pragma unroll
     for (int step = 0; step < SLICE_BYTES / 64 / WARPS_K; step++) {
-      const int piece = 4 * (step * WARPS_K + warp % WARPS_K) + q;
-      Packed<8> x[TOKEN_TILES][MMAS / 2];
+      const u32 piece = 4 * (step * WARPS_K + warp % WARPS_K) + q, input = piece * PIECE_WEIGHTS;
+      Piece weights[TILES][2];
 #pragma unroll
-      for (int j = 0; j < TOKEN_TILES; j++) {
-        const bf16* row = shared.ring.x[NORMED ? 0 : slice % STAGES][(8 * j + g) % TOKENS];
-#pragma unroll
-        for (int i = 0; i < MMAS / 2; i++)
-          x[j][i] = load<8>(row + (NORMED ? slice * SLICE_INPUTS : 0) + piece * PIECE_INPUTS + 8 * i);
+      for (int i = 0; i < 2 * TILES; i++) {
+        const int row = warp / WARPS_K * TILES * 16 + 8 * i + g;
+        const u8* trailer = reinterpret_cast<u8*>(staged_trailers(slice, row)) + input / BLOCK_WEIGHTS * TRAILER_BYTES;
+        weights[i / 2][i % 2].read(&staged_weight(slice, row, piece), trailer, input % BLOCK_WEIGHTS);
       }
 #pragma unroll
-      for (int tile = 0; tile < TILES; tile++) {
-        const int row = 16 * (warp / WARPS_K * TILES + tile) + g;
-        const Packed<8> top = load<8>(&staged_weight(slice, row, piece));
-        const Packed<8> bottom = load<8>(&staged_weight(slice, row + 8, piece));
+      for (int run = 0; run < PIECE_WEIGHTS / 8; run++) {
+        Packed<8> x[TOKEN_TILES] = {};
 #pragma unroll
-        for (int m = 0; m < MMAS; m++) {
-          const u32 a[4] = {pair_of<0>(top, m), pair_of<0>(bottom, m), pair_of<1>(top, m), pair_of<1>(bottom, m)};
+        for (int j = 0; j < TOKEN_TILES; j++) {
+          if (TOKENS < 8 && g >= TOKENS) continue;
+          x[j] = load<8>(staged_x(NORMED ? 0 : slice % STAGES, 8 * j + g, input + 8 * run) + NORMED * slice * SLICE_INPUTS);
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * TILES; i++) {
+          const Piece &top = weights[i % TILES][0], &bottom = weights[i % TILES][1];
+          const int half = i / TILES, p = 4 * run + 2 * half;
+          const u32 a[4] = {top.pair(p), bottom.pair(p), top.pair(p + 1), bottom.pair(p + 1)};
 #pragma unroll
           for (int j = 0; j < TOKEN_TILES; j++)
-            mma(sums[m % CHAINS][tile][j], a, x[j][m / 2].pairs[m % 2 * 2], x[j][m / 2].pairs[m % 2 * 2 + 1]);
+            mma(sums[half % CHAINS][i % TILES][j], a, x[j].pairs[2 * half], x[j].pairs[2 * half + 1]);
         }
       }
     }
-  }
-
-  // Weights 4 * m + 2 * HALF and the next, of a 16-byte piece.
-  template <int HALF>
-  static DEVICE u32 pair_of(const Packed<8>& piece, int m) {
-    return FP8 ? widen_fp8<HALF>(piece.pairs[m]) : piece.pairs[(2 * m + HALF) % 4];
   }
 
   DEVICE void share(const Sums& sums) const {
@@ -183,13 +198,13 @@ struct Block {
     float sum = 0.f;
 #pragma unroll
     for (int part = 0; part < WARPS_K; part++) sum += shared.sums[part][token][row];
-    return FP8 ? sum * shared.scales[row] : sum;
+    return ROW_SCALED ? sum * shared.scales[row] : sum;
   }
 
   DEVICE void finish() const {
     for_each_piece<TOKENS, COLUMNS>([&](int token, int column) {
       if (first_token + token >= args.tokens || first_output + column >= args.outputs) return;
-      const u64 at = u64(blockIdx.z * args.tokens + first_token + token) * args.outputs + first_output + column;
+      const u64 at = u64(blockIdx.z * args.tokens + first_token + token) * args.out_stride + first_output + column;
       float value = total(token, column);
       if (FINISH == GATE_UP) value = activate<GELU>(value) * total(token, (column + COLUMNS) % ROWS);
       if (FINISH == GATE_FACTOR) value = activate<GELU>(value) * to_float(shared.factor[token][column]);
@@ -210,7 +225,8 @@ KERNEL(product) {
   NormWeights norm_weights;
   if (NORMED) norm_weights.fetch(args.branch_norm, args.norm);
   static_assert(ROWS <= THREADS);
-  const float scale = FP8 && threadIdx.x < ROWS ? load_early(args.weight_scales + block.weight_row(threadIdx.x)) : 1.f;
+  const bool holds_scale = ROW_SCALED && threadIdx.x < ROWS;
+  const float scale = holds_scale ? load_early(args.weight_scales + block.weight_row(threadIdx.x)) : 1.f;
   for (int slice = 0; slice < STAGES; slice++) block.fetch_weights(slice, policy);
   if (AHEAD) block.prefetch_weights();
 
@@ -239,7 +255,7 @@ KERNEL(product) {
 
   __syncthreads();
   block.share(sums);
-  if (FP8 && threadIdx.x < ROWS) shared.scales[threadIdx.x] = scale;
+  if (holds_scale) shared.scales[threadIdx.x] = scale * ROW_GAIN;
   __syncthreads();
   block.finish();
 }

@@ -69,8 +69,11 @@ DEVICE u64 evict_first_policy() {
 }
 
 DEVICE void copy_async(void* shared, const void* global, bool valid, u64 policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(shared)),
-               "l"(global), "r"(valid ? 16 : 0), "l"(policy)
+  // The mask changes no address. It stops CUDA 13.0's assembler from moving part of one into a uniform register, which
+  // beside a cache hint it encodes as an illegal instruction.
+  const u32 address = shared_address(shared) & 0xFFFFFFF0u;
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address), "l"(global),
+               "r"(valid ? 16 : 0), "l"(policy)
                : "memory");
 }
 
@@ -121,16 +124,32 @@ DEVICE u16 pack_fp8(float low, float high) {
   return pair;
 }
 
+DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  u32 d;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  return d;
+}
+
+// (a & b) | c in one instruction. Given two constants, the compiler would make it two.
+DEVICE u32 and_or(u32 a, u32 b, u32 c) {
+  u32 d;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  return d;
+}
+
+DEVICE float widen_f16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
 // Bytes 2 * HALF and 2 * HALF + 1 of `codes`, from e4m3 to a pair of bfloat16, exactly and on any GPU. Sign-extending
 // and shifting puts each field in its place; the product makes up the difference of 120 in the exponents' biases.
 template <int HALF>
 DEVICE u32 widen_fp8(u32 codes) {
-  u32 extended, pair;
+  u32 extended;
   asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "n"(HALF ? 0xB3A2 : 0x9180));
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;"
-      : "=r"(pair)
-      : "r"((extended << 4) & 0x87F087F0u), "r"(0x7B807B80u), "r"(0x80008000u));
-  return pair;
+  return fma_pairs((extended << 4) & 0x87F087F0u, 0x7B807B80u, 0x80008000u);
 }
 
 DEVICE float fast_exp2(float x) {

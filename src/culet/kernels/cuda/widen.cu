@@ -1,0 +1,26 @@
+// Writes a matrix out as bfloat16, for the library's product. The twin is the layout's own `widen`.
+#include <formats.cuh>
+
+struct Args {
+  const void* weight;
+  const float* weight_scales;
+  bf16* out;
+  int outputs;
+};
+
+// A thread takes the same eight columns of ROWS rows, all of which it reads before the wait.
+KERNEL(widen) {
+  launch_dependents();
+  const int column = 8 * (blockIdx.y * THREADS + threadIdx.x), first_row = blockIdx.x * ROWS;
+  Packed<8> widened[ROWS];
+#pragma unroll
+  for (int i = 0; i < ROWS; i++) {
+    float weights[8];
+    read_weights(weights, args.weight, args.weight_scales, min(first_row + i, args.outputs - 1), min(column, INPUTS - 8));
+    widened[i] = pack(weights);
+  }
+  wait_for_inputs();
+#pragma unroll
+  for (int i = 0; i < ROWS; i++)
+    if (first_row + i < args.outputs && column < INPUTS) store(args.out + u64(first_row + i) * INPUTS + column, widened[i]);
+}
