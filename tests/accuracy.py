@@ -112,7 +112,7 @@ class _Driver:
                     page_index = position // PAGE_TOKENS
                     grants += [PageGrant(k, slot, page_index, free.pop()) for k, free in enumerate(self._free_pages)]
             computed += [sum(counts.values()) > MAX_ROWS] * count
-        admissions = [Admission(chunk.slot, Sampling()) for chunk in chunks if chunk.start == 0]
+        admissions = [Admission(chunk.slot, Sampling(logprobs=0)) for chunk in chunks if chunk.start == 0]
         plan = StepPlan(admissions, grants, decodes, chunks)
 
         results = self._executor.launch(plan).collect()

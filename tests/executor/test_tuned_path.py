@@ -11,6 +11,7 @@ from culet.config.engine import EngineConfig
 from culet.executor import executor as executor_module
 from culet.executor.device import open_device
 from culet.executor.executor import Executor
+from culet.kernels import screen
 from culet.pages.geometry import PAGE_TOKENS
 from culet.request import Sampling
 from culet.scheduler.step import Admission, Chunk, PageGrant, StepPlan
@@ -46,7 +47,7 @@ def test_steps_match_the_twins(model, request, monkeypatch):
     twins = Executor(config)
     tuned = tuned_executor(config, monkeypatch)
     tokens = random.Random(0).choices(range(512), k=90)
-    admissions = [Admission(slot, Sampling()) for slot in range(NUM_SLOTS)]
+    admissions = [Admission(slot, Sampling(logprobs=0)) for slot in range(NUM_SLOTS)]
     plans = [
         StepPlan(admissions, list(grants(twins.memory.arena)), [], [Chunk(2, 0, tokens[:9], False)]),
         StepPlan([], [], [], [Chunk(2, 9, tokens[9:76], True), Chunk(0, 0, tokens[70:73], True)]),
@@ -62,3 +63,25 @@ def test_steps_match_the_twins(model, request, monkeypatch):
         assert picked == logits.argmax(dim=1)[:, None].tolist()
         # Rounding may tip a close call, so the twins go on from the kernels' picks.
         twins._runner.tables.progress.last_tokens.copy_(tuned._runner.tables.progress.last_tokens)
+
+
+def test_the_head_is_screened_unless_a_sampled_slot_needs_its_whole_row(llama_folder, monkeypatch):
+    config = EngineConfig(
+        str(llama_folder), device="cpu", dtype="bfloat16", max_model_len=PAGES_EACH * PAGE_TOKENS, max_num_seqs=4
+    )
+    full = tuned_executor(config, monkeypatch)
+    monkeypatch.setattr(screen, "_MIN_HEAD_WEIGHTS", 0)
+    screened = tuned_executor(config, monkeypatch)
+    samplings = Sampling(), Sampling(temperature=1.5, top_k=8, top_p=0.9, seed=3), Sampling(temperature=1.0, seed=4)
+    admissions = [Admission(slot, sampling) for slot, sampling in enumerate(samplings)]
+    chunks = [Chunk(slot, 0, [5 + slot, 9, 77], True) for slot in range(NUM_SLOTS)]
+    steps = [
+        (StepPlan(admissions, list(grants(full.memory.arena)), [], chunks[:2]), True),
+        (StepPlan([], [], [0, 1], chunks[2:]), False),
+        (StepPlan([], [], [1, 0], []), True),
+        (StepPlan([Admission(2, Sampling())], [], [1], chunks[2:]), True),
+        (StepPlan([Admission(0, Sampling(logprobs=2))], [], [1], chunks[:1]), False),
+    ]
+    for plan, is_screened in steps:
+        assert screened.launch(plan).collect() == full.launch(plan).collect()
+        assert screened.logits.isinf().any() == is_screened

@@ -10,9 +10,10 @@ from culet.executor.runner import Runner
 from culet.executor.shapes import PaddedShapes, Shape
 from culet.executor.slots import allocate_caches
 from culet.kernels.layouts import Dense, Fp8
-from culet.kernels.packed import Packed
+from culet.kernels.packed import Code, Format, Packed
 from culet.kernels.runtime.gpu import Target
 from culet.kernels.runtime.source import SOURCE_FOLDER, pack_arguments
+from culet.kernels.screen import Screen
 from culet.model.gemma4 import Gemma4
 from culet.model.llama import Llama
 from culet.pages.geometry import ArenaGeometry, PageKind
@@ -87,13 +88,21 @@ class Recorder:
         self.kernels[kernel] = None
 
 
+def screen_of(config):
+    scales = torch.zeros(config.vocab_size, device="meta")
+    codes = torch.zeros(config.vocab_size, config.hidden_size, dtype=torch.uint8, device="meta")
+    return Screen(Packed.pack(Format(Code.INT8), codes, row_scales=scales), scales)
+
+
 def launched_kernels(config, layout, target, shapes):
     gpu, model = Recorder(target), {"gemma4": Gemma4, "llama": Llama}[config.family](config, ShapesOnly(layout))
     arena = ArenaGeometry((PageKind(3 << 20, None),), 1)
-    runner = Runner(gpu, model, config, LIMITS, allocate_caches(config, arena, torch.bfloat16, torch.device("meta")))
+    caches = allocate_caches(config, arena, torch.bfloat16, torch.device("meta"))
+    runner = Runner(gpu, model, config, LIMITS, caches, screen_of(config))
     for shape in shapes:
         runner.forward(shape)
-        runner.sample(max(shape.outputs, 1))
+        runner.sample(rows := max(shape.outputs, 1))
+        runner.sample(rows, runner.can_screen(rows))
     return list(gpu.kernels)
 
 

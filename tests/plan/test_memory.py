@@ -28,7 +28,7 @@ E4B = ModelConfig(
 WEIGHT_BYTES = 15 * GB
 
 
-def plan(total_gb=80, *, taken_gb=0, on_gpu=True, **flags):
+def plan(total_gb=80, *, taken_gb=0, on_gpu=True, screen_bytes=0, **flags):
     return plan_memory(
         E4B,
         EngineConfig("E4B", **flags),
@@ -37,6 +37,7 @@ def plan(total_gb=80, *, taken_gb=0, on_gpu=True, **flags):
         free_bytes=int((total_gb - taken_gb) * GB) - WEIGHT_BYTES,
         total_bytes=int(total_gb * GB),
         on_gpu=on_gpu,
+        screen_bytes=screen_bytes,
     )
 
 
@@ -117,3 +118,14 @@ def test_a_plan_fits_the_device_and_holds_its_longest_sequence(total_gb, taken_g
     full_pages = math.ceil(limits.max_model_len / PAGE_TOKENS)
     slabs = [math.ceil(pages / arena.pages_per_slab(kind)) for kind, pages in enumerate([sliding_pages, full_pages])]
     assert arena.num_slabs >= sum(slabs) + 2
+
+
+def test_the_head_is_screened_only_where_memory_is_ample():
+    screen_bytes = 673 * 10**6
+    roomy = plan(screen_bytes=screen_bytes)
+    assert (roomy.screen_bytes, roomy.weight_bytes) == (screen_bytes, WEIGHT_BYTES + screen_bytes)
+    assert plan().arena.num_bytes - roomy.arena.num_bytes == pytest.approx(screen_bytes, rel=0.01)
+    # It would take over a fifth of the cache; shorten the context; and leave too little for the context asked for.
+    for total_gb, max_model_len in (21, 8192), (20, None), (19.7, 32768):
+        tight = {"total_gb": total_gb, "max_model_len": max_model_len}
+        assert plan(**tight, screen_bytes=screen_bytes) == plan(**tight)

@@ -18,6 +18,7 @@ from culet.executor.shapes import PaddedShapes, exact_shape
 from culet.executor.slots import allocate_caches
 from culet.kernels.attention_work import Ints
 from culet.kernels.sampling import decode_result
+from culet.kernels.screen import Screen, screen_bytes, suits_screen
 from culet.model.gemma4 import Gemma4
 from culet.model.llama import Llama
 from culet.plan.memory import STEPS_IN_FLIGHT, plan_memory
@@ -58,6 +59,7 @@ class Executor:
         model = {"gemma4": Gemma4, "llama": Llama}[self.model_config.family](self.model_config, weights)
         self.weight_format = weights.main_format
         free_bytes, total_bytes = device.free_and_total_bytes()
+        wanted_screen_bytes = screen_bytes(model.head) if device.gpu else 0
         self.memory = plan_memory(
             self.model_config,
             config,
@@ -66,10 +68,14 @@ class Executor:
             free_bytes=free_bytes,
             total_bytes=total_bytes,
             on_gpu=device.is_cuda,
+            screen_bytes=wanted_screen_bytes,
         )
+        screen = Screen.of(model.head) if self.memory.screen_bytes else None
+        if wanted_screen_bytes and not screen:
+            logger.info("Not screening the head: its %.2f GB are needed for the KV cache", wanted_screen_bytes / 1e9)
         limits = self.memory.limits
         caches = allocate_caches(self.model_config, self.memory.arena, device.dtype, self.device)
-        self._runner = Runner(device.gpu, model, self.model_config, limits, caches)
+        self._runner = Runner(device.gpu, model, self.model_config, limits, caches, screen)
         loaded = time.perf_counter()
 
         self._shapes = PaddedShapes(limits) if device.gpu else None
@@ -84,6 +90,7 @@ class Executor:
         )
         self._next_positions = np.zeros(limits.max_num_seqs, dtype=np.int32)  # Upper bounds, for dividing work.
         self._num_logprobs: list[int | None] = [None] * limits.max_num_seqs
+        self._need_whole_rows: set[int] = set()  # The slots whose requests a screened head cannot serve.
         self._num_sampled = 0
         logger.info(
             "%s: %.1f GB of %s weights in %.1f s; %d graphs in %.1f s; %.1f GB of KV cache; a context of %d tokens",
@@ -99,7 +106,7 @@ class Executor:
 
     @property
     def logits(self) -> Tensor:
-        """Of the step launched last, in the order of its `sampled_slots`."""
+        """Of the step launched last, in the order of its `sampled_slots`. Whole only if one asked for logprobs."""
         return self._runner.logits[: self._num_sampled]
 
     def launch(self, plan: StepPlan) -> PendingStep:
@@ -114,13 +121,14 @@ class Executor:
         runner.inputs[:num_words].copy_(inputs[:num_words], non_blocking=True)
         forward = self._graphs.forward.get(shape)
         forward.replay() if forward else runner.forward(shape)
+        self._advance(plan)
         if slots:
-            sample = self._graphs.sample.get(shape.outputs)
-            sample.replay() if sample else runner.sample(shape.outputs)
+            screened = runner.can_screen(shape.outputs) and self._need_whole_rows.isdisjoint(slots)
+            sample = self._graphs.sample.get((shape.outputs, screened))
+            sample.replay() if sample else runner.sample(shape.outputs, screened)
             results[: len(slots)].copy_(runner.results[: len(slots)], non_blocking=True)
         done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
 
-        self._advance(plan)
         self._num_sampled = len(slots)
         return PendingStep(results.numpy()[: len(slots)], [self._num_logprobs[slot] for slot in slots], done)
 
@@ -139,3 +147,4 @@ class Executor:
             self._next_positions[chunk.slot] = chunk.start + len(chunk.token_ids)
         for slot, sampling in plan.admissions:
             self._num_logprobs[slot] = sampling.logprobs
+            (self._need_whole_rows.discard if suits_screen(sampling) else self._need_whole_rows.add)(slot)

@@ -16,13 +16,15 @@ class Graphs:
     """A step is two graphs, so that the host can hand over something that depends on the last step between them."""
 
     forward: dict[Shape, torch.cuda.CUDAGraph] = field(default_factory=dict)
-    sample: dict[int, torch.cuda.CUDAGraph] = field(default_factory=dict)  # By the count of output rows.
+    # By the count of output rows, and by whether the head is screened.
+    sample: dict[tuple[int, bool], torch.cuda.CUDAGraph] = field(default_factory=dict)
 
 
 def prepare_steps(gpu: Gpu, runner: Runner, shapes: list[Shape], record: bool) -> Graphs:
     """After this no step waits for a compiler: a shape without a graph uses the same builds as the largest with one."""
     forwards = {shape: functools.partial(runner.forward, shape) for shape in shapes}
-    samplers = {shape.outputs: functools.partial(runner.sample, shape.outputs) for shape in shapes}
+    heads = [(shape.outputs, screened) for shape in shapes for screened in (False, runner.can_screen(shape.outputs))]
+    samplers = {key: functools.partial(runner.sample, *key) for key in heads}
     torch.cuda.synchronize()
     # Graphs cannot be recorded on the default stream, and the rehearsal sets the libraries up on this one.
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -44,5 +46,5 @@ def prepare_steps(gpu: Gpu, runner: Runner, shapes: list[Shape], record: bool) -
 
         return Graphs(
             {shape: recorded(launch) for shape, launch in forwards.items()},
-            {rows: recorded(launch) for rows, launch in samplers.items()},
+            {key: recorded(launch) for key, launch in samplers.items()},
         )

@@ -14,15 +14,22 @@ from culet.kernels.batch import ROW_WIDTH, begin_step
 from culet.kernels.head import compute_logits
 from culet.kernels.runtime.gpu import Gpu
 from culet.kernels.sampling import RESULT_WIDTH, sample
+from culet.kernels.screen import MAX_SCREENED_ROWS, Screen, screen_logits
 from culet.model.step import Model, Step
 from culet.scheduler.step import Limits
 
 
 class Runner:
     def __init__(
-        self, gpu: Gpu | None, model: Model, config: ModelConfig, limits: Limits, caches: tuple[Tensor, ...]
+        self,
+        gpu: Gpu | None,
+        model: Model,
+        config: ModelConfig,
+        limits: Limits,
+        caches: tuple[Tensor, ...],
+        screen: Screen | None = None,
     ) -> None:
-        self._gpu, self._model, self._caches = gpu, model, caches
+        self._gpu, self._model, self._caches, self._screen = gpu, model, caches, screen
         device, max_rows = caches[0].device, limits.max_num_seqs
         target = gpu.target if gpu else None
         self.layout = functools.lru_cache(maxsize=512)(lambda shape: StepLayout(shape, config, target))
@@ -62,9 +69,16 @@ class Runner:
             step = step_of(layout.tokens, [layout.token_work(records, kind) for kind in kinds], step)
         self._model.forward(self._gpu, step, self._hidden[: shape.outputs])
 
-    def sample(self, num_rows: int) -> None:
+    def can_screen(self, num_rows: int) -> bool:
+        return self._screen is not None and num_rows <= MAX_SCREENED_ROWS
+
+    def sample(self, num_rows: int, screened: bool = False) -> None:
         """From those hidden states to `logits`, `results` and the slots' progress."""
         rows = self.inputs[: num_rows * ROW_WIDTH].view(num_rows, ROW_WIDTH)
         tables = self.tables
-        compute_logits(self._gpu, self._hidden[:num_rows], self._model.head, self.logits[:num_rows])
-        sample(self._gpu, self.logits[:num_rows], rows, tables.settings, tables.progress, self.results[:num_rows])
+        hidden, head, logits = self._hidden[:num_rows], self._model.head, self.logits[:num_rows]
+        if screened and self._screen:
+            screen_logits(self._gpu, hidden, head, self._screen, rows, tables.settings, logits)
+        else:
+            compute_logits(self._gpu, hidden, head, logits)
+        sample(self._gpu, logits, rows, tables.settings, tables.progress, self.results[:num_rows])

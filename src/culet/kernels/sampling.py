@@ -54,6 +54,10 @@ def encode_settings(sampling: Sampling) -> list[int]:
     return list(struct.unpack(f"<{SETTINGS_WIDTH}i", _SETTINGS_LAYOUT.pack(*settings)))
 
 
+def decode_settings(words: Tensor) -> _Settings:
+    return _Settings(*_SETTINGS_LAYOUT.unpack(words.cpu().numpy().tobytes()))
+
+
 def decode_result(words: np.ndarray, num_logprobs: int | None) -> tuple[int, TokenLogprobs | None]:
     """One row of `results`. The token is negative if the logits held NaN or +inf, or nothing finite."""
     token = int(words[_TOKEN])
@@ -104,7 +108,7 @@ def sample_reference(logits: Tensor, rows: Tensor, settings: Tensor, progress: S
         slot, position = row[SLOT], row[POSITION]
         if slot < 0:
             continue
-        wanted = _Settings(*_SETTINGS_LAYOUT.unpack(settings[slot].cpu().numpy().tobytes()))
+        wanted = decode_settings(settings[slot])
         token = _pick(row_logits, wanted, position) if row_logits.max().isfinite() else NO_TOKEN
         result[_TOKEN] = token
         if token >= 0 and wanted.num_logprobs >= 0:

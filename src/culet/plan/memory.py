@@ -1,6 +1,7 @@
 """From a model, the flags and a device's memory to the engine's limits and the size of its KV arena."""
 
 import bisect
+import contextlib
 from dataclasses import dataclass, replace
 
 from culet.config.engine import EngineConfig
@@ -12,6 +13,7 @@ from culet.scheduler.step import Limits
 _LARGE_GPU_BYTES = 40 * 10**9
 _GRAPH_BYTES = 500 * 10**6
 _CPU_ARENA_BYTES = 4 * 10**9  # The host's memory is not ours to fill.
+_SCREEN_SHARE = 0.2  # Of the KV cache: the most that is given up for a screened head.
 STEPS_IN_FLIGHT = 2
 
 
@@ -21,6 +23,7 @@ class MemoryPlan:
     arena: ArenaGeometry
     scratch_bytes: int  # Left free for activations, logits and graphs.
     weight_bytes: int
+    screen_bytes: int = 0  # Of the head's int8 copy, which `weight_bytes` includes; zero for none.
 
 
 def plan_memory(
@@ -32,11 +35,35 @@ def plan_memory(
     free_bytes: int,
     total_bytes: int,
     on_gpu: bool,
+    screen_bytes: int = 0,
 ) -> MemoryPlan:
     """`free_bytes` is what the device has left once the weights are on it.
 
     The arena always holds one sequence of the longest length, so preempting the others lets any request finish.
+    The head gets its `screen_bytes` only if that costs no context and little of the arena.
     """
+
+    def plan_beside(extra_bytes: int) -> MemoryPlan:
+        weights, free = weight_bytes + extra_bytes, free_bytes - extra_bytes
+        return replace(_fit(model, config, element_bytes, weights, free, total_bytes, on_gpu), screen_bytes=extra_bytes)
+
+    plain = plan_beside(0)
+    with contextlib.suppress(ConfigError):
+        screened = plan_beside(screen_bytes)
+        if screened.limits == plain.limits and screened.arena.num_slabs >= (1 - _SCREEN_SHARE) * plain.arena.num_slabs:
+            return screened
+    return plain
+
+
+def _fit(
+    model: ModelConfig,
+    config: EngineConfig,
+    element_bytes: int,
+    weight_bytes: int,
+    free_bytes: int,
+    total_bytes: int,
+    on_gpu: bool,
+) -> MemoryPlan:
     limits = _wanted_limits(model, config, total_bytes, on_gpu)
     scratch_bytes = _scratch_bytes(model, limits, element_bytes) + (_GRAPH_BYTES if on_gpu else 0)
     room_bytes = max(free_bytes - scratch_bytes, 0)

@@ -152,3 +152,16 @@ static unsigned __float_as_uint(float value) { return emulator::bit_cast<unsigne
 static int __float_as_int(float value) { return emulator::bit_cast<int>(value); }
 static float __fdividef(float a, float b) { return a / b; }
 static float rsqrtf(float x) { return 1.f / sqrtf(x); }
+
+static int __reduce_add_sync(unsigned, int value) {
+  const int* lanes = emulator::exchange(value);
+  int sum = 0;
+  for (int lane = 0; lane < 32; lane++) sum += lanes[lane];
+  return sum;
+}
+
+static unsigned __reduce_max_sync(unsigned, unsigned value) {
+  const unsigned* lanes = emulator::exchange(value);
+  for (int lane = 0; lane < 32; lane++) value = max(value, lanes[lane]);
+  return value;
+}

@@ -1,0 +1,125 @@
+"""The screened head: the tokens of the full head, for half of its bytes.
+
+An int8 copy of the weights scores every token. By Cauchy-Schwarz, a score is within |hidden| * |row - its copy| of the
+raw logit. A token can be among the top k only if its upper bound reaches the k-th largest lower bound. Those get their
+logits from the real weights and all others get -inf, which changes nothing for a sampler that keeps only the top k.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from culet.kernels.batch import SLOT
+from culet.kernels.head import Head, compute_logits_twin
+from culet.kernels.layouts import Dense
+from culet.kernels.linear import multiply_twin
+from culet.kernels.packed import BLOCK_WEIGHTS, Code, Format, Packed
+from culet.kernels.product import multiply_logits
+from culet.kernels.runtime.gpu import Gpu, Kernel
+from culet.kernels.sampling import decode_settings
+from culet.request import Sampling
+
+MAX_SCREENED_ROWS = 64  # Each row rereads its scores and fetches its own survivors, which in the end costs the gain.
+_MAX_TOP_K = 128
+_MIN_HEAD_WEIGHTS = 64 * 2**20  # Below this the two extra kernels take about as long as the bytes that they save.
+
+_FORMAT = Format(Code.INT8)
+_PIECE_ROWS = 4096
+_NUM_SEGMENTS = 512
+_BLOCK_SEGMENTS = 4
+_THREADS = 256
+_BOUNDS_WIDTH = _NUM_SEGMENTS + 4  # `Bounds` of screen.cuh.
+# A float32 sum of n products is off by at most n ulps of |hidden| * |row|, even where tensor cores truncate. The score
+# and the logit are one such sum each.
+_ROUNDING_PER_INPUT = 2 * 2.0**-23
+_CAP_SLACK = 2.0**-19  # Several times the error of a float32 tanh and the roundings around it.
+
+
+@dataclass(frozen=True, slots=True)
+class Screen:
+    matrix: Packed
+    errors: Tensor  # [vocabulary] float32: how far a score can be from its raw logit, for a hidden state of length 1.
+
+    @staticmethod
+    def of(head: Head) -> "Screen":
+        """Works a few rows at a time, so it needs little memory beyond its own."""
+        (vocab_size, inputs), device = head.matrix.shape, head.matrix.values.device
+        values = torch.empty(vocab_size, _row_bytes(inputs), dtype=torch.uint8, device=device)
+        scales, errors = (torch.empty(vocab_size, dtype=torch.float32, device=device) for _ in range(2))
+        for first in range(0, vocab_size, _PIECE_ROWS):
+            piece = slice(first, first + _PIECE_ROWS)
+            weights = head.matrix.rows(piece).widen(torch.float32)
+            scale = weights.abs().amax(dim=1, keepdim=True).clamp_min(1e-12) / 127
+            codes = (weights / scale).round()
+            error = (weights - codes * scale).norm(dim=1)
+            values[piece] = Packed.pack(_FORMAT, codes.to(torch.int8).view(torch.uint8)).values
+            scales[piece] = scale[:, 0]
+            errors[piece] = error + inputs * _ROUNDING_PER_INPUT * (weights.norm(dim=1) + error)
+        return Screen(Packed(values, scales, _FORMAT, inputs), errors)
+
+
+def screen_bytes(head: Head) -> int:
+    """The size of the head's screen, or zero if it would gain nothing from one."""
+    vocab_size, inputs = head.matrix.shape
+    if not isinstance(head.matrix, Dense) or vocab_size * inputs < _MIN_HEAD_WEIGHTS or vocab_size % 4:
+        return 0
+    return vocab_size * (_row_bytes(inputs) + 8)
+
+
+def suits_screen(sampling: Sampling) -> bool:
+    """Whether the request looks at only a few of the highest logits."""
+    return sampling.logprobs is None and (sampling.temperature == 0 or 0 < sampling.top_k <= _MAX_TOP_K)
+
+
+def screen_logits_twin(hidden: Tensor, head: Head, screen: Screen, num_wanted: Tensor) -> Tensor:
+    """The logits, with -inf for tokens that cannot be among each row's `num_wanted` likeliest."""
+    scores = multiply_twin(hidden, screen.matrix)
+    margins = hidden.float().norm(dim=1, keepdim=True) * screen.errors
+    lower = (scores - margins).nan_to_num(nan=-torch.inf, neginf=-torch.inf)
+    lower = functional.pad(lower, (0, -lower.shape[1] % (4 * _NUM_SEGMENTS)), value=-torch.inf)
+    # k segments have k different tokens, so the k-th largest of their maxima is no more than the k-th lower bound.
+    floors = lower.view(len(hidden), -1, _NUM_SEGMENTS, 4).amax(dim=(1, 3)).sort(descending=True).values
+    places = (num_wanted[:, None] - 1).clamp_max(_NUM_SEGMENTS)
+    threshold = functional.pad(floors, (0, 1), value=-torch.inf).gather(1, places)
+    if head.cap is not None:
+        threshold = head.cap * ((threshold / head.cap).tanh() - _CAP_SLACK).clamp_min(-1).atanh()
+    return compute_logits_twin(hidden, head).masked_fill(scores + margins < threshold, -torch.inf)
+
+
+def screen_logits(
+    gpu: Gpu | None, hidden: Tensor, head: Head, screen: Screen, rows: Tensor, settings: Tensor, logits: Tensor
+) -> None:
+    """Fills `logits` for `sample`, which takes the same `rows` and `settings`. Padding rows hold anything."""
+    vocab_size, inputs = screen.matrix.shape
+    if gpu is None:
+        wanted = [_num_wanted(settings[slot], vocab_size) if slot >= 0 else 1 for slot in rows[:, SLOT].tolist()]
+        logits.copy_(screen_logits_twin(hidden, head, screen, torch.tensor(wanted, device=hidden.device)))
+        return
+    assert all(tensor.is_contiguous() for tensor in (hidden, head.matrix.values, rows, settings, logits))
+    multiply_logits(gpu, hidden, screen.matrix, None, logits)
+    shape = {
+        "VOCAB_SIZE": vocab_size,
+        "INPUTS": inputs,
+        "NUM_SEGMENTS": _NUM_SEGMENTS,
+        "BLOCK_SEGMENTS": _BLOCK_SEGMENTS,
+        "ALIGNED": True,
+    }
+    grid = _NUM_SEGMENTS // _BLOCK_SEGMENTS, len(rows)
+    bounds = torch.empty(len(rows), _BOUNDS_WIDTH, dtype=torch.float32, device=logits.device)
+    shared = {"errors": screen.errors, "hidden": hidden, "bounds": bounds}
+    bound_scores, rescore = (Kernel.of(name, _THREADS, **shape) for name in ("bound_scores", "rescore"))
+    gpu.launch(bound_scores, grid, scores=logits, rows=rows, settings=settings, **shared)
+    gpu.launch(rescore, grid, logits=logits, weight=head.matrix.values, cap=head.cap, cap_slack=_CAP_SLACK, **shared)
+
+
+def _num_wanted(words: Tensor, vocab_size: int) -> int:
+    settings = decode_settings(words)
+    if settings.num_logprobs >= 0:
+        return vocab_size
+    return 1 if settings.temperature == 0 else settings.top_k or vocab_size
+
+
+def _row_bytes(inputs: int) -> int:
+    return -(-inputs // BLOCK_WEIGHTS) * _FORMAT.block_bytes
