@@ -71,7 +71,7 @@ DEVICE u64 evict_first_policy() {
 DEVICE void copy_async(void* shared, const void* global, bool valid, u64 policy) {
   // The mask changes no address. It stops CUDA 13.0's assembler from moving part of one into a uniform register, which
   // beside a cache hint it encodes as an illegal instruction.
-  const u32 address = shared_address(shared) & 0xFFFFFFF0u;
+  const u32 address = shared_address(shared) & 0x3FFFFu;
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address), "l"(global),
                "r"(valid ? 16 : 0), "l"(policy)
                : "memory");
