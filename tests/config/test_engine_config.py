@@ -14,6 +14,7 @@ from culet.errors import ConfigError
         ("device", "tpu"),
         ("dtype", "float16"),
         ("quantization", "awq"),
+        ("kv_cache_dtype", "fp8_e5m2"),
         ("load_format", "pt"),
         ("max_model_len", 0),
         ("max_num_seqs", None),

@@ -38,12 +38,16 @@ def grants(arena):
             yield PageGrant(kind, *divmod(page, PAGES_EACH), last - page if kind else page)
 
 
-@pytest.mark.parametrize("model", ["gemma_folder", "llama_folder"])
-def test_steps_match_the_twins(model, request, monkeypatch):
+@pytest.mark.parametrize(
+    ("model", "kv_cache_dtype"), [("gemma_folder", "auto"), ("llama_folder", "auto"), ("llama_folder", "fp8")]
+)
+def test_steps_match_the_twins(model, kv_cache_dtype, request, monkeypatch):
     folder = str(request.getfixturevalue(model))
     config = EngineConfig(
         folder, device="cpu", dtype="bfloat16", max_model_len=PAGES_EACH * PAGE_TOKENS, max_num_seqs=4
     )
+    config = replace(config, kv_cache_dtype=kv_cache_dtype)
+    tolerance = 0.03 if kv_cache_dtype == "auto" else 0.06  # FP8's coarse steps magnify small differences.
     twins = Executor(config)
     tuned = tuned_executor(config, monkeypatch)
     tokens = random.Random(0).choices(range(512), k=90)
@@ -59,7 +63,7 @@ def test_steps_match_the_twins(model, request, monkeypatch):
         picked = [sampled.token_ids for sampled in tuned.launch(plan).collect()]
         twins.launch(plan).collect()
         logits = tuned.logits.cpu()
-        assert ((logits - twins.logits).norm(dim=1) < 0.03 * twins.logits.norm(dim=1)).all()
+        assert ((logits - twins.logits).norm(dim=1) < tolerance * twins.logits.norm(dim=1)).all()
         assert picked == logits.argmax(dim=1)[:, None].tolist()
         # Rounding may tip a close call, so the twins go on from the kernels' picks.
         twins._runner.tables.progress.last_tokens.copy_(tuned._runner.tables.progress.last_tokens)

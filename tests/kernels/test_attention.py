@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from culet.config.model import AttentionKind
-from culet.kernels.attention import Attention, AttentionBatch, WorkList, rotate_and_attend
+from culet.kernels.attention import Attention, AttentionBatch, WorkList, attend_twin, rotate, rotate_and_attend
 from culet.kernels.attention_work import DecodeWork, PrefillWork
 from culet.kernels.batch import PADDING
+from culet.kernels.cache import CacheScales, LayerCache
 from culet.kernels.runtime.gpu import Target
 from culet.pages.geometry import PAGE_TOKENS
 from tests.kernels.checks import assert_matches, noise, norm_weight, real_gpu
@@ -22,11 +23,14 @@ GEOMETRIES = {
     "llama": (128, 6, 2, None, False),
     "smollm2": (64, 9, 3, None, False),
 }
+GEOMETRIES |= {f"{name}-fp8": (*GEOMETRIES[name], True) for name in ("sliding", "full", "llama", "smollm2")}
+FP8_SCALES = CacheScales(keys=0.03, values=0.7)
 
 
-def make_layer(head_dim, num_heads, num_kv_heads, window, normed):
+def make_layer(head_dim, num_heads, num_kv_heads, window, normed, fp8_cache=False):
     norms = (norm_weight(head_dim), norm_weight(head_dim)) if normed else (None, None)
-    return Attention(AttentionKind(head_dim, num_kv_heads, window, ()), num_heads, 2 * head_dim**-0.5, 1e-6, *norms)
+    kind = AttentionKind(head_dim, num_kv_heads, window, (), fp8_cache)
+    return Attention(kind, num_heads, 2 * head_dim**-0.5, 1e-6, *norms)
 
 
 def make_step(target, layer, decodes, chunks, owns_kv=True, slack=0):
@@ -35,12 +39,14 @@ def make_step(target, layer, decodes, chunks, owns_kv=True, slack=0):
     spans = [range(position, position + 1) for position in decodes] + chunks
     pages_each = max(span.stop for span in spans) // PAGE_TOKENS + 1
     page_table = torch.randperm(len(spans) * pages_each).view(len(spans), pages_each).int()
-    cache = torch.empty(page_table.numel(), 2, 2, kind.num_kv_heads, PAGE_TOKENS, kind.head_dim).bfloat16()[:, 1]
+    dtype, scales = (torch.float8_e4m3fn, FP8_SCALES) if kind.fp8_cache else (torch.bfloat16, CacheScales())
+    pages = torch.empty(page_table.numel(), 2, 2, kind.num_kv_heads, PAGE_TOKENS, kind.head_dim).to(dtype)
+    cache = LayerCache(pages[:, 1], scales)
     for slot, span in enumerate(spans):
         first = max(0, span.start - kind.window + 1) // PAGE_TOKENS * PAGE_TOKENS if kind.window else 0
         known = torch.arange(first, span.start if owns_kv else span.stop)
         values = noise(len(known), 2, kind.num_kv_heads, kind.head_dim)
-        cache[page_table[slot, known // PAGE_TOKENS], :, :, known % PAGE_TOKENS] = values
+        cache.write(page_table[slot, known // PAGE_TOKENS], known, values.float())
 
     rows = [(slot, position, 0, 0) for slot, span in enumerate(spans) for position in span] + [(PADDING, 0, 0, 0)]
     angles = 7 * torch.rand(len(rows), kind.head_dim)
@@ -65,13 +71,20 @@ def work_list(work, rows):
 
 
 def check(gpu, layer, qkv, batch, cache):
-    expected_cache = cache.clone()
-    expected = rotate_and_attend(None, qkv, layer, batch, expected_cache)
+    expected_cache = LayerCache(cache.pages.clone(), cache.scales)
+    q = rotate(None, qkv, layer, batch, expected_cache)
     out = rotate_and_attend(gpu, qkv, layer, batch, cache)
+    stored, expected = cache.pages.float(), expected_cache.pages.float()
+    assert torch.equal(stored.isnan(), expected.isnan())
+    if cache.is_fp8:
+        # Float32's last bit can tip a value to the next FP8 one, so the twin attends over what the kernels stored.
+        torch.testing.assert_close(stored, expected, rtol=1 / 8, atol=2**-9, equal_nan=True)
+        assert (stored.nan_to_num() != expected.nan_to_num()).sum() <= 2 + qkv.numel() // 10_000
+        expected_cache = cache
+    else:
+        assert_matches(stored.nan_to_num(), expected.nan_to_num())
     heads = -1, layer.kind.head_dim
-    assert_matches(out[:-1].view(heads), expected[:-1].view(heads), 1e-2)
-    assert torch.equal(cache.isnan(), expected_cache.isnan())
-    assert_matches(cache.nan_to_num(), expected_cache.nan_to_num())
+    assert_matches(out[:-1].view(heads), attend_twin(q, layer, batch, expected_cache)[:-1].view(heads), 1e-2)
     assert not batch.arrivals.any()
 
 
@@ -82,7 +95,7 @@ def test_decodes(gpu, geometry, decodes):
     check(gpu, layer, *make_step(gpu.target, layer, decodes, []))
 
 
-@pytest.mark.parametrize("geometry", ["sliding", "full"])
+@pytest.mark.parametrize("geometry", ["sliding", "full", "full-fp8"])
 def test_decodes_over_borrowed_keys(gpu, geometry):
     layer = replace(make_layer(*GEOMETRIES[geometry]), k_norm=None)
     check(gpu, layer, *make_step(gpu.target, layer, [0, 64, 191], [], owns_kv=False))
@@ -95,8 +108,9 @@ def test_any_count_of_splits(gpu, num_sms, position, slack):
     check(gpu, layer, *make_step(Target(gpu.target.arch, num_sms), layer, [position], [], slack=slack))
 
 
-def test_several_tokens_share_a_decode_tile(gpu):
-    layer = make_layer(*GEOMETRIES["sliding"])
+@pytest.mark.parametrize("geometry", ["sliding", "sliding-fp8"])
+def test_several_tokens_share_a_decode_tile(gpu, geometry):
+    layer = make_layer(*GEOMETRIES[geometry])
     qkv, batch, cache = make_step(gpu.target, layer, [], [range(126, 130)])
     items = torch.tensor([(0, 4, split, 2) for split in range(2)]).int()
     decodes = WorkList(items, DecodeWork(layer.kind, 1, gpu.target).tiles)
@@ -109,13 +123,39 @@ def test_chunks_beside_decodes(gpu, geometry):
     check(gpu, layer, *make_step(gpu.target, layer, [40], [range(33), range(150, 172), range(9, 10)]))
 
 
-@pytest.mark.parametrize("geometry", ["sliding", "full"])
+@pytest.mark.parametrize("geometry", ["sliding", "full", "full-fp8"])
 def test_tiles_for_small_shared_memory(gpu, geometry):
     layer = make_layer(*GEOMETRIES[geometry])
     check(gpu, layer, *make_step(Target(89, 128), layer, [90], [range(70, 90)]))
 
 
+def test_fp8_rounds_to_even_and_saturates(gpu):
+    """Every bfloat16 but NaN, as values. Llama's are stored as they come."""
+    layer = make_layer(*GEOMETRIES["llama-fp8"])
+    qkv, batch, cache = make_step(gpu.target, layer, [], [range(256)])
+    values = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(256, 256)
+    qkv[:-1, -256:] = values.masked_fill(values.isnan(), 0)
+    caches = [LayerCache(cache.pages.clone(), CacheScales(1.0, 0.25)) for _ in range(2)]
+    for path, copy in zip((gpu, None), caches, strict=True):
+        rotate(path, qkv, layer, batch, copy)
+    stored, expected = (copy.pages.view(torch.uint8)[batch.page_table[0, :-1], 1] for copy in caches)
+    assert torch.equal(stored, expected) and len(stored.unique()) == 254
+
+
+@pytest.mark.parametrize("column", [-3, -300], ids=["value", "key"])
+@pytest.mark.parametrize("position", [5, 14])
+def test_fp8_keeps_nan(gpu, column, position):
+    """One NaN in the last KV head of one token, which the last query must notice there and only there."""
+    layer = make_layer(*GEOMETRIES["llama-fp8"])
+    qkv, batch, cache = make_step(gpu.target, layer, [], [range(20)])
+    qkv[position, column] = torch.nan
+    for path in (gpu, None):
+        last = rotate_and_attend(path, qkv, layer, batch, cache)[19].view(layer.num_heads, -1)
+        assert last.isnan().any(dim=1).tolist() == [False] * 3 + [True] * 3
+
+
 @real_gpu
+@pytest.mark.parametrize("fp8_cache", [False, True])
 @pytest.mark.parametrize("geometry", [(256, 8, 2, 512, True), (512, 8, 2, None, True), (128, 24, 8, None, False)])
 @pytest.mark.parametrize(
     ("decodes", "chunks"),
@@ -127,6 +167,6 @@ def test_tiles_for_small_shared_memory(gpu, geometry):
         ([700], [range(900, 1925)]),
     ],
 )
-def test_real_sizes(gpu, geometry, decodes, chunks):
-    layer = make_layer(*geometry)
+def test_real_sizes(gpu, geometry, fp8_cache, decodes, chunks):
+    layer = make_layer(*geometry, fp8_cache)
     check(gpu, layer, *make_step(gpu.target, layer, decodes, chunks))

@@ -9,6 +9,7 @@ from culet.config.model import AttentionKind, LayerConfig, ModelConfig
 from culet.executor.runner import Runner
 from culet.executor.shapes import PaddedShapes, Shape
 from culet.executor.slots import allocate_caches
+from culet.kernels.cache import CacheScales
 from culet.kernels.layouts import Dense, Fp8
 from culet.kernels.packed import Code, Format, Packed
 from culet.kernels.runtime.gpu import Target
@@ -62,6 +63,9 @@ class ShapesOnly:
     def scalar(self, name):
         return 1.0
 
+    def cache_scales(self, layer):
+        return CacheScales()
+
     def table(self, module, rows, width):
         return Dense(self.vector(module, rows * width).view(rows, width))
 
@@ -97,7 +101,7 @@ def screen_of(config):
 def launched_kernels(config, layout, target, shapes):
     gpu, model = Recorder(target), {"gemma4": Gemma4, "llama": Llama}[config.family](config, ShapesOnly(layout))
     arena = ArenaGeometry((PageKind(3 << 20, None),), 1)
-    caches = allocate_caches(config, arena, torch.bfloat16, torch.device("meta"))
+    caches = allocate_caches(config, ShapesOnly(layout), arena, torch.bfloat16, torch.device("meta"))
     runner = Runner(gpu, model, config, LIMITS, caches, screen_of(config))
     for shape in shapes:
         runner.forward(shape)
@@ -109,10 +113,10 @@ def launched_kernels(config, layout, target, shapes):
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"sm_{target.arch}")
 def test_every_kernel_compiles(target):
     kernels = launched_kernels(MODELS["E4B"], "fp8", target, [Shape(1, 1, False), Shape(256, 32, True)])
-    kernels += launched_kernels(MODELS["E4B"], "nvfp4", target, [Shape(320, 1, True)])
+    kernels += launched_kernels(MODELS["E4B"].with_cache_dtype("fp8"), "nvfp4", target, [Shape(320, 1, True)])
     assert {kernel.name for kernel in kernels} == {source.stem for source in SOURCE_FOLDER.glob("*.cu")}
     # Builds that differ only in their sizes share their code, so one of each will do.
-    branching = {"CODE", "FINISH", "NORMED", "QUANTIZE", "GATED", "DECODE", "RAW", "OWNS_KV"}
+    branching = {"CODE", "FINISH", "NORMED", "QUANTIZE", "GATED", "DECODE", "RAW", "OWNS_KV", "FP8_CACHE"}
     builds = {(kernel.name, *(item for item in kernel.constants if item[0] in branching)): kernel for kernel in kernels}
     with ThreadPoolExecutor() as threads:
         cubins = list(threads.map(lambda kernel: compiler.compile_kernel(kernel, target.arch), builds.values()))
@@ -124,7 +128,8 @@ def test_every_kernel_compiles(target):
 def test_every_build_fits_in_shared_memory(model, target):
     shapes = [shape for shape in PaddedShapes(LIMITS).for_graphs() if not shape.has_chunks or shape.outputs == 4]
     for layout in ("bf16", "fp8", "nvfp4", "q4_k", "q6_k"):
-        for kernel in launched_kernels(MODELS[model], layout, target, shapes):
+        config = MODELS[model].with_cache_dtype("fp8" if layout == "nvfp4" else "auto")
+        for kernel in launched_kernels(config, layout, target, shapes):
             assert kernel.shared_bytes <= target.dynamic_shared_bytes, kernel
 
 

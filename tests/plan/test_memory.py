@@ -129,3 +129,9 @@ def test_the_head_is_screened_only_where_memory_is_ample():
     for total_gb, max_model_len in (21, 8192), (20, None), (19.7, 32768):
         tight = {"total_gb": total_gb, "max_model_len": max_model_len}
         assert plan(**tight, screen_bytes=screen_bytes) == plan(**tight)
+
+
+def test_an_fp8_cache_has_pages_of_half_the_size():
+    plain, fp8 = (plan(20, kv_cache_dtype=dtype) for dtype in ("auto", "fp8"))
+    assert [2 * kind.page_bytes for kind in fp8.arena.kinds] == [kind.page_bytes for kind in plain.arena.kinds]
+    assert fp8.limits.max_model_len >= 2 * plain.limits.max_model_len

@@ -18,6 +18,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=get_args(hints["device"]), help="auto takes a GPU if there is one")
     add("--dtype", choices=get_args(hints["dtype"]), help="auto is bfloat16 on a GPU and float32 on the CPU")
     add("--quantization", "-q", choices=["fp8", "nvfp4", "q4_k_m"], help="quantise 16-bit weights while loading")
+    add("--kv-cache-dtype", choices=get_args(hints["kv_cache_dtype"]), help="fp8 halves the cache, at a small loss")
     add("--load-format", choices=get_args(hints["load_format"]), help="dummy makes up random weights")
     add("--max-model-len", type=_size, metavar="TOKENS", help="prompt and reply together (default: the most that fits)")
     add("--max-num-seqs", type=int, metavar="N", help="requests that run at once (default: %(default)s)")

@@ -10,6 +10,7 @@ _CHOICES = {
     "device": ("auto", "cuda", "cpu"),
     "dtype": ("auto", "bfloat16", "float32"),
     "quantization": ("fp8", "nvfp4", "q4_k_m", None),
+    "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"),
     "load_format": ("auto", "safetensors", "dummy"),
 }
 _OPTIONAL_COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
@@ -22,6 +23,7 @@ class EngineConfig:
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"  # "auto" is bfloat16 on a GPU and float32 on the CPU.
     quantization: Literal["fp8", "nvfp4", "q4_k_m"] | None = None  # Quantises 16-bit weights while loading.
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"  # "auto" is `dtype`; the other two are the same.
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     max_model_len: int | None = None  # None takes the longest context that the model and the memory allow.
     max_num_seqs: int = 128

@@ -1,6 +1,6 @@
 """A model's architecture, in one spelling whatever its config.json uses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Activation = Literal["gelu", "silu"]
@@ -14,6 +14,7 @@ class AttentionKind:
     num_kv_heads: int
     window: int | None  # How many keys a query sees, counting its own; None for all.
     rope_frequencies: tuple[float, ...]  # Radians a position for each pair (j, j + head_dim / 2); zero does not turn.
+    fp8_cache: bool = False  # Otherwise keys and values are kept in the model's dtype.
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,9 @@ class ModelConfig:
     logit_cap: float | None = None
     per_layer_width: int = 0  # Of the per-layer embeddings; zero for none.
     per_layer_vocab_size: int = 0
+
+    def with_cache_dtype(self, kv_cache_dtype: str) -> "ModelConfig":
+        return replace(self, kinds=tuple(replace(kind, fp8_cache=kv_cache_dtype != "auto") for kind in self.kinds))
 
     def num_cache_layers(self, kind: int) -> int:
         """How many layers of this kind store keys and values."""

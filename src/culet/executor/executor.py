@@ -51,7 +51,7 @@ class Executor:
     def __init__(self, config: EngineConfig) -> None:
         started = time.perf_counter()
         folder = fetch_metadata(config)
-        self.model_config = read_model_config(folder)
+        self.model_config = read_model_config(folder).with_cache_dtype(config.kv_cache_dtype)
         device = open_device(config, self.model_config)
         self.device, self.device_name = device.torch_device, device.name
 
@@ -74,7 +74,7 @@ class Executor:
         if wanted_screen_bytes and not screen:
             logger.info("Not screening the head: its %.2f GB are needed for the KV cache", wanted_screen_bytes / 1e9)
         limits = self.memory.limits
-        caches = allocate_caches(self.model_config, self.memory.arena, device.dtype, self.device)
+        caches = allocate_caches(self.model_config, weights, self.memory.arena, device.dtype, self.device)
         self._runner = Runner(device.gpu, model, self.model_config, limits, caches, screen)
         loaded = time.perf_counter()
 

@@ -3,7 +3,6 @@
 import functools
 
 import torch
-from torch import Tensor
 
 from culet.config.model import ModelConfig
 from culet.executor.shapes import Shape
@@ -11,6 +10,7 @@ from culet.executor.slots import SlotTables
 from culet.executor.staging import StepLayout
 from culet.kernels.attention import AttentionBatch, WorkList
 from culet.kernels.batch import ROW_WIDTH, begin_step
+from culet.kernels.cache import KindCache
 from culet.kernels.head import compute_logits
 from culet.kernels.runtime.gpu import Gpu
 from culet.kernels.sampling import RESULT_WIDTH, sample
@@ -26,7 +26,7 @@ class Runner:
         model: Model,
         config: ModelConfig,
         limits: Limits,
-        caches: tuple[Tensor, ...],
+        caches: tuple[KindCache, ...],
         screen: Screen | None = None,
     ) -> None:
         self._gpu, self._model, self._caches, self._screen = gpu, model, caches, screen

@@ -1,24 +1,29 @@
 """What the device remembers from step to step: the KV cache, and each slot's pages, settings and progress."""
 
 import torch
-from torch import Tensor
 
 from culet.config.model import ModelConfig
 from culet.kernels.batch import SlotProgress
+from culet.kernels.cache import CacheScales, KindCache
 from culet.kernels.sampling import SETTINGS_WIDTH, encode_settings
 from culet.pages.geometry import PAGE_TOKENS, ArenaGeometry
 from culet.scheduler.step import Limits, StepPlan
+from culet.weights.source import WeightSource
 
 
 def allocate_caches(
-    model: ModelConfig, geometry: ArenaGeometry, dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, ...]:
-    """Each attention kind's view of the one arena: [pages, layers, 2, KV heads, PAGE_TOKENS, head_dim]."""
-    arena = torch.empty(geometry.num_bytes // dtype.itemsize, dtype=dtype, device=device)
-    return tuple(
-        arena.view(-1, model.num_cache_layers(index), 2, kind.num_kv_heads, PAGE_TOKENS, kind.head_dim)
-        for index, kind in enumerate(model.kinds)
-    )
+    model: ModelConfig, weights: WeightSource, geometry: ArenaGeometry, dtype: torch.dtype, device: torch.device
+) -> tuple[KindCache, ...]:
+    """Each attention kind's view of the one arena."""
+    arena = torch.empty(geometry.num_bytes, dtype=torch.uint8, device=device)
+    caches = []
+    for index, kind in enumerate(model.kinds):
+        owners = [number for number, layer in enumerate(model.layers) if layer.owns_kv and layer.kind == index]
+        scales = tuple(weights.cache_scales(owner) if kind.fp8_cache else CacheScales() for owner in owners)
+        elements = arena.view(torch.float8_e4m3fn if kind.fp8_cache else dtype)
+        pages = elements.view(-1, len(owners), 2, kind.num_kv_heads, PAGE_TOKENS, kind.head_dim)
+        caches.append(KindCache(pages, scales, dtype))
+    return tuple(caches)
 
 
 class SlotTables:

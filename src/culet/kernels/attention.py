@@ -8,6 +8,7 @@ from torch import Tensor
 from culet.config.model import AttentionKind
 from culet.kernels.attention_work import DECODE_QUERIES, AttentionTiles
 from culet.kernels.batch import POSITION, SLOT
+from culet.kernels.cache import LayerCache
 from culet.kernels.residual import rms_norm
 from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
 from culet.pages.geometry import PAGE_TOKENS
@@ -46,28 +47,28 @@ class AttentionBatch:
     arrivals: Tensor | None = None  # int32 zeros, one for each KV head of each decode item.
 
 
-def rotate_twin(qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: Tensor) -> Tensor:
+def rotate_twin(qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache) -> Tensor:
     """The queries, normalised and turned. Keys and values, if `qkv` has them, go to the cache likewise."""
     cosine, sine = batch.turns[:, None].unbind(dim=-1)
 
     def prepared(heads: Tensor, weight: Tensor | None, turned: bool = True) -> Tensor:
         x = heads.float() if layer.q_norm is None else rms_norm(heads, weight, layer.eps)
         low, high = x.chunk(2, dim=-1)
-        return (torch.cat([low * cosine - high * sine, high * cosine + low * sine], -1) if turned else x).to(qkv.dtype)
+        return torch.cat([low * cosine - high * sine, high * cosine + low * sine], -1) if turned else x
 
-    heads = qkv.unflatten(1, (-1, layer.kind.head_dim))
+    heads = torch.unflatten(qkv, 1, (-1, layer.kind.head_dim))
     if heads.shape[1] > layer.num_heads:
         k, v = heads[:, layer.num_heads :].chunk(2, dim=1)
         kv = torch.stack([prepared(k, layer.k_norm), prepared(v, None, turned=False)], dim=1)
         real = batch.rows[:, SLOT] >= 0
         slots, positions = batch.rows[real, SLOT], batch.rows[real, POSITION]
-        cache[batch.page_table[slots, positions // PAGE_TOKENS], :, :, positions % PAGE_TOKENS] = kv[real]
-    return prepared(heads[:, : layer.num_heads], layer.q_norm).flatten(1)
+        cache.write(batch.page_table[slots, positions // PAGE_TOKENS], positions, kv[real])
+    return prepared(heads[:, : layer.num_heads], layer.q_norm).flatten(1).to(qkv.dtype)
 
 
-def attend_twin(q: Tensor, layer: Attention, batch: AttentionBatch, cache: Tensor) -> Tensor:
+def attend_twin(q: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache) -> Tensor:
     kind, out = layer.kind, torch.zeros_like(q)
-    slots, counts = batch.rows[:, SLOT].unique_consecutive(return_counts=True)
+    slots, counts = torch.unique_consecutive(batch.rows[:, SLOT], return_counts=True)
     for slot, count, end in zip(slots.tolist(), counts.tolist(), counts.cumsum(0).tolist(), strict=True):
         if slot < 0:
             continue
@@ -75,7 +76,7 @@ def attend_twin(q: Tensor, layer: Attention, batch: AttentionBatch, cache: Tenso
         positions = batch.rows[rows, POSITION]
         window = kind.window or int(positions[-1]) + 1
         keys = torch.arange(max(0, int(positions[0]) - window + 1), int(positions[-1]) + 1, device=q.device)
-        k, v = cache[batch.page_table[slot, keys // PAGE_TOKENS], :, :, keys % PAGE_TOKENS].float().unbind(dim=1)
+        k, v = cache.read(batch.page_table[slot, keys // PAGE_TOKENS], keys).unbind(dim=1)
         queries = q[rows].float().view(count, kind.num_kv_heads, -1, kind.head_dim)
         scores = torch.einsum("thgd,khd->hgtk", queries, k) * layer.score_scale
         distance = positions[:, None] - keys
@@ -84,8 +85,8 @@ def attend_twin(q: Tensor, layer: Attention, batch: AttentionBatch, cache: Tenso
     return out
 
 
-def rotate(gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: Tensor) -> Tensor:
-    """See the twin. `cache` is one layer's part of every page: [pages, 2, KV heads, PAGE_TOKENS, head_dim]."""
+def rotate(gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache) -> Tensor:
+    """See the twin."""
     if gpu is None:
         return rotate_twin(qkv, layer, batch, cache)
     assert _has_kv(qkv, layer)
@@ -96,24 +97,26 @@ def rotate(gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch
     return q
 
 
-def attend(gpu: Gpu | None, q: Tensor, layer: Attention, batch: AttentionBatch, cache: Tensor) -> Tensor:
+def attend(gpu: Gpu | None, q: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache) -> Tensor:
     """Attention for the queries that `rotate` gave. Padding rows of the result hold anything."""
     if gpu is None:
         return attend_twin(q, layer, batch, cache)
     return _launch(gpu, q, layer, batch, cache, raw=False)
 
 
-def rotate_and_attend(gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: Tensor) -> Tensor:
+def rotate_and_attend(
+    gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache
+) -> Tensor:
     """`rotate` and then `attend`. That is one kernel without prompt chunks, whose blocks need each other's keys."""
     if gpu is not None and batch.chunks is None:
         return _launch(gpu, qkv, layer, batch, cache, raw=True)
     return attend(gpu, rotate(gpu, qkv, layer, batch, cache), layer, batch, cache)
 
 
-def _launch(gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: Tensor, raw: bool) -> Tensor:
+def _launch(gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache, raw: bool) -> Tensor:
     kind, out = layer.kind, _empty_heads(qkv, layer)
     constants, arguments = _head_arguments(qkv, layer, batch, cache)
-    arguments |= {"out": out, "score_scale": layer.score_scale}
+    arguments |= {"out": out, "score_scale": layer.score_scale * cache.scales.keys, "value_scale": cache.scales.values}
     for work in (batch.decodes, batch.chunks):
         if work is None:
             continue
@@ -121,7 +124,7 @@ def _launch(gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cach
         kernel = Kernel.of(
             "attention",
             32 * tiles.warps,
-            tiles.shared_bytes(kind.head_dim),
+            tiles.shared_bytes(kind.head_dim, cache.is_fp8),
             WINDOW=kind.window or 0,
             DECODE=decodes,
             RAW=raw,
@@ -150,7 +153,7 @@ def _empty_heads(like: Tensor, layer: Attention) -> Tensor:
 
 
 def _head_arguments(
-    qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: Tensor
+    qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache
 ) -> tuple[dict[str, int], dict[str, Argument]]:
     """The constants and arguments that head.cuh reads."""
     constants = {
@@ -159,6 +162,7 @@ def _head_arguments(
         "KV_HEADS": layer.kind.num_kv_heads,
         "HEAD_NORM": layer.q_norm is not None,
         "PAGE_TOKENS": PAGE_TOKENS,
+        "FP8_CACHE": cache.is_fp8,
     }
     arguments: dict[str, Argument] = {
         "qkv": qkv,
@@ -171,7 +175,9 @@ def _head_arguments(
         "rows": batch.rows,
         "page_table": batch.page_table,
         "table_stride": batch.page_table.stride(0),
-        "cache": cache,
-        "page_stride": cache.stride(0),
+        "cache": cache.pages,
+        "page_stride": cache.pages.stride(0),
+        "inverse_key_scale": 1 / cache.scales.keys,
+        "inverse_value_scale": 1 / cache.scales.values,
     }
     return constants, arguments

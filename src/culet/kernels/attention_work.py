@@ -29,27 +29,28 @@ class AttentionTiles:
     blocks_per_sm: int = 1  # What splitting the keys of decodes aims for.
     min_split_tiles: int = 1
 
-    def shared_bytes(self, head_dim: int) -> int:
+    def shared_bytes(self, head_dim: int, fp8_cache: bool) -> int:
         """The size of `struct Shared`, which the kernel checks."""
         scorers = min(self.warps // (self.queries // 16), self.keys // 8)
-        heads = self.queries + 2 * self.stages * self.keys
-        return 2 * heads * head_dim + self.queries * (2 * (self.keys + 8) + 4 * scorers)
+        column_bytes = 2 * self.queries + 2 * self.stages * self.keys * (1 if fp8_cache else 2)
+        return column_bytes * head_dim + self.queries * (2 * (self.keys + 8) + 4 * scorers)
 
 
 @functools.cache
-def decode_tiles(head_dim: int, num_sequences: int, target: Target) -> AttentionTiles:
+def decode_tiles(head_dim: int, fp8_cache: bool, num_sequences: int, target: Target) -> AttentionTiles:
     warps = min(8, head_dim // 16)
     if num_sequences <= 4:
         tiles = AttentionTiles(DECODE_QUERIES, 32 if head_dim > 256 else 64, 1, warps)
     else:
-        tiles = AttentionTiles(DECODE_QUERIES, 16 if head_dim > 256 else 32, 2, warps, 2, 2)
+        keys = (16 if head_dim > 256 else 32) * (2 if fp8_cache else 1)  # The same bytes in flight either way.
+        tiles = AttentionTiles(DECODE_QUERIES, keys, 2, warps, 2, 2)
     return tiles
 
 
 @functools.cache
-def prefill_tiles(head_dim: int, target: Target) -> AttentionTiles:
+def prefill_tiles(head_dim: int, fp8_cache: bool, target: Target) -> AttentionTiles:
     tiles = AttentionTiles(64, 32 if head_dim > 256 else 64, 2, 8)
-    while tiles.shared_bytes(head_dim) > target.dynamic_shared_bytes:
+    while tiles.shared_bytes(head_dim, fp8_cache) > target.dynamic_shared_bytes:
         tiles = replace(tiles, keys=tiles.keys // 2) if tiles.keys > PAGE_TOKENS else replace(tiles, queries=32)
     return tiles
 
@@ -64,7 +65,7 @@ class DecodeWork:
 
     @property
     def tiles(self) -> AttentionTiles:
-        return decode_tiles(self.kind.head_dim, self.num_sequences, self.target)
+        return decode_tiles(self.kind.head_dim, self.kind.fp8_cache, self.num_sequences, self.target)
 
     @property
     def capacity(self) -> int:
@@ -107,7 +108,7 @@ class PrefillWork:
 
     @property
     def tiles(self) -> AttentionTiles:
-        return prefill_tiles(self.kind.head_dim, self.target)
+        return prefill_tiles(self.kind.head_dim, self.kind.fp8_cache, self.target)
 
     @property
     def capacity(self) -> int:

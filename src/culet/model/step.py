@@ -8,6 +8,7 @@ from torch import Tensor
 from culet.config.model import LayerConfig
 from culet.kernels.attention import AttentionBatch
 from culet.kernels.batch import SOURCE
+from culet.kernels.cache import KindCache, LayerCache
 from culet.kernels.head import Head
 from culet.kernels.runtime.gpu import Gpu
 
@@ -18,7 +19,7 @@ class Step:
 
     rows: Tensor  # [tokens, 4] int32: see `culet.kernels.batch`.
     batches: tuple[AttentionBatch, ...]  # For each attention kind.
-    caches: tuple[Tensor, ...]  # For each kind: [pages, layers, 2, KV heads, PAGE_TOKENS, head_dim]
+    caches: tuple[KindCache, ...]  # For each kind.
     outputs: "Step | None" = None  # The rows that need logits, as a step of their own; None when all do.
 
     @property
@@ -26,9 +27,9 @@ class Step:
         """For `outputs`: where its rows are in the whole step."""
         return self.rows[:, SOURCE]
 
-    def view_of(self, layer: LayerConfig) -> tuple[AttentionBatch, Tensor]:
+    def view_of(self, layer: LayerConfig) -> tuple[AttentionBatch, LayerCache]:
         """The rows and the part of the cache that a layer attends over."""
-        return self.batches[layer.kind], self.caches[layer.kind][:, layer.cache_layer]
+        return self.batches[layer.kind], self.caches[layer.kind].layer(layer.cache_layer)
 
 
 class Model(Protocol):

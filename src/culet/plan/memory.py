@@ -80,7 +80,7 @@ def _fit(
     else:
         budget_bytes = min(_CPU_ARENA_BYTES, room_bytes)
 
-    kinds = _page_kinds(model, element_bytes)
+    kinds = _page_kinds(model.with_cache_dtype(config.kv_cache_dtype), element_bytes)
     arena = ArenaGeometry(kinds, budget_bytes // ArenaGeometry(kinds, 0).slab_bytes)
     longest = _longest_sequence(arena, limits)
     if longest < limits.max_model_len and (config.max_model_len is not None or longest == 0):
@@ -120,13 +120,11 @@ def _scratch_bytes(model: ModelConfig, limits: Limits, element_bytes: int) -> in
 
 
 def _page_kinds(model: ModelConfig, element_bytes: int) -> tuple[PageKind, ...]:
-    return tuple(
-        PageKind(
-            model.num_cache_layers(index) * 2 * kind.num_kv_heads * PAGE_TOKENS * kind.head_dim * element_bytes,
-            kind.window,
-        )
-        for index, kind in enumerate(model.kinds)
-    )
+    kinds = []
+    for index, kind in enumerate(model.kinds):
+        elements = model.num_cache_layers(index) * 2 * kind.num_kv_heads * PAGE_TOKENS * kind.head_dim
+        kinds.append(PageKind(elements * (1 if kind.fp8_cache else element_bytes), kind.window))
+    return tuple(kinds)
 
 
 def _longest_sequence(arena: ArenaGeometry, limits: Limits) -> int:

@@ -3,11 +3,15 @@
 from torch import Tensor
 
 from culet.config.model import ModelConfig
+from culet.errors import CheckpointError
+from culet.kernels.cache import CacheScales
 from culet.weights.dialects import read_part
 from culet.weights.files import FLOATS, TensorFiles
 from culet.weights.progress import LoadingBar
 from culet.weights.stack import Part
 from culet.weights.upload import Uploader
+
+_LEAST_CACHE_SCALE = 1e-20
 
 
 class CheckpointReader:
@@ -24,9 +28,22 @@ class CheckpointReader:
     def scalar(self, name: str) -> float:
         return float(self._files.expect(name, FLOATS, (1,), ()))
 
+    def cache_scales(self, layer: int) -> CacheScales:
+        return CacheScales(*(self._cache_scale(f"layers.{layer}.self_attn", half) for half in "kv"))
+
     def part(self, module: str, outputs: int, inputs: int) -> Part:
         self._bar.mark_read(module)
         return read_part(self._files, module, (outputs, inputs), self._group_sizes, self._uploader.send)
+
+    def _cache_scale(self, attention: str, half: str) -> float:
+        """As compressed-tensors names it, or as ModelOpt does."""
+        for name in (f"{attention}.{half}_scale", f"{attention}.{half}_proj.{half}_scale"):
+            if name in self._files:
+                if not _LEAST_CACHE_SCALE <= (scale := self.scalar(name)) <= 1 / _LEAST_CACHE_SCALE:
+                    stored = self._files.stored_name(name)
+                    raise CheckpointError(f"{stored} is {scale:g}, which is no scale; use --kv-cache-dtype auto.")
+                return scale
+        return 1.0
 
 
 def _module_bytes(files: TensorFiles, model: ModelConfig) -> dict[str, int]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from culet.config.model import ModelConfig
+from culet.kernels.cache import CacheScales
 from culet.kernels.layouts import Dense
 from culet.weights.formats import DENSE
 from culet.weights.stack import Part
@@ -36,6 +37,9 @@ class DummyReader:
 
     def scalar(self, name: str) -> float:
         return 0.95 + 0.1 * self._hash(name) / 2**32
+
+    def cache_scales(self, layer: int) -> CacheScales:
+        return CacheScales()
 
     def part(self, module: str, outputs: int, inputs: int) -> Part:
         def read(rows: slice) -> Dense:

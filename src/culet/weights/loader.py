@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from culet.kernels.cache import CacheScales
 from culet.kernels.layouts import Matrix, Stack, Unfused
 from culet.weights.formats import DENSE
 from culet.weights.quantize import quantize
@@ -21,6 +22,8 @@ class Reader(Protocol):
         """In any float dtype, on any device."""
 
     def scalar(self, name: str) -> float: ...
+
+    def cache_scales(self, layer: int) -> CacheScales: ...
 
     def part(self, module: str, outputs: int, inputs: int) -> Part:
         """A linear module or an embedding table."""
@@ -40,6 +43,9 @@ class Loader:
 
     def scalar(self, name: str) -> float:
         return self._reader.scalar(name)
+
+    def cache_scales(self, layer: int) -> CacheScales:
+        return self._reader.cache_scales(layer)
 
     def table(self, module: str, rows: int, width: int) -> Matrix:
         return self.matrix(module, rows, width)

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from culet.kernels.cache import CacheScales
 from culet.kernels.layouts import Matrix, Stack
 
 
@@ -19,6 +20,9 @@ class WeightSource(Protocol):
 
     def scalar(self, name: str) -> float:
         """A one-element tensor stored under its bare name."""
+
+    def cache_scales(self, layer: int) -> CacheScales:
+        """What a layer's keys and values are divided by in an FP8 cache; one where the checkpoint does not say."""
 
     def table(self, module: str, rows: int, width: int) -> Matrix:
         """An embedding table."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from culet.kernels.cache import CacheScales
 from culet.kernels.layouts import Dense, Matrix, Stack, Unfused
 from culet.weights.formats import name_of
 from culet.weights.source import WeightSource
@@ -32,6 +33,9 @@ class TalliedWeights:
 
     def scalar(self, name: str) -> float:
         return self._source.scalar(name)
+
+    def cache_scales(self, layer: int) -> CacheScales:
+        return self._source.cache_scales(layer)
 
     def table(self, module: str, rows: int, width: int) -> Matrix:
         table = self._source.table(module, rows, width)

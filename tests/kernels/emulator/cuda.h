@@ -165,3 +165,5 @@ static unsigned __reduce_max_sync(unsigned, unsigned value) {
   for (int lane = 0; lane < 32; lane++) value = max(value, lanes[lane]);
   return value;
 }
+
+static bool __any_sync(unsigned mask, bool value) { return __reduce_max_sync(mask, value); }

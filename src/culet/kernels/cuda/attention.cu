@@ -7,6 +7,7 @@
 // DECODE blocks have one mma tile of queries. They may share a sequence's keys with other blocks, of which the last to
 // finish merges the results, and they fetch the keys of earlier steps before they wait for the previous kernel.
 // With RAW they also do the work of rotate.cu, storing this step's keys and values if OWNS_KV.
+#include <attention_tiles.cuh>
 #include <head.cuh>
 
 struct alignas(16) Work {
@@ -24,13 +25,16 @@ struct Args {
   const Row* rows;
   const Work* work;
   const int* page_table;
-  bf16* cache;
+  Cached* cache;
   bf16* out;
   bf16* split_out;
   float* split_log_mass;
   int* arrivals;
   float eps;
-  float score_scale;
+  float score_scale;  // With the keys' scale in it.
+  float value_scale;
+  float inverse_key_scale;
+  float inverse_value_scale;
   int qkv_stride;
   int turns_stride;
   int table_stride;
@@ -42,24 +46,17 @@ constexpr int TEAM = WARPS / (QUERIES / 16);  // The warps that share 16 queries
 constexpr int SCORERS = smaller(TEAM, KEYS / 8);
 constexpr int SCORE_TILES = KEYS / 8 / SCORERS;
 constexpr int OUT_TILES = HEAD_DIM / 8 / TEAM;
-constexpr int PIECES = HEAD_DIM / 8;  // Of 16 bytes, in a head.
+constexpr int PIECES = HEAD_DIM / 8;  // Of 16 bytes, in a head of bfloat16.
 constexpr int TILE_PAGES = KEYS / PAGE_TOKENS;
 constexpr float LOWEST = -1e30f;  // A finite floor for maxima, so that a query which sees no key yields no NaN.
 
 static_assert(OUT_TILES % 2 == 0 && KEYS % PAGE_TOKENS == 0 && GROUP <= QUERIES && (DECODE || !RAW));
 
-// Rows of one head, with their pieces permuted so that ldmatrix finds eight rows in different banks.
-template <int COUNT>
-struct Heads {
-  uint4 pieces[COUNT][PIECES];
-
-  DEVICE uint4* piece(int row, int index) { return &pieces[row][index ^ (row & 7)]; }
-  DEVICE bf16* at(int row, int column) { return reinterpret_cast<bf16*>(piece(row, column / 8)) + column % 8; }
-};
+using Tile = Heads<Cached, KEYS>;
 
 struct Shared {
-  Heads<QUERIES> q;
-  Heads<KEYS> kv[STAGES][2];
+  Heads<bf16, QUERIES> q;
+  Tile kv[STAGES][2];
   bf16 weights[QUERIES][KEYS + 8];
   float maxima[QUERIES][SCORERS];
 };
@@ -110,12 +107,12 @@ struct Block {
   DEVICE void fetch_tile(int tile, const Pages& pages, Wanted wanted) const {
 #pragma unroll
     for (int page = 0; page < TILE_PAGES; page++)
-      for_each_piece<PAGE_TOKENS, PIECES>([&](int offset, int piece) {
+      for_each_piece<PAGE_TOKENS, Tile::PIECES>([&](int offset, int piece) {
         const int key = page * PAGE_TOKENS + offset, position = first_key + tile * KEYS + key;
         if (!wanted(position)) return;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-          const bf16* source = cache_row(args, pages.ids[page], half * KV_HEADS + kv_head, offset) + 8 * piece;
+          const Cached* source = cache_row(args, pages.ids[page], half * KV_HEADS + kv_head, offset) + Tile::RUN * piece;
           copy_async(shared.kv[tile % STAGES][half].piece(key, piece), source, position < end_new);
         }
       });
@@ -132,7 +129,9 @@ struct Block {
   DEVICE int num_queries() const { return work.num_rows * GROUP; }
   DEVICE int row_of(int query) const { return work.first_row + query / GROUP; }
   DEVICE int head_of(int query) const { return kv_head * GROUP + query % GROUP; }
-  DEVICE bf16* output_of(int query) const { return args.out + (u64(row_of(query)) * HEADS + head_of(query)) * HEAD_DIM; }
+  DEVICE bf16* output_of(int query) const {
+    return args.out + (u64(row_of(query)) * HEADS + head_of(query)) * HEAD_DIM;
+  }
 
   DEVICE void fetch_queries() const {
     for_each_piece<QUERIES, PIECES>([&](int query, int piece) {
@@ -150,29 +149,19 @@ struct Block {
       if (!is_query && (key < 0 || key >= num_tiles * KEYS)) continue;
       const int page = is_query ? 0 : page_table[(first_new + token) / PAGE_TOKENS];
       const int row = is_query ? row_of(job) : work.first_row + token;
-      prepare_head(args, row, is_query ? head_of(job) : HEADS + cache_head, [&](int column, Packed<RUN> values) {
-        if (is_query) return store(shared.q.at(job, column), values);
-        store(cache_row(args, page, cache_head, first_new + token) + column, values);
-        if (key < STAGES * KEYS) store(shared.kv[key / KEYS][half].at(key % KEYS, column), values);
+      const int head = is_query ? head_of(job) : HEADS + cache_head;
+      prepare_head(args, row, head, [&](int column, const float (&values)[RUN]) {
+        if (is_query) return store(shared.q.at(job, column), pack(values));
+        store_cached(cache_row(args, page, cache_head, first_new + token) + column, values);
+        if (key < STAGES * KEYS) store_cached(shared.kv[key / KEYS][half].at(key % KEYS, column), values);
       });
     }
   }
 
   // This warp's keys of a tile against its 16 queries: masked, and in units of log 2.
   DEVICE void score(float (&scores)[SCORE_TILES][4], int tile) const {
-    float second[SCORE_TILES][4] = {};  // Two chains, so that one mma does not wait on the last.
-#pragma unroll
-    for (int piece = 0; piece < PIECES; piece += 4) {
-      u32 q[2][4], k[4];
-      load_matrices(q[0], shared.q.piece(first_query + lane % 16, piece + lane / 16));
-      load_matrices(q[1], shared.q.piece(first_query + lane % 16, piece + 2 + lane / 16));
-#pragma unroll
-      for (int j = 0; j < SCORE_TILES; j++) {
-        load_matrices(k, shared.kv[tile % STAGES][0].piece(8 * (member * SCORE_TILES + j) + lane % 8, piece + lane / 8));
-        mma(scores[j], q[0], k[0], k[1]);
-        mma(second[j], q[1], k[2], k[3]);
-      }
-    }
+    float second[SCORE_TILES][4] = {};
+    multiply_keys(scores, second, shared.q, first_query, shared.kv[tile % STAGES][0], 8 * member * SCORE_TILES);
 #pragma unroll
     for (int j = 0; j < SCORE_TILES; j++)
 #pragma unroll
@@ -195,7 +184,8 @@ struct Block {
       for (int half = 0; half < 2; half++) {
         float maximum = LOWEST;
 #pragma unroll
-        for (int j = 0; j < SCORE_TILES; j++) maximum = fmaxf(maximum, fmaxf(scores[j][2 * half], scores[j][2 * half + 1]));
+        for (int j = 0; j < SCORE_TILES; j++)
+          maximum = fmaxf(maximum, fmaxf(scores[j][2 * half], scores[j][2 * half + 1]));
         maximum = reduce_lanes<4>(maximum, Max());
         if (lane % 4 == 0) shared.maxima[query_of(half)][member] = maximum;
       }
@@ -214,7 +204,8 @@ struct Block {
       if (member >= SCORERS) continue;
 #pragma unroll
       for (int j = 0; j < SCORE_TILES; j++) {
-        const float weights[2] = {fast_exp2(scores[j][2 * half] - maximum), fast_exp2(scores[j][2 * half + 1] - maximum)};
+        const float weights[2] = {fast_exp2(scores[j][2 * half] - maximum),
+                                  fast_exp2(scores[j][2 * half + 1] - maximum)};
         store(&shared.weights[query_of(half)][8 * (member * SCORE_TILES + j) + lane % 4 * 2], pack(weights));
       }
     }
@@ -225,15 +216,10 @@ struct Block {
     constexpr u32 ONES = 0x3F803F80u;
 #pragma unroll
     for (int key = 0; key < KEYS; key += 16) {
-      u32 weights[4], v[4];
+      u32 weights[4];
       load_matrices(weights, &shared.weights[first_query + lane % 16][key + lane / 16 * 8]);
       mma(softmax.mass, weights, ONES, ONES);  // Gives every warp the sum of the weights, as they were rounded.
-#pragma unroll
-      for (int j = 0; j < OUT_TILES; j += 2) {
-        load_matrices_transposed(v, shared.kv[tile % STAGES][1].piece(key + lane % 16, member * OUT_TILES + j + lane / 16));
-        mma(softmax.out[j], weights, v[0], v[1]);
-        mma(softmax.out[j + 1], weights, v[2], v[3]);
-      }
+      multiply_values(softmax.out, weights, shared.kv[tile % STAGES][1], key, member * OUT_TILES);
     }
   }
 
@@ -246,13 +232,9 @@ struct Block {
     for (int half = 0; half < 2; half++) {
       const int query = query_of(half), index = split_index(work.split, query);
       if (query >= num_queries()) continue;
-      const float mass = fmaxf(softmax.mass[2 * half], 1e-30f), inverse = __fdividef(1.f, mass);
+      const float mass = fmaxf(softmax.mass[2 * half], 1e-30f);
       bf16* out = is_split ? args.split_out + index * HEAD_DIM : output_of(query);
-#pragma unroll
-      for (int j = 0; j < OUT_TILES; j++) {
-        const float values[2] = {softmax.out[j][2 * half] * inverse, softmax.out[j][2 * half + 1] * inverse};
-        store(out + 8 * (member * OUT_TILES + j) + lane % 4 * 2, pack(values));
-      }
+      store_sums(out, softmax.out, half, __fdividef(FP8_CACHE ? args.value_scale : 1.f, mass), member * OUT_TILES);
       if (is_split && member == 0 && lane % 4 == 0) args.split_log_mass[index] = softmax.maximum[half] + log2f(mass);
     }
   }

@@ -1,13 +1,14 @@
 // One warp makes one head of q, k or v ready for attention. The twin is `rotate_twin`.
-// Needs HEAD_DIM, HEADS, KV_HEADS, HEAD_NORM and PAGE_TOKENS.
+// Needs HEADS, KV_HEADS, HEAD_NORM, and what cache.cuh needs.
 #pragma once
-#include <common.cuh>
+#include <cache.cuh>
 
 // A lane holds RUN values from each half of the head, since RoPE turns value j with value j + HEAD_DIM / 2.
 constexpr int RUN = HEAD_DIM >= 128 ? HEAD_DIM / 64 : 2;
 constexpr int HEAD_LANES = HEAD_DIM / 2 / RUN;
 
-// `head` counts along a row of qkv: the queries, then the keys, then the values. Calls `emit(column, values)`.
+// `head` counts along a row of qkv: the queries, then the keys, then the values. Calls `emit(column, values)`,
+// with keys and values ready for `store_cached`.
 template <class Args, class Emit>
 DEVICE void prepare_head(const Args& args, int row, int head, Emit emit) {
   const int column = threadIdx.x % HEAD_LANES * RUN;
@@ -43,14 +44,17 @@ DEVICE void prepare_head(const Args& args, int row, int head, Emit emit) {
     low[i] = is_value ? u : u * cosine - w * sine;
     high[i] = is_value ? w : w * cosine + u * sine;
   }
-  if (threadIdx.x % 32 < HEAD_LANES) {
-    emit(column, pack(low));
-    emit(column + HEAD_DIM / 2, pack(high));
+  if (FP8_CACHE && head >= HEADS) {
+    bool has_nan = false;
+#pragma unroll
+    for (int i = 0; i < RUN; i++) has_nan |= low[i] != low[i] || high[i] != high[i];
+    const float inverse_scale = is_value ? args.inverse_value_scale : args.inverse_key_scale;
+    const float factor = __any_sync(~0u, has_nan) ? __uint_as_float(0x7FC00000u) : inverse_scale;  // See `nan_bits`.
+#pragma unroll
+    for (int i = 0; i < RUN; i++) low[i] *= factor, high[i] *= factor;
   }
-}
-
-// Where a position of one head lies. A layer's part of a page is [2 * KV_HEADS, PAGE_TOKENS, HEAD_DIM], keys first.
-template <class Args>
-DEVICE bf16* cache_row(const Args& args, int page, int cache_head, int position) {
-  return args.cache + u64(page) * args.page_stride + (cache_head * PAGE_TOKENS + u32(position) % PAGE_TOKENS) * HEAD_DIM;
+  if (threadIdx.x % 32 < HEAD_LANES) {
+    emit(column, low);
+    emit(column + HEAD_DIM / 2, high);
+  }
 }

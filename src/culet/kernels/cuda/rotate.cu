@@ -8,9 +8,11 @@ struct Args {
   const float* turns;
   const Row* rows;
   const int* page_table;
-  bf16* cache;
+  Cached* cache;
   bf16* q;
   float eps;
+  float inverse_key_scale;
+  float inverse_value_scale;
   int qkv_stride;
   int turns_stride;
   int table_stride;
@@ -22,11 +24,15 @@ KERNEL(rotate) {
   const int head = blockIdx.y * WARPS + threadIdx.x / 32;
   const Row row = args.rows[blockIdx.x];
   const bool busy = row.slot >= 0 && head < HEADS + 2 * KV_HEADS;
-  bf16* target = args.q + (u64(blockIdx.x) * HEADS + head) * HEAD_DIM;
+  void* target = args.q + (u64(blockIdx.x) * HEADS + head) * HEAD_DIM;
   if (busy && head >= HEADS) {
     const int page = args.page_table[row.slot * args.table_stride + row.position / PAGE_TOKENS];
     target = cache_row(args, page, head - HEADS, row.position);
   }
   wait_for_inputs();
-  if (busy) prepare_head(args, blockIdx.x, head, [&](int column, Packed<RUN> values) { store(target + column, values); });
+  if (!busy) return;
+  prepare_head(args, blockIdx.x, head, [&](int column, const float (&values)[RUN]) {
+    if (FP8_CACHE && head >= HEADS) store_cached(static_cast<Cached*>(target) + column, values);
+    else store(static_cast<bf16*>(target) + column, pack(values));
+  });
 }
