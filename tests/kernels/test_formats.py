@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from culet.kernels import product
 from culet.kernels.embedding import embed, embed_per_layer
 from culet.kernels.formats import widen
 from culet.kernels.layouts import Unfused
 from culet.kernels.linear import gated_mlp, linear_sums, multiply_twin, normed_linear
+from culet.kernels.product_tiles import Tiles
 from culet.kernels.residual import Stream
 from tests.kernels.checks import (
     PACKED_FORMATS,
@@ -35,6 +37,15 @@ def test_product(gpu, form, tokens):
     stream, norm, matrix = Stream(noise(tokens, 2624), 1e-6), norm_weight(2624), random_packed(72, 2624, form)
     expected, _ = normed_linear(None, stream, norm, matrix)
     assert_matches(normed_linear(gpu, stream, norm, matrix)[0], expected, ROUNDED_WEIGHTS)
+
+
+@every_format
+def test_product_by_warpgroups(gpu, monkeypatch, form):
+    if not gpu.target.has_warpgroup_products:
+        pytest.skip("warpgroup products need Hopper")
+    monkeypatch.setattr(product, "choose_tiles", lambda *_: Tiles(70, 64, 4, 1, 256, 2, warpgroups=True))
+    x, matrix = noise(37, 1088), random_packed(72, 1088, form)
+    assert_matches(linear_sums(gpu, x, matrix)[0], multiply_twin(x, matrix), ROUNDED_WEIGHTS)
 
 
 @pytest.mark.parametrize("tokens", [65, 256, 257])

@@ -29,17 +29,24 @@ def total(sums):
 @formats
 @pytest.mark.parametrize("tokens", [1, 3, 8, 9, 33, 64])
 def test_product_on_ragged_edges(gpu, tokens, fp8):
-    x, matrix = noise(tokens, 2096), random_matrix(41, 2096, fp8)
+    x, matrix = noise(tokens, 2096), random_matrix(42, 2096, fp8)
     assert_matches(total(linear_sums(gpu, x, matrix)), multiply_twin(x, matrix))
 
 
 @formats
 @pytest.mark.parametrize(
     "tiles",
-    [Tiles(160, 5, 2, 128, 4, ahead=2), Tiles(80, 1, 4, 256, 2, splits=3), Tiles(32, 1, 4, 1280, 1, splits=4)],
+    [
+        Tiles(156, 8, 5, 2, 128, 4, ahead=2),
+        Tiles(20, 2, 1, 4, 256, 2, splits=3, late=True),
+        Tiles(32, 8, 1, 4, 1280, 1, splits=4),
+        Tiles(78, 32, 4, 2, 256, 2, splits=2, warpgroups=True),
+    ],
     ids=str,
 )
 def test_any_tiles_give_the_same_product(gpu, monkeypatch, tiles, fp8):
+    if tiles.warpgroups and not gpu.target.has_warpgroup_products:
+        pytest.skip("warpgroup products need Hopper")
     monkeypatch.setattr(product, "choose_tiles", lambda *_: tiles)
     x, matrix = noise(5, 2560), random_matrix(168, 2560, fp8)
     assert_matches(total(linear_sums(gpu, x, matrix)), multiply_twin(x, matrix))

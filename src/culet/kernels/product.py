@@ -14,7 +14,7 @@ from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
 MAX_ROWS = 64  # Past this a product is bound by arithmetic, and the library's is faster.
 MAX_PACKED_ROWS = 256  # The library needs packed weights widened first, which takes many rows to pay for.
 MAX_NORMED_ROWS = 2  # Past this the norm is cheaper as a kernel of its own than repeated by every block.
-_BLOCK_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64)
+_TOKEN_SIZES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256)
 _NO_STREAM = {"BRANCHES": 0, "BRANCH_NORM": 0, "NORM": 0}
 
 
@@ -68,9 +68,8 @@ def multiply_logits(gpu: Gpu, x: Tensor, matrix: Matrix, cap: float | None, out:
 
 
 def _problem(matrix: Matrix, tokens: int, finish: Finish, normed: bool, may_split: bool = False) -> Problem:
-    share = -(-tokens // -(-tokens // _BLOCK_TOKENS[-1]))
-    block_tokens = next(size for size in _BLOCK_TOKENS if size >= share)
-    return Problem(*matrix.shape, matrix.format, block_tokens, finish, normed, may_split)
+    size = next((size for size in _TOKEN_SIZES if size >= tokens), _TOKEN_SIZES[-1])
+    return Problem(*matrix.shape, matrix.format, size, finish, normed, may_split)
 
 
 def _launch(
@@ -88,7 +87,7 @@ def _launch(
         tiles.threads,
         tiles.shared_bytes(problem),
         INPUTS=problem.inputs,
-        TOKENS=problem.tokens,
+        TOKENS=tiles.tokens,
         FINISH=problem.finish,
         GELU=gelu,
         NORMED=problem.normed,
@@ -98,10 +97,12 @@ def _launch(
         STAGES=tiles.stages,
         SPLITS=tiles.splits,
         AHEAD=tiles.ahead,
+        LATE=tiles.late,
+        WARPGROUPS=tiles.warpgroups,
         **format_constants(matrix),
         **constants,
     )
     tokens, outputs = out.shape[-2:]
-    grid = (-(-tokens // problem.tokens), -(-problem.weight_rows // tiles.rows), tiles.splits)
+    blocks = -(-tokens // tiles.tokens) * -(-problem.weight_rows // tiles.rows) * tiles.splits
     sizes = {"tokens": tokens, "outputs": outputs, "out_stride": out.stride(-2)}
-    gpu.launch(kernel, grid, out=out, **sizes, **weight_arguments(matrix), **arguments)
+    gpu.launch(kernel, (gpu.target.whole_waves(blocks),), out=out, **sizes, **weight_arguments(matrix), **arguments)

@@ -66,7 +66,7 @@ def _launch(gpu: Gpu, stream: Stream, norm: Tensor | None, outputs: dict[str, Ar
     tokens, width = stream.hidden.shape
     constants, arguments, settled = stream_arguments(stream, norm)
     kernel = Kernel.of("add_norm", row_threads(width), INPUTS=width, QUANTIZE="out_scales" in outputs, **constants)
-    gpu.launch(kernel, (tokens,), tokens=tokens, **arguments, **outputs)
+    gpu.launch(kernel, (gpu.target.whole_waves(tokens),), tokens=tokens, **arguments, **outputs)
     return settled
 
 

@@ -27,7 +27,7 @@ def _build(kernel):
 
 
 class EmulatedGpu:
-    def __init__(self, arch=90, num_sms=132):
+    def __init__(self, arch=90, num_sms=6):
         self.target = Target(arch, num_sms)
 
     def launch(self, kernel, grid, /, **arguments):

@@ -20,7 +20,7 @@ using u64 = unsigned long long;
 namespace emulator {
 
 // An asynchronous copy lands as late as it may, and until then its target holds NaN.
-struct Copy { void* to; uint4 value; int group; };
+struct Copy { void* to; uint4 value; int bytes, group; };
 struct CopyQueue { Copy copies[512]; int size, group; };
 static CopyQueue copy_queues[THREADS];
 
@@ -67,8 +67,14 @@ DEVICE void copy_async(void* shared, const void* global, bool valid = true, u64 
   emulator::CopyQueue& queue = emulator::copy_queues[threadIdx.x];
   if (queue.size == 512) abort();
   emulator::require_aligned(shared);
-  queue.copies[queue.size++] = {shared, valid ? load_early(global) : uint4{}, queue.group};
+  queue.copies[queue.size++] = {shared, valid ? load_early(global) : uint4{}, 16, queue.group};
   memset(shared, 0xFF, 16);
+}
+
+DEVICE void copy_word_async(void* shared, const void* global) {
+  emulator::CopyQueue& queue = emulator::copy_queues[threadIdx.x];
+  queue.copies[queue.size++] = {shared, {*static_cast<const u32*>(global)}, 4, queue.group};
+  *static_cast<u32*>(shared) = ~0u;
 }
 
 DEVICE void commit_copies() { emulator::copy_queues[threadIdx.x].group++; }
@@ -78,7 +84,7 @@ DEVICE void wait_copies() {
   emulator::CopyQueue& queue = emulator::copy_queues[threadIdx.x];
   int kept = 0;
   for (int i = 0; i < queue.size; i++) {
-    if (queue.copies[i].group < queue.group - PENDING) memcpy(queue.copies[i].to, &queue.copies[i].value, 16);
+    if (queue.copies[i].group < queue.group - PENDING) memcpy(queue.copies[i].to, &queue.copies[i].value, queue.copies[i].bytes);
     else queue.copies[kept++] = queue.copies[i];
   }
   queue.size = kept;
@@ -113,6 +119,23 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
       const u32 right = lanes[4 * (2 * q + i % 2) + pair % 4].b[pair / 4];
       for (int half = 0; half < 2; half++) c[i] += emulator::half_of(left, half) * emulator::half_of(right, half);
     }
+}
+
+DEVICE void publish_to_warpgroups() {}
+DEVICE void begin_warpgroup_products() {}
+DEVICE void finish_warpgroup_products() {}
+template <class T>
+DEVICE void hold(T&) {}
+
+template <int N>
+DEVICE void warpgroup_mma(float* c, const u32 (&a)[4], const void* b) {
+  for (int j = 0; j < N / 8; j++) {
+    const auto word = [&](int half) {
+      const size_t at = static_cast<const u8*>(b) - dynamic_shared() + (8 * j + threadIdx.x % 32 / 4) * 128 + 16 * half;
+      return reinterpret_cast<const u32*>(dynamic_shared() + (at ^ (at >> 3 & 0x70)))[threadIdx.x % 4];
+    };
+    mma(reinterpret_cast<float(&)[4]>(c[4 * j]), a, word(0), word(1));
+  }
 }
 
 DEVICE u32 pack_bf16(float low, float high) { return emulator::bf16_bits(low) | emulator::bf16_bits(high) << 16; }

@@ -20,6 +20,7 @@ KERNEL(add_norm) {
   NormWeights weights;
   weights.fetch(args.branch_norm, args.norm);
   wait_for_inputs();
+  if (blockIdx.x >= args.tokens) return;
   float x[1][VECTORS][8];
   add_norm(x, args, weights, blockIdx.x, true);
   write_row<INPUTS>(x[0], args.out, args.out_scales, blockIdx.x);

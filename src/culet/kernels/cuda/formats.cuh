@@ -21,7 +21,7 @@ static_assert(CODE != E2M1 || (SCALE_TYPE == SCALE_E4M3 && GROUP == 16 && !MINIM
 constexpr u32 BF16_ONES = 0x3F803F80u, BF16_MINUS_ZEROS = 0x80008000u, BF16_128S = 0x43004300u;
 
 // Where the code of a row's byte `code_byte` lies, counting the trailers of the blocks before it.
-DEVICE int stored_byte(int code_byte) { return code_byte + code_byte / CODE_BYTES * TRAILER_BYTES; }
+DEVICE int stored_byte(u32 code_byte) { return code_byte + code_byte / CODE_BYTES * TRAILER_BYTES; }
 
 // Codes 2 * p and 2 * p + 1 of `words`, less ZERO, as a pair of bfloat16. Exact.
 DEVICE u32 code_pair(const u32* words, int p) {
@@ -52,22 +52,27 @@ DEVICE float read_scale(const u8* scales, int group) {
 }
 
 // The scale and offset that turn `code_pair` into weights, for the group of a block's weight `index`.
-DEVICE float2 group_affine(const u8* trailer, int index) {
+DEVICE float2 group_affine(const u8* trailer, u32 index) {
   const float2 factors = FACTORS ? *reinterpret_cast<const float2*>(trailer + FACTORS_AT) : float2{1.f, 1.f};
   const float scale = read_scale<SCALE_TYPE>(trailer, index / GROUP) * factors.x;
   const float minimum = read_scale<MINIMUM_TYPE>(trailer + MINIMUMS_AT, index / GROUP) * factors.y;
   return {scale * GROUP_GAIN, MINIMUM_TYPE ? ZERO * scale - minimum : -0.f};
 }
 
-// Sixteen bytes of codes, widened a pair at a time on their way into the tensor cores.
-struct Piece {
-  static constexpr int GROUPS = ceil_div(PIECE_WEIGHTS, GROUP);
-  Packed<8> codes;
+// Pair `p` of the eight codes at `codes`, where p is not known at compile time.
+DEVICE u32 load_pair(const u8* codes, int p) {
+  const u32* words = reinterpret_cast<const u32*>(codes);
+  const u32 word = CODE_BITS == 16 ? words[p] : CODE_BITS == 8 ? reinterpret_cast<const u16*>(codes)[p] : words[0] >> 4 * p;
+  return code_pair(&word, 0);
+}
+
+// What turns the pairs of 16 bytes of codes into weights, on their way into the tensor cores.
+struct PieceScales {
+  static constexpr int GROUPS = ceil_div(PIECE_WEIGHTS, GROUP), SPAN = GROUPS * GROUP;
   u32 scales[GROUPS], offsets[GROUPS];
 
   // `index` is that of the piece's first weight in its block.
-  DEVICE void read(const void* stored, const u8* trailer, int index) {
-    codes = load<8>(stored);
+  DEVICE void read(const u8* trailer, u32 index) {
     if (CODE == E2M1) {  // Both scales at once, and never as float.
       const u32 both = widen_fp8<0>(*reinterpret_cast<const u16*>(trailer + index / GROUP));
       const u32 gained = fma_pairs(both, pack_bf16(GROUP_GAIN, GROUP_GAIN), BF16_MINUS_ZEROS);
@@ -81,10 +86,10 @@ struct Piece {
     }
   }
 
-  DEVICE u32 pair(int p) const {
-    const u32 values = code_pair(codes.pairs, p);
-    if (!SCALE_TYPE) return values;
-    return fma_pairs(values, scales[2 * p / GROUP], MINIMUM_TYPE ? offsets[2 * p / GROUP] : BF16_MINUS_ZEROS);
+  // For the pair that starts at the piece's weight `index`.
+  DEVICE u32 apply(u32 pair, int index) const {
+    if (!SCALE_TYPE) return pair;
+    return fma_pairs(pair, scales[index / GROUP], MINIMUM_TYPE ? offsets[index / GROUP] : BF16_MINUS_ZEROS);
   }
 };
 

@@ -11,7 +11,7 @@ using u64 = unsigned long long;
 #define KERNEL(name) extern "C" __global__ void __launch_bounds__(THREADS) name(const __grid_constant__ Args args)
 
 DEVICE u8* dynamic_shared() {
-  extern __shared__ __align__(128) u8 memory[];
+  extern __shared__ __align__(1024) u8 memory[];
   return memory;
 }
 
@@ -77,6 +77,10 @@ DEVICE void copy_async(void* shared, const void* global, bool valid, u64 policy)
                : "memory");
 }
 
+DEVICE void copy_word_async(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until no more than the latest PENDING groups of this thread's copies are under way.
@@ -105,6 +109,55 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Hopper's products by four warps at once. On other GPUs these compile to nothing, and no tile choice calls for them.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define ON_HOPPER(...) asm volatile(__VA_ARGS__)
+#else
+#define ON_HOPPER(...)
+#endif
+
+// Between this thread's writes to shared memory and the barrier after which the tensor cores read it.
+DEVICE void publish_to_warpgroups() { ON_HOPPER("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void begin_warpgroup_products() { ON_HOPPER("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+DEVICE void finish_warpgroup_products() {
+  ON_HOPPER("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// Keeps the compiler from moving work on these registers across this point: the products use them asynchronously.
+DEVICE void hold(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void hold(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <class T, int N>
+DEVICE void hold(T (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; i++) hold(values[i]);
+}
+
+// For each warp, c[16xN] += a[16x16] b[Nx16]^T, with a and each eight columns of c laid out as for `mma`. Rows of b are
+// 128 bytes apart from a multiple of 1,024, and piece i of row r lies at i ^ r % 8.
+template <int N>
+DEVICE void warpgroup_mma(float* c, const u32 (&a)[4], const void* b) {
+  static_assert(N == 32 || N == 64);
+  const u64 descriptor = (shared_address(b) & 0x3FFFF) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
+#define FOUR(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
+#define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
+  if constexpr (N == 32) {
+    ON_HOPPER("wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
+              "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;"
+              : SIXTEEN(0)
+              : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+  } else {
+    ON_HOPPER("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
+              "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
+              "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
+              : SIXTEEN(0), SIXTEEN(16)
+              : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+  }
+#undef SIXTEEN
+#undef FOUR
 }
 
 DEVICE u32 pack_bf16(float low, float high) {

@@ -22,7 +22,8 @@ def compile_kernel(kernel: Kernel, arch: int) -> bytes:
     text = program_text(kernel).encode()
     program = _checked(nvrtc.nvrtcCreateProgram(text, b"kernel", len(headers), list(headers.values()), list(headers)))
     try:
-        options = [f"--gpu-architecture=sm_{arch}".encode(), b"--std=c++17"]
+        name = "sm_90a" if arch == 90 else f"sm_{arch}"  # Warpgroup products are in Hopper's own instruction set.
+        options = [f"--gpu-architecture={name}".encode(), b"--std=c++17"]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))

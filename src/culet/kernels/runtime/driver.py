@@ -56,7 +56,7 @@ class CudaGpu:
         _checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0), kernel)
 
     def _load(self, kernel: Kernel, cubin: bytes) -> Any:
-        torch.cuda.current_stream().query()  # Binds torch's context to this thread, which the driver's calls need.
+        torch.cuda.set_device(torch.cuda.current_device())  # Binds torch's context to this thread, for the driver.
         module = _checked(driver.cuModuleLoadData(cubin), kernel)
         function = _checked(driver.cuModuleGetFunction(module, kernel.name.encode()), kernel)
         attribute = driver.CUfunction_attribute

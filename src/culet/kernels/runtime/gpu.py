@@ -30,6 +30,19 @@ class Target:
     def has_dependent_launch(self) -> bool:
         return self.arch >= 90
 
+    @property
+    def has_warpgroup_products(self) -> bool:
+        return self.arch == 90
+
+    def whole_waves(self, blocks: int) -> int:
+        """A small grid, padded with idle blocks until every SM has as many.
+
+        The GPU puts each block on the SM with the most room for it. So an SM that one kernel leaves empty takes several
+        blocks of the next, which starts before the first has ended, and that kernel then runs at the pace of this SM.
+        """
+        padded = -(-blocks // self.num_sms) * self.num_sms
+        return padded if self.has_dependent_launch and padded <= 2 * self.num_sms else blocks
+
 
 @dataclass(frozen=True, slots=True)
 class Kernel:
