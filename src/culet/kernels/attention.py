@@ -116,7 +116,7 @@ def rotate_and_attend(
 def _launch(gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache, raw: bool) -> Tensor:
     kind, out = layer.kind, _empty_heads(qkv, layer)
     constants, arguments = _head_arguments(qkv, layer, batch, cache)
-    arguments |= {"out": out, "score_scale": layer.score_scale * cache.scales.keys, "value_scale": cache.scales.values}
+    arguments |= {"score_scale": layer.score_scale * cache.scales.keys, "value_scale": cache.scales.values}
     for work in (batch.decodes, batch.chunks):
         if work is None:
             continue
@@ -132,15 +132,23 @@ def _launch(gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cach
             QUERIES=tiles.queries,
             KEYS=tiles.keys,
             STAGES=tiles.stages,
+            LATE=tiles.late,
             **constants,
         )
-        scratch: dict[str, Argument] = {}
+        # Idle blocks keep the SMs alike: see `whole_waves`.
+        grid = (
+            kind.num_kv_heads,
+            max(len(work.items), gpu.target.whole_waves(kind.num_kv_heads * len(work.items)) // kind.num_kv_heads),
+        )
+        shared: dict[str, Argument] = {"work": work.items, "num_items": len(work.items), "out": out}
         if decodes:
             shape = len(work.items), kind.num_kv_heads, DECODE_QUERIES
-            scratch["split_out"] = torch.empty(*shape, kind.head_dim, dtype=out.dtype, device=out.device)
-            scratch["split_log_mass"] = torch.empty(shape, dtype=torch.float32, device=out.device)
-            scratch["arrivals"] = batch.arrivals
-        gpu.launch(kernel, (kind.num_kv_heads, len(work.items)), work=work.items, **arguments, **scratch)
+            shared["split_out"] = torch.empty(*shape, kind.head_dim, dtype=out.dtype, device=out.device)
+            shared["split_log_mass"] = torch.empty(shape, dtype=torch.float32, device=out.device)
+        gpu.launch(kernel, grid, **arguments, **shared)
+        if decodes:
+            sizes = {name: constants[name] for name in ("HEAD_DIM", "HEADS", "KV_HEADS")}
+            gpu.launch(Kernel.of("merge_splits", 128, QUERIES=tiles.queries, **sizes), grid, **shared)
     return out
 
 

@@ -15,7 +15,7 @@ from culet.pages.geometry import PAGE_TOKENS
 
 WORK_WIDTH = 4
 DECODE_QUERIES = 16
-_MAX_SPLITS = 64  # One block merges them all.
+_MAX_SPLITS = 64  # Each thread of the merge reads them all.
 
 Ints = NDArray[np.int32]
 
@@ -28,6 +28,7 @@ class AttentionTiles:
     warps: int
     blocks_per_sm: int = 1  # What splitting the keys of decodes aims for.
     min_split_tiles: int = 1
+    late: bool = False  # As for a product's tiles.
 
     def shared_bytes(self, head_dim: int, fp8_cache: bool) -> int:
         """The size of `struct Shared`, which the kernel checks."""
@@ -40,7 +41,7 @@ class AttentionTiles:
 def decode_tiles(head_dim: int, fp8_cache: bool, num_sequences: int, target: Target) -> AttentionTiles:
     warps = min(8, head_dim // 16)
     if num_sequences <= 4:
-        tiles = AttentionTiles(DECODE_QUERIES, 32 if head_dim > 256 else 64, 1, warps)
+        tiles = AttentionTiles(DECODE_QUERIES, 32, 1, warps)
     else:
         keys = (16 if head_dim > 256 else 32) * (2 if fp8_cache else 1)  # The same bytes in flight either way.
         tiles = AttentionTiles(DECODE_QUERIES, keys, 2, warps, 2, 2)
@@ -93,7 +94,9 @@ class DecodeWork:
 
     @property
     def _wanted_items(self) -> int:
-        return max(1, self.tiles.blocks_per_sm * self.target.num_sms // self.kind.num_kv_heads)
+        # Rounding up adds as much as an item for each sequence, which should not spill into another wave.
+        resident = self.tiles.blocks_per_sm * self.target.num_sms // self.kind.num_kv_heads
+        return max(1, resident - self.num_sequences, resident * 3 // 4)
 
 
 @dataclass(frozen=True, slots=True)

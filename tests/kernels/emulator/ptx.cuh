@@ -155,9 +155,3 @@ DEVICE u32 widen_fp8(u32 codes) {
 }
 
 DEVICE float fast_exp2(float x) { return exp2f(x); }
-
-DEVICE u32 arrive(int* counter, u32 total) {
-  const u32 earlier = *counter;
-  *counter = (earlier + 1) % total;
-  return earlier;
-}

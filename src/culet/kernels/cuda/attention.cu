@@ -4,18 +4,12 @@
 // for all of them. Its warps divide the keys of a tile to score them and the head's columns to weigh the values, which
 // is what lets a 512-wide head fit in registers.
 //
-// DECODE blocks have one mma tile of queries. They may share a sequence's keys with other blocks, of which the last to
-// finish merges the results, and they fetch the keys of earlier steps before they wait for the previous kernel.
+// DECODE blocks have one mma tile of queries. They may share a sequence's keys with other blocks, for merge_splits.cu
+// to finish, and they fetch the keys of earlier steps before they wait for the previous kernel.
 // With RAW they also do the work of rotate.cu, storing this step's keys and values if OWNS_KV.
 #include <attention_tiles.cuh>
+#include <attention_work.cuh>
 #include <head.cuh>
-
-struct alignas(16) Work {
-  int first_row;
-  int num_rows;  // Zero for padding.
-  int split;
-  int num_splits;  // The splits of one run of rows are adjacent in the list.
-};
 
 struct Args {
   const bf16* qkv;
@@ -29,26 +23,24 @@ struct Args {
   bf16* out;
   bf16* split_out;
   float* split_log_mass;
-  int* arrivals;
   float eps;
   float score_scale;  // With the keys' scale in it.
   float value_scale;
   float inverse_key_scale;
   float inverse_value_scale;
+  int num_items;
   int qkv_stride;
   int turns_stride;
   int table_stride;
   int page_stride;
 };
 
-constexpr int GROUP = HEADS / KV_HEADS;  // Query i is head i % GROUP of token i / GROUP.
 constexpr int TEAM = WARPS / (QUERIES / 16);  // The warps that share 16 queries.
 constexpr int SCORERS = smaller(TEAM, KEYS / 8);
 constexpr int SCORE_TILES = KEYS / 8 / SCORERS;
 constexpr int OUT_TILES = HEAD_DIM / 8 / TEAM;
 constexpr int PIECES = HEAD_DIM / 8;  // Of 16 bytes, in a head of bfloat16.
 constexpr int TILE_PAGES = KEYS / PAGE_TOKENS;
-constexpr float LOWEST = -1e30f;  // A finite floor for maxima, so that a query which sees no key yields no NaN.
 
 static_assert(OUT_TILES % 2 == 0 && KEYS % PAGE_TOKENS == 0 && GROUP <= QUERIES && (DECODE || !RAW));
 
@@ -126,30 +118,24 @@ struct Block {
   }
 
   DEVICE bool is_new(int position) const { return position >= first_new && position < end_new; }
-  DEVICE int num_queries() const { return work.num_rows * GROUP; }
-  DEVICE int row_of(int query) const { return work.first_row + query / GROUP; }
-  DEVICE int head_of(int query) const { return kv_head * GROUP + query % GROUP; }
-  DEVICE bf16* output_of(int query) const {
-    return args.out + (u64(row_of(query)) * HEADS + head_of(query)) * HEAD_DIM;
-  }
 
   DEVICE void fetch_queries() const {
     for_each_piece<QUERIES, PIECES>([&](int query, int piece) {
-      const bf16* source = args.qkv + u64(row_of(query)) * args.qkv_stride + head_of(query) * HEAD_DIM + 8 * piece;
-      copy_async(shared.q.piece(query, piece), source, query < num_queries());
+      const bf16* source = args.qkv + u64(work.row_of(query)) * args.qkv_stride + work.head_of(query) * HEAD_DIM + 8 * piece;
+      copy_async(shared.q.piece(query, piece), source, query < work.num_queries());
     });
   }
 
   // A warp to a head: every query, and the new keys and values that fall in this block's tiles.
   DEVICE void prepare_heads() const {
-    for (int job = threadIdx.x / 32; job < num_queries() + (OWNS_KV ? 2 * work.num_rows : 0); job += WARPS) {
-      const int token = (job - num_queries()) / 2, half = (job - num_queries()) % 2;
+    for (int job = threadIdx.x / 32; job < work.num_queries() + (OWNS_KV ? 2 * work.num_rows : 0); job += WARPS) {
+      const int token = (job - work.num_queries()) / 2, half = (job - work.num_queries()) % 2;
       const int key = first_new + token - first_key, cache_head = half * KV_HEADS + kv_head;
-      const bool is_query = !OWNS_KV || job < num_queries();
+      const bool is_query = !OWNS_KV || job < work.num_queries();
       if (!is_query && (key < 0 || key >= num_tiles * KEYS)) continue;
       const int page = is_query ? 0 : page_table[(first_new + token) / PAGE_TOKENS];
-      const int row = is_query ? row_of(job) : work.first_row + token;
-      const int head = is_query ? head_of(job) : HEADS + cache_head;
+      const int row = is_query ? work.row_of(job) : work.first_row + token;
+      const int head = is_query ? work.head_of(job) : HEADS + cache_head;
       prepare_head(args, row, head, [&](int column, const float (&values)[RUN]) {
         if (is_query) return store(shared.q.at(job, column), pack(values));
         store_cached(cache_row(args, page, cache_head, first_new + token) + column, values);
@@ -223,76 +209,25 @@ struct Block {
     }
   }
 
-  DEVICE int split_index(int split, int query) const {
-    return ((blockIdx.y - work.split + split) * KV_HEADS + kv_head) * QUERIES + query;
-  }
-
-  DEVICE void write(const Softmax& softmax, bool is_split) const {
+  DEVICE void write(const Softmax& softmax) const {
+    const bool is_split = DECODE && work.num_splits > 1;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const int query = query_of(half), index = split_index(work.split, query);
-      if (query >= num_queries()) continue;
+      const int query = query_of(half), index = work.split_index(work.split, query);
+      if (query >= work.num_queries()) continue;
       const float mass = fmaxf(softmax.mass[2 * half], 1e-30f);
-      bf16* out = is_split ? args.split_out + index * HEAD_DIM : output_of(query);
+      bf16* out = is_split ? args.split_out + index * HEAD_DIM : args.out + work.output_of(query);
       store_sums(out, softmax.out, half, __fdividef(FP8_CACHE ? args.value_scale : 1.f, mass), member * OUT_TILES);
       if (is_split && member == 0 && lane % 4 == 0) args.split_log_mass[index] = softmax.maximum[half] + log2f(mass);
-    }
-  }
-
-  DEVICE bool finishes_last() const {
-    __shared__ bool last;
-    __syncthreads();
-    int* counter = args.arrivals + (blockIdx.y - work.split) * KV_HEADS + kv_head;
-    if (threadIdx.x == 0) last = arrive(counter, work.num_splits) == work.num_splits - 1;
-    __syncthreads();
-    return last;
-  }
-
-  // The splits' outputs, averaged by their mass. A whole batch of loads is in flight at once: latency is the cost here.
-  DEVICE void merge() const {
-    constexpr int BATCH = 12;
-    for (int cell = threadIdx.x; cell < num_queries() * PIECES; cell += THREADS) {
-      const int query = cell / PIECES, column = cell % PIECES * 8;
-      float out[8] = {}, mass = 0.f, maximum = LOWEST;
-      for (int first = 0; first < work.num_splits; first += BATCH) {
-        Packed<8> parts[BATCH];
-        float log_mass[BATCH];
-        const float earlier = maximum;
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-          const int index = split_index(min(first + i, work.num_splits - 1), query);
-          parts[i] = load<8>(args.split_out + index * HEAD_DIM + column);
-          log_mass[i] = args.split_log_mass[index];
-        }
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) maximum = fmaxf(maximum, log_mass[i]);
-        const float shrink = fast_exp2(earlier - maximum);
-        mass *= shrink;
-#pragma unroll
-        for (int c = 0; c < 8; c++) out[c] *= shrink;
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-          const float weight = first + i < work.num_splits ? fast_exp2(log_mass[i] - maximum) : 0.f;
-          mass += weight;
-#pragma unroll
-          for (int c = 0; c < 8; c++) out[c] += weight * parts[i][c];
-        }
-      }
-#pragma unroll
-      for (int c = 0; c < 8; c++) out[c] = __fdividef(out[c], mass);
-      store(output_of(query) + column, pack(out));
     }
   }
 };
 
 // The grid is (KV_HEADS, work items).
 KERNEL(attention) {
-  launch_dependents();
-  const Work work = args.work[blockIdx.y];
-  if (work.num_rows == 0) {
-    if (blockIdx.y == 0) wait_for_inputs();
-    return;
-  }
+  if (!LATE) launch_dependents();
+  const Work work = read_work(args.work, args.num_items);
+  if (work.num_rows == 0) return wait_for_inputs();
   const Block block(args, *reinterpret_cast<Shared*>(dynamic_shared()), work);
   const auto every = [](int) { return true; };
   Pages first_pages[STAGES];
@@ -302,6 +237,7 @@ KERNEL(attention) {
   if (RAW && HEAD_NORM && threadIdx.x < 1 + OWNS_KV) prefetch_l2(threadIdx.x ? args.k_norm : args.q_norm, 2 * HEAD_DIM);
 
   wait_for_inputs();
+  if (LATE) launch_dependents();
   if (!DECODE) block.fill_ring(first_pages, every);
   else if (!(RAW && OWNS_KV)) block.fill_ring(first_pages, [&](int position) { return block.is_new(position); });
   if (RAW) block.prepare_heads();
@@ -324,7 +260,5 @@ KERNEL(attention) {
     commit_copies();
   }
 
-  const bool is_split = DECODE && work.num_splits > 1;
-  block.write(softmax, is_split);
-  if (is_split && block.finishes_last()) block.merge();
+  block.write(softmax);
 }

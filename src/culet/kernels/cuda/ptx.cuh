@@ -210,11 +210,3 @@ DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
-
-// Counts a block in and returns how many came before it. The last of `total` leaves the counter at zero for the next
-// launch. With a barrier on each side, that block sees everything that the others wrote.
-DEVICE u32 arrive(int* counter, u32 total) {
-  u32 earlier;
-  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(total - 1) : "memory");
-  return earlier;
-}

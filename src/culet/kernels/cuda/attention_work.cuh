@@ -1,0 +1,27 @@
+// A work item of attention, as attention_work.py makes them. Needs HEADS, KV_HEADS, HEAD_DIM and QUERIES.
+#pragma once
+#include <common.cuh>
+
+constexpr int GROUP = HEADS / KV_HEADS;  // Query i of a block is head i % GROUP of token i / GROUP.
+constexpr float LOWEST = -1e30f;  // A finite floor for maxima, so that a query which sees no key yields no NaN.
+
+// For the block (KV head, item) of the grid.
+struct alignas(16) Work {
+  int first_row;
+  int num_rows;  // Zero for padding.
+  int split;
+  int num_splits;  // The splits of one run of rows are adjacent in the list.
+
+  DEVICE int num_queries() const { return num_rows * GROUP; }
+  DEVICE int row_of(int query) const { return first_row + query / GROUP; }
+  DEVICE int head_of(int query) const { return blockIdx.x * GROUP + query % GROUP; }
+  DEVICE u64 output_of(int query) const { return (u64(row_of(query)) * HEADS + head_of(query)) * HEAD_DIM; }
+
+  // Where one of this run's splits keeps its result for a query.
+  DEVICE int split_index(int which, int query) const {
+    return ((blockIdx.y - split + which) * KV_HEADS + blockIdx.x) * QUERIES + query;
+  }
+};
+
+// The grid may be padded past the list.
+DEVICE Work read_work(const Work* list, int length) { return blockIdx.y < length ? list[blockIdx.y] : Work{}; }
