@@ -9,14 +9,21 @@ from safetensors.torch import load_file
 from culet.config.engine import EngineConfig
 from culet.errors import CheckpointError
 from culet.kernels.layouts import Dense, Fp8
+from culet.weights import formats
 from culet.weights.load import open_weights
 from culet.weights.upload import Uploader
-from tests.checkpoints import compress_to_fp8, edit_tensors, make_multimodal, tiny_gemma
+from tests.checkpoints import compress_to_fp8, edit_config, edit_tensors, make_multimodal, tiny_gemma
 
 GATE, UP = "layers.0.mlp.gate_proj", "layers.0.mlp.up_proj"
 GATE_UP = {GATE: 192, UP: 192}
 PER_LAYER_GATE = {"layers.0.per_layer_input_gate": 64}
 FP8_VALUES = torch.ones(192, 128).to(torch.float8_e4m3fn)
+NVFP4 = {
+    "weight": torch.ones(192, 64, dtype=torch.uint8),
+    "weight_scale": FP8_VALUES[:, :8],
+    "weight_scale_2": torch.ones(()),
+}
+W4A16 = {"weight": None, "weight_packed": torch.ones(192, 16).int(), "weight_scale": torch.ones(192, 4)}
 
 
 @pytest.fixture
@@ -73,6 +80,23 @@ def test_the_flag_quantises_attention_and_mlp_only(folder, stored):
     assert isinstance(weights.stack(PER_LAYER_GATE, 128), Dense)
 
 
+def test_the_flag_leaves_quantised_parts_alone_and_equal_neighbours_fuse(folder):
+    q, k, v = (f"layers.0.self_attn.{part}_proj" for part in "qkv")
+    edit_tensors(folder, {f"model.{v}.weight": FP8_VALUES, f"model.{v}.weight_scale": torch.ones(())})
+    for flag, form in (None, formats.DENSE), ("nvfp4", formats.NVFP4):
+        parts = load(folder, quantization=flag).stack({q: 1024, k: 512, v: 192}, 128).parts
+        assert [(part.format, part.shape[0]) for part in parts] == [(form, 1536), (formats.FP8, 192)]
+    assert isinstance(load(folder, quantization="fp8").stack({q: 1024, k: 512, v: 192}, 128), Fp8)
+
+
+def test_the_config_settles_the_size_of_w4a16_groups(folder):
+    tensors = W4A16 | {"weight_scale": torch.tensor([1.0, 2.0]).repeat(192, 1), "weight_g_idx": torch.arange(128) // 96}
+    edit_tensors(folder, {f"model.{UP}.{suffix}": tensor for suffix, tensor in tensors.items()})
+    scheme = {"weights": {"type": "int", "strategy": "group", "group_size": 96}}
+    edit_config(folder, quantization_config={"config_groups": {"group_0": scheme}})
+    assert load(folder).matrix(UP, 192, 128).widen(torch.float32)[0, [65, 95, 97]].tolist() == [-8, -8, -16]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -80,6 +104,16 @@ def test_the_flag_quantises_attention_and_mlp_only(folder, stored):
         ({"weight": torch.ones(128, 192)}, f"{UP}.weight has shape [128, 192], but config.json implies [192, 128]"),
         ({"weight": torch.ones(192, 128, dtype=torch.int8)}, f"{UP}.weight is int8"),
         ({"weight": None, "qweight": torch.ones(16, 192).int()}, f"{UP}.qweight belongs to another"),
+        (NVFP4 | {"weight_scale": None}, f"no tensor model.{UP}.weight_scale."),
+        (NVFP4 | {"weight_scale_2": None}, f"no tensor model.{UP}.weight_scale_2"),
+        (NVFP4 | {"weight_scale_2": torch.zeros(())}, f"{UP}.weight_scale_2 is 0.0"),
+        (NVFP4 | {"weight_scale": torch.ones(192, 4, dtype=torch.uint8)}, f"{UP}.weight_scale is uint8"),
+        (NVFP4 | {"weight_scale": FP8_VALUES[:, :4]}, f"{UP}.weight_scale has shape [192, 4]"),
+        (NVFP4 | {"weight_scale": torch.full((192, 8), torch.nan).to(FP8_VALUES.dtype)}, "weight_scale holds a value"),
+        (NVFP4 | {"pre_quant_scale": torch.ones(128)}, f"{UP}.pre_quant_scale belongs to another"),
+        (W4A16 | {"weight_packed": torch.ones(192, 32).int()}, f"{UP}.weight_packed has shape [192, 32]"),
+        (W4A16 | {"weight_scale": torch.ones(192, 16)}, f"{UP}.weight_scale has shape [192, 16]"),
+        (W4A16 | {"weight_g_idx": torch.arange(128) % 4}, f"{UP}.weight_g_idx reorders"),
     ],
 )
 def test_a_bad_tensor_is_named(folder, changes, message):

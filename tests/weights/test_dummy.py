@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from culet.config.engine import EngineConfig
 from culet.errors import ConfigError
 from culet.kernels.layouts import Fp8
+from culet.weights.formats import name_of
 from culet.weights.load import open_weights
 from tests.checkpoints import edit_config
 
@@ -60,6 +62,48 @@ def test_the_flag_rounds_the_same_weights(folder):
 def test_the_config_says_what_is_fp8(folder, targets, ignore, expected):
     declare_quantization(folder, targets, ignore)
     assert fp8_modules(dummy(folder)) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "flag", "expected"),
+    [
+        ("gemma-4-E4B-it", "nvfp4", "nvfp4 nvfp4 nvfp4 bf16 bf16 bf16"),
+        ("gemma-4-E4B-it", "q4_k_m", "q4_k q6_k q4_k q4_k bf16 q6_k"),
+        ("gemma-4-E4B-it-qat-w4a16-ct", None, "w4a16 w4a16 w4a16 w4a16 w4a16 bf16"),
+        ("nvidia-Gemma-4-31B-IT-NVFP4", None, "bf16 nvfp4 nvfp4 nvfp4 nvfp4 bf16"),
+        ("nvidia-Gemma-4-31B-IT-NVFP4", "fp8", "fp8 nvfp4 nvfp4 nvfp4 nvfp4 bf16"),
+    ],
+)
+def test_published_mixes(shared, tmp_path, source, flag, expected):
+    configs = shared / "gemma4" / "configs"
+    shutil.copyfile(configs / "gemma-4-E4B-it" / "config.json", tmp_path / "config.json")
+    declared = json.loads((configs / source / "config.json").read_text()).get("quantization_config")
+    edit_config(tmp_path, quantization_config=declared)
+    weights = dummy(tmp_path, quantization=flag)
+    in_layers = ["0.self_attn.q_proj", "7.mlp.down_proj", "8.mlp.down_proj", "0.per_layer_projection"]
+    modules = [*(f"layers.{name}" for name in in_layers), "per_layer_model_projection", "embed_tokens"]
+    assert [name_of(weights.matrix(module, 2, 256).format) for module in modules] == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("declared", "expected"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8_block fp8_block fp8_block bf16"),
+        ({"quant_algo": "FP8", "ignore": ["*.layers.0.*", "lm_head"]}, "bf16 fp8 bf16 bf16"),
+        (
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {f"model.{MODULES[1]}": {"quant_algo": "NVFP4"}}},
+            "bf16 nvfp4 bf16 bf16",
+        ),
+    ],
+)
+def test_other_dialects_say_what_is_quantised(folder, declared, expected):
+    edit_config(folder, quantization_config={"quant_method": "modelopt"} | declared)
+    assert [name_of(dummy(folder).matrix(module, 2, 16).format) for module in MODULES] == expected.split()
+
+
+def test_q4_k_m_is_only_for_dummy_weights():
+    with pytest.raises(ConfigError, match="GGUF"):
+        EngineConfig("a/model", quantization="q4_k_m")
 
 
 def test_another_quantisation_is_refused(folder):

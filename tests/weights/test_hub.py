@@ -21,6 +21,9 @@ WEIGHTS = {"model.safetensors.index.json": json.dumps({"weight_map": SHARDS}).en
     name: name.encode() for name in SHARDS.values()
 }
 FILES = METADATA | WEIGHTS | dict.fromkeys(["original/config.json", "onnx/model.onnx", "whole.safetensors"], b"copy")
+SPLIT = ["big/m-Q8_0-00001-of-00002.gguf", "big/m-Q8_0-00002-of-00002.gguf"]
+GGUFS = ["m-Q4_K_M.gguf", "mtp-m-Q4_K_M.gguf", "m.f16.gguf", "mmproj-F16.gguf", "m-Q6_K.gguf", "n-Q6_K.gguf", *SPLIT]
+FILES |= {name: name.encode() for name in GGUFS}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -87,6 +90,19 @@ def test_only_what_is_needed_is_downloaded(hub):
     assert contents(fetch_weights(EngineConfig("org/open"))) == METADATA | WEIGHTS
 
 
+@pytest.mark.parametrize(
+    ("tag", "files"),
+    [("Q4_K_M", GGUFS[:1]), ("F16", ["m.f16.gguf"]), ("q8_0", SPLIT), ("n-Q6_K.gguf", ["n-Q6_K.gguf"])],
+)
+def test_a_tag_downloads_one_gguf_and_finds_it_again_without_the_hub(hub, tag, files):
+    config = EngineConfig(f"org/open:{tag}")
+    file = fetch_metadata(config)
+    folder = next(parent for parent in file.parents if parent.name == COMMIT)
+    assert (file, sorted(contents(folder))) == (folder / files[0], files)
+    hub.is_down = True
+    assert fetch_metadata(config) == fetch_metadata(EngineConfig(f"{folder}:{tag}")) == file
+
+
 def test_a_gated_model_needs_a_token(hub, monkeypatch):
     with pytest.raises(CheckpointError, match=r"org/gated is gated.*HF_TOKEN"):
         fetch_metadata(EngineConfig("org/gated"))
@@ -100,6 +116,10 @@ def test_a_gated_model_needs_a_token(hub, monkeypatch):
         ("org/absent", None, "not a folder or a model on the hub"),
         ("org/open", "absent", "no revision 'absent'"),
         ("./no/such/folder", None, "neither a folder nor a hub id"),
+        ("org/absent:Q4_K_M", None, "not a folder or a model on the hub"),
+        ("org/open:Q5_0", None, "no GGUF files for Q5_0.*m-Q4_K_M.gguf"),
+        ("org/open:Q6_K", None, "2 GGUF files for Q6_K.*one of: m-Q6_K.gguf, n-Q6_K.gguf"),
+        ("no/such/file.gguf", None, "There is no file"),
         (__file__, None, "is a file"),
     ],
 )

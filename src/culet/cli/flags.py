@@ -11,7 +11,7 @@ from culet.config.engine import EngineConfig
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     """Adds MODEL, and a flag for each other field of `EngineConfig`."""
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id or a folder")
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a folder, a .gguf file, or ID:Q4_K_M")
     hints = get_type_hints(EngineConfig)
     add = parser.add_argument_group("engine").add_argument
     add("--revision", help="the branch, tag or commit of a Hugging Face model")

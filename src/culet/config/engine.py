@@ -11,20 +11,20 @@ _CHOICES = {
     "dtype": ("auto", "bfloat16", "float32"),
     "quantization": ("fp8", "nvfp4", "q4_k_m", None),
     "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"),
-    "load_format": ("auto", "safetensors", "dummy"),
+    "load_format": ("auto", "safetensors", "gguf", "dummy"),
 }
 _OPTIONAL_COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
 
 
 @dataclass(frozen=True, slots=True)
 class EngineConfig:
-    model: str  # A hub id or a folder.
+    model: str  # A hub id, a folder, a GGUF file, or a hub id with a GGUF type such as ":Q4_K_M".
     revision: str | None = None
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"  # "auto" is bfloat16 on a GPU and float32 on the CPU.
     quantization: Literal["fp8", "nvfp4", "q4_k_m"] | None = None  # Quantises 16-bit weights while loading.
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"  # "auto" is `dtype`; the other two are the same.
-    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = "auto"
     max_model_len: int | None = None  # None takes the longest context that the model and the memory allow.
     max_num_seqs: int = 128
     max_num_batched_tokens: int | None = None

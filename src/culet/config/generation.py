@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from culet.config.fields import Fields
+from culet.config.gguf_config import read_config
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,11 +16,11 @@ class GenerationDefaults:
     bos_token_id: int | None = None
 
 
-def read_generation_defaults(folder: Path) -> GenerationDefaults:
-    """Takes each setting from generation_config.json, or failing that from config.json."""
-    model = Fields.read(folder / "config.json")
+def read_generation_defaults(path: Path) -> GenerationDefaults:
+    """Takes each setting from generation_config.json, or failing that from config.json or the GGUF file."""
+    model = read_config(path)
     sources = [model, model.section("text_config")]
-    if (file := folder / "generation_config.json").exists():
+    if (file := path / "generation_config.json").exists():
         sources.insert(0, Fields.read(file))
 
     def holder(key: str) -> Fields:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from culet.config.fields import Fields
+from culet.config.gguf_config import read_config
 from culet.config.model import Activation, AttentionKind, LayerConfig, ModelConfig
 from culet.config.rope import rope_frequencies
 
@@ -15,8 +16,9 @@ _GEMMA_ROPE = {
 }
 
 
-def read_model_config(folder: Path) -> ModelConfig:
-    root = Fields.read(folder / "config.json")
+def read_model_config(path: Path) -> ModelConfig:
+    """Of a folder or a GGUF file."""
+    root = read_config(path)
     match root.choice("model_type", ("gemma4", "gemma4_text", "llama")):
         case "gemma4":
             if "text_config" not in root:

@@ -10,11 +10,21 @@ def rope_frequencies(rope: Fields, head_dim: int, default_theta: float | None = 
     rope_type = rope.choice(type_key, ("default", "proportional", "llama3"), "default")
     theta = rope.number("rope_theta", default_theta)
     frequencies = [theta ** (-2 * pair / head_dim) for pair in range(head_dim // 2)]
+    if "divisors" in rope:
+        return _divided(rope, frequencies)
     if rope_type == "proportional":
         return _proportional(rope, frequencies)
     if rope.number("partial_rotary_factor", 1.0) != 1.0:
         rope.refuse("partial_rotary_factor", "Culet supports it only with proportional RoPE")
     return _llama3(rope, frequencies) if rope_type == "llama3" else tuple(frequencies)
+
+
+def _divided(rope: Fields, frequencies: list[float]) -> tuple[float, ...]:
+    """GGUF spells every kind of scaling as a divisor for each pair, and 1e30 for a pair that does not turn."""
+    divisors = rope.values["divisors"]
+    if not isinstance(divisors, list) or len(divisors) != len(frequencies) or not all(item > 0 for item in divisors):
+        rope.refuse("divisors", f"the tensor rope_freqs must hold {len(frequencies)} positive numbers")
+    return tuple(f / divisor if divisor < 1e20 else 0.0 for f, divisor in zip(frequencies, divisors, strict=True))
 
 
 def _proportional(rope: Fields, frequencies: list[float]) -> tuple[float, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 
 from culet.errors import CheckpointError, InvalidRequestError
+from culet.text.gguf_vocabulary import read_vocabulary
 from culet.text.template import ChatTemplate, Message
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -18,9 +19,13 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 class Tokenizer:
     """Safe to share between threads. Encoding releases the GIL."""
 
-    def __init__(self, folder: Path) -> None:
-        self._backend = _load_backend(folder / "tokenizer.json")
-        settings = _read_settings(folder / "tokenizer_config.json")
+    def __init__(self, path: Path) -> None:
+        """From a model's folder or GGUF file."""
+        if path.is_file():
+            self._backend, settings = read_vocabulary(path)
+        else:
+            self._backend = _load_backend(path / "tokenizer.json")
+            settings = _read_settings(path / "tokenizer_config.json")
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._bytes_by_id: dict[int, bytes] = {token_id: token.content.encode() for token_id, token in added.items()}
@@ -35,7 +40,7 @@ class Tokenizer:
         self._quoting = str.maketrans({text[0]: text[0] + self._quote_mark for text in longest_first})
 
         named_tokens = _named_tokens(settings)
-        source = _read_template_source(folder, settings)
+        source = _read_template_source(path, settings)
         self._template = None if source is None else ChatTemplate(source, named_tokens)
         self._bos_id = self._find_bos_id(named_tokens.get("bos_token"), source or "")
 

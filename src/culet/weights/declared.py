@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from culet.config.fields import Fields
+from culet.config.gguf_config import read_config
 from culet.kernels.packed import BLOCK_WEIGHTS, Format
 from culet.weights.formats import FP8, FP8_BLOCK, NVFP4, w4a16
 from culet.weights.selection import Selection
@@ -23,9 +24,9 @@ _MODELOPT_FORMATS = {
 _EVERY_LINEAR = re.compile("")
 
 
-def selected_by_config(folder: Path) -> Selection:
-    root = Fields.read(folder / "config.json")
-    rules = _rules(root, folder / "hf_quant_config.json")
+def selected_by_config(path: Path) -> Selection:
+    root = read_config(path)
+    rules = _rules(root, path / "hf_quant_config.json")
     prefix = "model.language_model." if "text_config" in root else "model."
 
     def selected(module: str, inputs: int) -> Format | None:
@@ -94,14 +95,13 @@ def _scheme_format(weights: Fields) -> Format:
             if weights.integer("group_size") != NVFP4.group:
                 weights.refuse("group_size", f"NVFP4 has groups of {NVFP4.group}")
             return NVFP4
-        case "int", 4:
-            per_channel = weights.choice("strategy", ("group", "channel")) == "channel"
-            size = BLOCK_WEIGHTS if per_channel else weights.integer("group_size")
-            if size % 16:
-                weights.refuse("group_size", "it must be a multiple of 16")
-            return w4a16(size, torch.bfloat16, not weights.flag("symmetric", True))
-        case _:
+        case _, bits if bits != 4:
             weights.refuse("num_bits", "Culet supports only 4-bit integers and 4-bit or 8-bit floats")
+    per_channel = weights.choice("strategy", ("group", "channel")) == "channel"
+    size = BLOCK_WEIGHTS if per_channel else weights.integer("group_size")
+    if size % 16:
+        weights.refuse("group_size", "it must be a multiple of 16")
+    return w4a16(size, torch.bfloat16, not weights.flag("symmetric", True))
 
 
 def _patterns(fields: Fields, key: str) -> list[re.Pattern[str]]:

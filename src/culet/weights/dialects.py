@@ -17,7 +17,16 @@ from culet.weights.stack import Part
 _E4M3 = torch.float8_e4m3fn
 _SUPPORTED = "Culet loads 16-bit and 32-bit floats, FP8, NVFP4 and compressed-tensors W4A16"
 # These tell how to round activations, keys and values, and leave the weights' meaning alone.
-_IGNORED = {"input_scale", "input_global_scale", "input_zero_point", "output_scale", "k_scale", "v_scale"}
+_IGNORED = {
+    "input_scale",
+    "input_global_scale",
+    "input_zero_point",
+    "output_scale",
+    "k_scale",
+    "v_scale",
+    "k_bias",
+    "v_bias",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,15 +48,16 @@ class _Module:
 
     def scales(self, suffix: str, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]) -> Tensor:
         scales = self.expect(suffix, dtypes, *shapes)
-        # FP8 has no infinity and two NaNs, which are far quicker to find as bytes.
-        if (scales.view(torch.uint8) | 128).max() == 255 if scales.dtype == _E4M3 else not scales.isfinite().all():
+        if not _is_finite(scales):
             self.refuse(suffix, "holds a value that is not finite")
         return scales
 
     def allow_only(self, *suffixes: str) -> None:
         """Anything else, such as AWQ's smoothing factors or a rotation, would change what the weights mean."""
         for suffix in sorted(self.files.suffixes(self.name) - _IGNORED - set(suffixes)):
-            self.refuse(suffix, f"belongs to another quantisation; {_SUPPORTED}")
+            # Older compressed-tensors wrote zero points for symmetric formats too.
+            if suffix != "weight_zero_point" or self.map(suffix).float().any():
+                self.refuse(suffix, f"belongs to another quantisation; {_SUPPORTED}")
 
     def refuse(self, suffix: str, reason: str) -> NoReturn:
         raise CheckpointError(f"{self.files.stored_name(f'{self.name}.{suffix}')} {reason}.")
@@ -150,6 +160,12 @@ def _group_size(module: _Module, declared: set[int]) -> int:
             "a multiple of 16",
         )
     return sizes[0]
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    if tensor.dtype == _E4M3:  # It has no infinity and two NaNs, which are far quicker to find as bytes.
+        return bool((tensor.view(torch.uint8) | 128).max() < 255)
+    return all(extreme.isfinite() for extreme in tensor.aminmax())
 
 
 def _nibbles(pairs: Tensor) -> Tensor:

@@ -12,7 +12,9 @@ FP8_BLOCK = Format(Code.E4M3, 128, torch.float32)
 NVFP4 = Format(Code.E2M1, 16, torch.float8_e4m3fn)
 
 Q4_0 = Format(Code.UINT4, 32, torch.float16, zero=8)
+Q4_1 = Format(Code.UINT4, 32, torch.float16, torch.float16, zero=8)
 Q5_0 = Format(Code.UINT7, 32, torch.float16, zero=16)
+Q5_1 = Format(Code.UINT7, 32, torch.float16, torch.float16, zero=16)
 Q8_0 = Format(Code.INT8, 32, torch.float16)
 Q4_K = Format(Code.UINT4, 32, torch.int8, torch.int8, has_factors=True, zero=8)
 Q5_K = Format(Code.UINT7, 32, torch.int8, torch.int8, has_factors=True, zero=16)
@@ -24,7 +26,9 @@ _NAMES = {
     FP8_BLOCK: "fp8_block",
     NVFP4: "nvfp4",
     Q4_0: "q4_0",
+    Q4_1: "q4_1",
     Q5_0: "q5_0",
+    Q5_1: "q5_1",
     Q8_0: "q8_0",
     Q4_K: "q4_k",
     Q5_K: "q5_k",

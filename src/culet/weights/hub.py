@@ -1,22 +1,25 @@
 """From a folder or a hub id to files on this machine. Free of torch, so that a front end can use it."""
 
 import glob
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import HfApi, constants, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
     LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
 from huggingface_hub.utils.tqdm import tqdm
 
 from culet.config.engine import EngineConfig
+from culet.config.gguf_file import split_names
 from culet.errors import CheckpointError
-from culet.weights.shards import INDEX_FILE, SINGLE_FILE, shard_names
+from culet.weights.shards import INDEX_FILE, SINGLE_FILE, choose_gguf, shard_names
 
 _METADATA_FILES = [
     "config.json",
@@ -31,10 +34,17 @@ _METADATA_FILES = [
 
 
 def fetch_metadata(config: EngineConfig) -> Path:
-    """A folder with the model's configs, tokenizer and chat template."""
+    """A folder with the model's configs, tokenizer and chat template, or a GGUF file, which holds all of those."""
+    if (path := Path(config.model).expanduser()).suffix.lower() == ".gguf" and path.is_file():
+        return path
+    repository, _, tag = config.model.rpartition(":")
+    if repository and tag and not path.exists():
+        return _fetch_gguf(replace(config, model=repository), tag)
     folder = _fetch(config, _METADATA_FILES)
     if not (folder / "config.json").is_file():
-        raise CheckpointError(f"{config.model} has no config.json, so it is not a model that Culet can load.")
+        raise CheckpointError(
+            f"{config.model} has no config.json; if it holds GGUF files, name one, as in {config.model}:Q4_K_M."
+        )
     return folder
 
 
@@ -50,12 +60,29 @@ def fetch_weights(config: EngineConfig) -> Path:
     return folder
 
 
+def _fetch_gguf(config: EngineConfig, tag: str) -> Path:
+    names = split_names(choose_gguf(config.model, _file_names(config), tag))
+    return _fetch(config, names) / names[0]
+
+
+def _file_names(config: EngineConfig) -> list[str]:
+    if not (folder := Path(config.model).expanduser()).is_dir():
+        try:
+            return HfApi().list_repo_files(config.model, revision=config.revision)
+        except Exception as error:  # As in `_fetch`.
+            try:
+                folder = _snapshot(config, [], local_files_only=True)
+            except (OSError, ValueError):
+                raise CheckpointError(_explain(error, config)) from error
+    return [str(file.relative_to(folder)) for file in folder.rglob("*.gguf")]
+
+
 def _fetch(config: EngineConfig, names: list[str]) -> Path:
     """The model's folder, holding those of `names` that the model has."""
     if (folder := Path(config.model).expanduser()).is_dir():
         return folder
     if folder.exists():
-        raise CheckpointError(f"{config.model} is a file; pass the folder that holds config.json, or a hub id.")
+        raise CheckpointError(f"{config.model} is a file; pass a .gguf file, a folder with config.json, or a hub id.")
     cached = _cached(config, names)
     try:
         return _snapshot(config, names, tqdm_class=_NoBar if cached else None)
@@ -88,6 +115,8 @@ class _NoBar(tqdm):
 def _explain(error: Exception, config: EngineConfig) -> str:
     model = config.model
     match error:
+        case _ if model.endswith(".gguf"):
+            return f"There is no file {model}; for one on the hub, name its repository and type, as in org/name:Q4_K_M."
         case HFValidationError():
             return f"{model} is neither a folder nor a hub id such as google/gemma-4-E4B-it."
         case GatedRepoError():
@@ -99,7 +128,7 @@ def _explain(error: Exception, config: EngineConfig) -> str:
             return f"{model} is not a folder or a model on the hub; check the name, or set HF_TOKEN if it is private."
         case RevisionNotFoundError():
             return f"{model} has no revision {config.revision!r} on the hub."
-        case LocalEntryNotFoundError() if constants.HF_HUB_OFFLINE:
+        case LocalEntryNotFoundError() | OfflineModeIsEnabled() if constants.HF_HUB_OFFLINE:
             return f"{model} is not a folder or wholly in the cache; unset HF_HUB_OFFLINE to download it."
     cause = (error.__cause__ or error) if isinstance(error, LocalEntryNotFoundError) else error
     reason = next((line for line in str(cause).splitlines() if line), type(cause).__name__).rstrip(".")

@@ -5,11 +5,13 @@ from pathlib import Path
 import torch
 
 from culet.config.engine import EngineConfig
+from culet.config.gguf_file import GgufFile
 from culet.config.parse import read_model_config
 from culet.weights.checkpoint import CheckpointReader
 from culet.weights.declared import declared_group_sizes, selected_by_config
 from culet.weights.dummy import DummyReader
 from culet.weights.files import TensorFiles
+from culet.weights.gguf_reader import GgufReader
 from culet.weights.hub import fetch_weights
 from culet.weights.loader import Loader
 from culet.weights.selection import selected_by_flag
@@ -17,13 +19,15 @@ from culet.weights.source import WeightSource
 from culet.weights.upload import Uploader
 
 
-def open_weights(config: EngineConfig, folder: Path, device: torch.device, dtype: torch.dtype) -> WeightSource:
-    """`folder` holds the model's metadata. The source keeps files mapped and a buffer pinned: drop it after loading."""
-    model = read_model_config(folder)
+def open_weights(config: EngineConfig, path: Path, device: torch.device, dtype: torch.dtype) -> WeightSource:
+    """`path` is from `fetch_metadata`. The source keeps files mapped and a buffer pinned: drop it after loading."""
+    model = read_model_config(path)
     by_flag = selected_by_flag(config, model)
     if config.load_format == "dummy":
-        by_config, dummy = selected_by_config(folder), DummyReader(model, config.seed, device, dtype)
+        by_config, dummy = selected_by_config(path), DummyReader(model, config.seed, device, dtype)
         return Loader(dummy, lambda *matrix: by_config(*matrix) or by_flag(*matrix), device, dtype)
+    if path.is_file():
+        return Loader(GgufReader(GgufFile.read(path), model, Uploader(device)), by_flag, device, dtype)
     files = TensorFiles(fetch_weights(config))
-    reader = CheckpointReader(files, model, declared_group_sizes(folder), Uploader(device))
+    reader = CheckpointReader(files, model, declared_group_sizes(path), Uploader(device))
     return Loader(reader, by_flag, device, dtype)

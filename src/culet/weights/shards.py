@@ -1,8 +1,10 @@
-"""Which safetensors files make up a checkpoint."""
+"""Which files make up a checkpoint."""
 
+import re
 from pathlib import Path, PurePosixPath
 
 from culet.config.fields import Fields
+from culet.config.gguf_file import split_names
 from culet.errors import CheckpointError, ConfigError
 
 SINGLE_FILE = "model.safetensors"
@@ -33,6 +35,21 @@ def read_index(folder: Path) -> dict[str, str]:
         if not isinstance(shard, str) or not _stays_inside(shard):
             raise CheckpointError(f"{file} lists {shard!r}, which is not a safetensors file inside its folder.")
     return index
+
+
+def choose_gguf(model: str, names: list[str], tag: str) -> str:
+    """The first part of the file that `tag` means: a type such as Q4_K_M that ends its name, or the whole name."""
+    files = sorted({split_names(name)[0] for name in names if name.endswith(".gguf") and "mmproj" not in name.lower()})
+    ending = re.compile(rf"(^|[-_./]){re.escape(tag)}((-\d{{5}}-of-\d{{5}})?\.gguf)?$", re.IGNORECASE)
+    matches = [name for name in files if name == tag] or list(filter(ending.search, files))
+    # Publishers keep a model's drafter beside it, in the same types.
+    matches = [name for name in matches if "mtp" not in name.lower()] or matches
+    if len(matches) != 1:
+        raise CheckpointError(
+            f"{model} has {len(matches) or 'no'} GGUF files for {tag}; after the colon, name one of: "
+            f"{', '.join(matches or files) or '(it has none)'}."
+        )
+    return matches[0]
 
 
 def _stays_inside(name: str) -> bool:

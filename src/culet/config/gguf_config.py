@@ -1,0 +1,122 @@
+"""A GGUF file's settings, respelled as the config.json that it was made from, so that one parser serves both."""
+
+from pathlib import Path
+from typing import Any
+
+from culet.config.fields import Fields
+from culet.config.gguf_file import GgufFile
+from culet.errors import CheckpointError
+
+# A file has room for one end-of-sequence token, and these vocabularies end replies with any of three.
+_GEMMA_STOPS = (1, 106, 50)
+_LLAMA3_STOPS = (128_001, 128_008, 128_009)
+LLAMA3_SPLITTERS = ("llama-bpe", "llama3", "llama-v3")
+
+
+def read_config(path: Path) -> Fields:
+    """The config.json of a folder, or the like of it for a GGUF file."""
+    if not path.is_file():
+        return Fields.read(path / "config.json")
+    file = GgufFile.read(path)
+    architecture = file.fields.choice("general.architecture", ("gemma4", "llama"))
+    prefix = f"{architecture}."
+    own = {key.removeprefix(prefix): value for key, value in file.fields.values.items() if key.startswith(prefix)}
+    model = Fields(own, path, prefix)
+    if model.integer("expert_count", 0, least=0):
+        model.refuse("expert_count", "Culet does not support mixtures of experts")
+    model.choice("rope.scaling.type", ("none",), "none")
+    common = {
+        "vocab_size": _num_rows(file, "token_embd.weight"),
+        "hidden_size": model.integer("embedding_length"),
+        "num_hidden_layers": model.integer("block_count"),
+        "num_attention_heads": model.integer("attention.head_count"),
+        "rms_norm_eps": model.number("attention.layer_norm_rms_epsilon"),
+        "max_position_embeddings": model.integer("context_length"),
+        "tie_word_embeddings": "output.weight" not in file.tensors,
+    }
+    family = _llama(file, model) if architecture == "llama" else _gemma(file, model)
+    return Fields(common | family | _generation(file.fields), path)
+
+
+def _llama(file: GgufFile, model: Fields) -> dict[str, Any]:
+    num_heads = model.integer("attention.head_count")
+    head_dim = model.integer("attention.key_length", model.integer("embedding_length") // num_heads)
+    return {
+        "model_type": "llama",
+        "head_dim": head_dim,
+        "num_key_value_heads": model.integer("attention.head_count_kv", num_heads),
+        "intermediate_size": model.integer("feed_forward_length"),
+        "rope_parameters": _rope(model, "", head_dim, 1e4) | _divisors(file),
+    }
+
+
+def _gemma(file: GgufFile, model: Fields) -> dict[str, Any]:
+    sliding = _per_layer(model, "attention.sliding_window_pattern", bool)
+    full_dim, sliding_dim = model.integer("attention.key_length"), model.integer("attention.key_length_swa")
+    num_borrowers = model.integer("attention.shared_kv_layers", 0, least=0)
+    widths = _per_layer(model, "feed_forward_length", int)
+    num_owners = max(len(widths) - num_borrowers, 0)
+    if len(set(widths)) > 1 and widths != [widths[0]] * num_owners + [2 * widths[0]] * num_borrowers:
+        model.refuse("feed_forward_length", "it must be the same in all layers, or double in those that borrow")
+    per_layer_width = model.integer("embedding_length_per_layer_input", 0, least=0)
+    return {
+        "model_type": "gemma4_text",
+        "layer_types": ["sliding_attention" if slides else "full_attention" for slides in sliding],
+        "num_key_value_heads": 1,  # Every layer overrides it.
+        "per_layer_config": {
+            str(index): {"head_dim": sliding_dim if sliding[index] else full_dim, "num_key_value_heads": num_kv_heads}
+            for index, num_kv_heads in enumerate(_per_layer(model, "attention.head_count_kv", int))
+        },
+        "sliding_window": model.integer("attention.sliding_window"),
+        "num_kv_shared_layers": num_borrowers,
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "hidden_size_per_layer_input": per_layer_width,
+        "vocab_size_per_layer_input": _num_rows(file, "per_layer_token_embd.weight") if per_layer_width else None,
+        "final_logit_softcapping": model.number("final_logit_softcapping", 0.0, may_be_zero=True) or None,
+        "rope_parameters": {
+            "sliding_attention": _rope(model, "_swa", sliding_dim, 1e4),
+            "full_attention": _rope(model, "", full_dim, 1e6) | {"divisors": file.floats("rope_freqs.weight")},
+        },
+    }
+
+
+def _rope(model: Fields, suffix: str, head_dim: int, default_theta: float) -> dict[str, Any]:
+    if model.integer(f"rope.dimension_count{suffix}", head_dim) != head_dim:
+        model.refuse(f"rope.dimension_count{suffix}", f"it must be the head's width, {head_dim}")
+    return {"rope_theta": model.number(f"rope.freq_base{suffix}", default_theta)}
+
+
+def _divisors(file: GgufFile) -> dict[str, Any]:
+    return {"divisors": file.floats("rope_freqs.weight")} if "rope_freqs.weight" in file.tensors else {}
+
+
+def _per_layer(model: Fields, key: str, kind: type) -> list[Any]:
+    num_layers, value = model.integer("block_count"), model.values.get(key)
+    values = value if isinstance(value, list) else [value] * num_layers
+    if len(values) != num_layers or any(type(item) is not kind for item in values):
+        model.refuse(key, f"it must give one {kind.__name__}, or one for each of {num_layers} layers")
+    return values
+
+
+def _num_rows(file: GgufFile, name: str) -> int:
+    shape = file.tensor(name).shape
+    if len(shape) != 2:
+        raise CheckpointError(f"{name} in {file.fields.file} has shape {list(shape)}, but it must be a matrix.")
+    return shape[0]
+
+
+def _generation(fields: Fields) -> dict[str, Any]:
+    stops = [token for kind in ("eos", "eot", "eom") for token in fields.token_ids(f"tokenizer.ggml.{kind}_token_id")]
+    if fields.values["general.architecture"] != "llama":
+        stops += _GEMMA_STOPS
+    elif fields.values.get("tokenizer.ggml.pre") in LLAMA3_SPLITTERS:
+        stops += _LLAMA3_STOPS
+    return {
+        "eos_token_id": stops,
+        "bos_token_id": fields.token_ids("tokenizer.ggml.bos_token_id"),
+        # They are stored as float32, which makes 0.949999988 of 0.95.
+        "temperature": round(fields.number("general.sampling.temp", 1.0, may_be_zero=True), 6),
+        "top_p": round(fields.number("general.sampling.top_p", 1.0), 6),
+        "top_k": fields.integer("general.sampling.top_k", 0, least=-1),
+    }

@@ -1,0 +1,118 @@
+import json
+import re
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from culet.config.engine import EngineConfig
+from culet.config.generation import GenerationDefaults, read_generation_defaults
+from culet.config.gguf_file import GgufFile
+from culet.config.parse import read_model_config
+from culet.errors import CheckpointError, ConfigError
+from culet.weights import formats
+from culet.weights.gguf_blocks import BLOCK_TYPES
+from culet.weights.load import open_weights
+from tests.checkpoints import tiny_llama
+from tests.gguf_files import finish, random_k_blocks, write_gguf
+
+UP = "blk.0.ffn_up.weight"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_llama(tmp_path_factory.mktemp("llama"), num_hidden_layers=1)
+
+
+def load(file, **flags):
+    return open_weights(EngineConfig(file, **flags), file, torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_blocks_convert_without_rounding(name):
+    kind, (form, convert) = Type[name], BLOCK_TYPES[name]
+    data = random_k_blocks(kind, 7, 768) if name.endswith("K") else gguf.quantize(torch.randn(7, 288).numpy(), kind)
+    packed = convert(torch.from_numpy(data).view(7, -1, gguf.GGML_QUANT_SIZES[kind][1]))
+    assert packed.format == form
+    assert np.array_equal(packed.widen(torch.float32), gguf.dequantize(data, kind))
+
+
+def test_tables_and_the_head_stay_quantised_and_the_flag_takes_the_rest(model, tmp_path):
+    file = write_gguf(tmp_path / "m.gguf", model, lambda name: Type.F16 if name == UP else Type.Q8_0)
+    weights = load(file, quantization="fp8")
+    assert weights.table("embed_tokens", 512, 128).format == weights.matrix("lm_head", 512, 128).format == formats.Q8_0
+    parts = weights.stack({"layers.0.mlp.gate_proj": 192, "layers.0.mlp.up_proj": 192}, 128).parts
+    assert [part.format for part in parts] == [formats.Q8_0, formats.FP8]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda tensors: tensors.pop(UP), f"has no tensor {UP}"),
+        (lambda tensors: tensors.update({UP: tensors["blk.0.ffn_down.weight"]}), f"{UP} in .* has shape .128, 192."),
+        (lambda tensors: tensors.update({UP: (np.zeros((1, 110), np.uint8), Type.Q3_K)}), f"{UP} in .* is Q3_K"),
+        (lambda tensors: tensors.update({"blk.0.ffn_up.bias": tensors[UP]}), "blk.0.ffn_up.bias"),
+        (lambda tensors: tensors.update({"rope_freqs.weight": tensors["output_norm.weight"]}), "rope_freqs must hold"),
+    ],
+)
+def test_a_bad_tensor_is_named(model, tmp_path, edit, message):
+    with pytest.raises((CheckpointError, ConfigError), match=message):
+        load(write_gguf(tmp_path / "m.gguf", model, edit=edit)).matrix("layers.0.mlp.up_proj", 192, 128)
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 3, 60, 700, 5000, -1])
+def test_a_truncated_file_is_named(model, tmp_path, kept_bytes):
+    file = write_gguf(tmp_path / "m.gguf", model)
+    file.write_bytes(file.read_bytes()[:kept_bytes])
+    with pytest.raises(CheckpointError, match=r"m\.gguf is cut short"):
+        load(file)
+
+
+def test_a_missing_part_is_named(model, tmp_path):
+    first = write_gguf(tmp_path / "m.gguf", model, split_max_tensors=8)
+    (tmp_path / "m-00002-of-00002.gguf").unlink()
+    with pytest.raises(CheckpointError, match=re.escape("m-00002-of-00002.gguf")):
+        load(first)
+
+
+def test_other_files_are_refused(llama_folder, tmp_path):
+    with pytest.raises(CheckpointError, match="is not a little-endian GGUF file"):
+        GgufFile.read(shutil.copy(llama_folder / "model.safetensors", tmp_path / "m.gguf"))
+    with pytest.raises(ConfigError, match=r'general\.architecture is "clip"'):
+        read_model_config(finish(gguf.GGUFWriter(tmp_path / "mmproj.gguf", "clip")))
+
+
+def test_e4b_reads_as_its_config_json_does(shared, tmp_path):
+    folder = shared / "gemma4/configs/gemma-4-E4B-it"
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    writer = gguf.GGUFWriter(tmp_path / "e4b.gguf", "gemma4")
+    for key, value in {
+        "block_count": 42,
+        "context_length": 131_072,
+        "embedding_length": 2560,
+        "embedding_length_per_layer_input": 256,
+        "feed_forward_length": 10_240,
+        "attention.head_count": 8,
+        "attention.head_count_kv": 2,
+        "attention.key_length": 512,
+        "attention.key_length_swa": 256,
+        "attention.sliding_window": 512,
+        "attention.shared_kv_layers": 18,
+    }.items():
+        writer.add_uint32(f"gemma4.{key}", value)
+    writer.add_float64("gemma4.attention.layer_norm_rms_epsilon", 1e-6)
+    writer.add_final_logit_softcapping(30.0)
+    writer.add_sliding_window_pattern([kind == "sliding_attention" for kind in text["layer_types"]])
+    writer.add_bos_token_id(2)
+    writer.add_eos_token_id(1)
+    writer.add_sampling_top_k(64)
+    writer.add_sampling_top_p(0.95)
+    writer.add_tensor("rope_freqs.weight", np.array([1] * 64 + [1e30] * 192, np.float32))
+    for name in ("token_embd.weight", "per_layer_token_embd.weight"):
+        writer.add_tensor(name, np.zeros((262_144, 1), np.float16))
+    file = finish(writer)
+    assert read_model_config(file) == read_model_config(folder)
+    assert read_generation_defaults(file) == read_generation_defaults(folder) != GenerationDefaults()

@@ -1,0 +1,95 @@
+"""Measures how far each weight format moves a Llama's predictions, for docs/formats.md. Needs the test extra.
+
+    python tools/format_loss.py [--model ID] [--tokens N] [FILE.gguf ...]
+
+Only weights are rounded: transformers does the arithmetic, in float32.
+"""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from culet.config.engine import EngineConfig
+from culet.kernels.packed import Format
+from culet.weights import formats
+from culet.weights.load import open_weights
+from culet.weights.quantize import quantize
+
+FORMATS = {
+    "FP8 per channel": formats.FP8,
+    "FP8, groups of 128": formats.FP8_BLOCK,
+    "NVFP4": formats.NVFP4,
+    "W4A16, groups of 32": formats.w4a16(32, torch.bfloat16, has_zero_points=False),
+    "W4A16, groups of 128": formats.w4a16(128, torch.bfloat16, has_zero_points=False),
+    "Q8_0": formats.Q8_0,
+    "Q6_K": formats.Q6_K,
+    "Q5_K": formats.Q5_K,
+    "Q5_0": formats.Q5_0,
+    "Q4_K": formats.Q4_K,
+    "Q4_0": formats.Q4_0,
+}
+PASSAGE_TOKENS = 512
+
+Weights = dict[str, Tensor]
+
+
+def passages(model_id: str, num_tokens: int) -> Tensor:
+    """The openings of the longest topics of Python's language reference, which every Python carries."""
+    texts = sorted(topics.values(), key=len, reverse=True)[: num_tokens // PASSAGE_TOKENS]
+    tokenizer = AutoTokenizer.from_pretrained(model_id)
+    return tokenizer(texts, truncation=True, max_length=PASSAGE_TOKENS, return_tensors="pt").input_ids
+
+
+def rounded(weights: Weights, form: Format) -> Weights:
+    return {
+        name: quantize(weight, form).widen(torch.float32) if name.endswith("_proj.weight") else weight
+        for name, weight in weights.items()
+    }
+
+
+def from_gguf(weights: Weights, file: Path) -> Weights:
+    source = open_weights(EngineConfig(str(file)), file, torch.device("cpu"), torch.float32)
+
+    def load(name: str, weight: Tensor) -> Tensor:
+        module = name.removeprefix("model.").removesuffix(".weight")
+        return source.matrix(module, *weight.shape).widen(torch.float32) if weight.ndim == 2 else weight
+
+    return {name: load(name, weight) for name, weight in weights.items()}
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("files", nargs="*", type=Path, help="GGUF files of the same model, to measure too")
+    args = parser.parse_args()
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    original, token_ids = dict(model.named_parameters()), passages(args.model, args.tokens)
+
+    def predict(weights: Weights) -> Iterator[Tensor]:
+        for passage in token_ids:
+            yield torch.func.functional_call(model, weights, passage[None]).logits[0].log_softmax(-1)
+
+    def report(label: str, weights: Weights) -> None:
+        divergence = agreement = 0.0
+        for ours, theirs in zip(predict(weights), reference, strict=True):
+            divergence += float((theirs.exp() * (theirs - ours)).sum()) / token_ids.numel()
+            agreement += float((theirs.argmax(-1) == ours.argmax(-1)).sum()) / token_ids.numel()
+        print(f"| {label} | {divergence:.4f} | {agreement:.1%} |", flush=True)
+
+    reference = list(predict(original))
+    print("| format | KL divergence | top-1 agreement |\n|---|---|---|")
+    for label, form in FORMATS.items():
+        report(label, rounded(original, form))
+    for file in args.files:
+        report(file.name, from_gguf(original, file))
+
+
+if __name__ == "__main__":
+    main()
