@@ -128,10 +128,11 @@ template <class T>
 DEVICE void hold(T&) {}
 
 template <int N>
-DEVICE void warpgroup_mma(float* c, const u32 (&a)[4], const void* b) {
+DEVICE void warpgroup_mma(float* c, const u32 (&a)[4], const void* b, int skip_bytes) {
   for (int j = 0; j < N / 8; j++) {
     const auto word = [&](int half) {
-      const size_t at = static_cast<const u8*>(b) - dynamic_shared() + (8 * j + threadIdx.x % 32 / 4) * 128 + 16 * half;
+      const size_t start = static_cast<const u8*>(b) - dynamic_shared() + skip_bytes;
+      const size_t at = start + (8 * j + threadIdx.x % 32 / 4) * 128 + 16 * half;
       return reinterpret_cast<const u32*>(dynamic_shared() + (at ^ (at >> 3 & 0x70)))[threadIdx.x % 4];
     };
     mma(reinterpret_cast<float(&)[4]>(c[4 * j]), a, word(0), word(1));

@@ -16,7 +16,9 @@ using SharedSums = float[WARPS_K][TOKENS][ceil_div(ROWS, 8) * 8 + 4];
 
 struct Sums {
   float values[CHAINS][TILES][4 * TOKEN_TILES] = {};
-  const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4, warp_k = threadIdx.x / 32 / WARPS_N;
+  const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+  // Through a shuffle, so that the compiler knows it to be the same across the warp.
+  const int warp_k = WARPS_K == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / 32 / WARPS_N, 0);
   const int first_row = threadIdx.x / 32 % WARPS_N * TILES * 16 + g;
 
   // This lane's row in the warp's i-th set of eight.
@@ -78,13 +80,14 @@ struct Sums {
               scales.apply(load_pair(codes + input * CODE_BITS / 8, q), input % PieceScales::SPAN);
         }
       }
+      const bf16* x = ring.x(slice, 0, first);
       hold(values[0]), hold(a);
       begin_warpgroup_products();
 #pragma unroll
       for (int n = 0; n < 4 * TILES; n++)
 #pragma unroll
         for (int token = 0; token < TOKENS / WIDTH * WIDTH; token += WIDTH)
-          warpgroup_mma<WIDTH>(&values[0][n % TILES][token / 2], a[n % TILES][n / TILES], ring.x(slice, token, first) + n / TILES * 16);
+          warpgroup_mma<WIDTH>(&values[0][n % TILES][token / 2], a[n % TILES][n / TILES], x, 128 * token + n / TILES * 32);
       finish_warpgroup_products();
       hold(values[0]), hold(a);
     }

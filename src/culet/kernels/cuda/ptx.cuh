@@ -137,11 +137,13 @@ DEVICE void hold(T (&values)[N]) {
 }
 
 // For each warp, c[16xN] += a[16x16] b[Nx16]^T, with a and each eight columns of c laid out as for `mma`. Rows of b are
-// 128 bytes apart from a multiple of 1,024, and piece i of row r lies at i ^ r % 8.
+// 128 bytes apart from a multiple of 1,024, and piece i of row r lies at i ^ r % 8. This product's part of b starts
+// `skip_bytes` in, were its pieces in order.
 template <int N>
-DEVICE void warpgroup_mma(float* c, const u32 (&a)[4], const void* b) {
+DEVICE void warpgroup_mma(float* c, const u32 (&a)[4], const void* b, int skip_bytes) {
   static_assert(N == 32 || N == 64);
-  const u64 descriptor = (shared_address(b) & 0x3FFFF) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
+  const u32 start = ((shared_address(b) & 0x3FFFF) >> 4 | 1 << 16) + skip_bytes / 16;
+  const u64 descriptor = start | 64ull << 32 | 1ull << 62;
 #define FOUR(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
 #define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
   if constexpr (N == 32) {
