@@ -11,6 +11,7 @@ from transformers.masking_utils import sdpa_mask
 from culet import LLM, SamplingParams
 from culet.errors import CheckpointError
 from tests.checkpoints import edit_tensors, tiny_gemma, tiny_llama
+from tests.gguf_files import write_gguf
 
 DIALECTS = {"compressed-tensors": "{half}_scale", "ModelOpt": "{half}_proj.{half}_scale"}
 # Of keys and of values, for each layer that owns them. Some saturate, so that one layer's cannot pass for another's.
@@ -68,6 +69,11 @@ def test_gemma_with_the_checkpoints_scales(tmp_path, dialect):
 def test_scales_are_one_where_there_are_none(tmp_path, build):
     model = build(tmp_path)
     assert_matches(load(tmp_path, "fp8_e4m3"), model, [(1.0, 1.0)] * model.config.num_hidden_layers)
+
+
+def test_a_gguf_has_no_scales(tmp_path):
+    model = tiny_llama(tmp_path / "source")
+    assert_matches(load(write_gguf(tmp_path / "model.gguf", model)), model, [(1.0, 1.0)] * 3)
 
 
 @pytest.mark.parametrize("scale", [0.0, -1.0, torch.nan, torch.inf, [1.0, 2.0]])

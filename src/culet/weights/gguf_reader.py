@@ -6,6 +6,7 @@ from torch import Tensor
 from culet.config.gguf_file import GgufFile, StoredTensor
 from culet.config.model import ModelConfig
 from culet.errors import CheckpointError
+from culet.kernels.cache import CacheScales
 from culet.kernels.layouts import Dense, Matrix
 from culet.weights.formats import DENSE
 from culet.weights.gguf_blocks import BLOCK_TYPES
@@ -38,6 +39,9 @@ class GgufReader:
 
     def scalar(self, name: str) -> float:
         return float(self.vector(name, 1))
+
+    def cache_scales(self, layer: int) -> CacheScales:
+        return CacheScales()
 
     def part(self, module: str, outputs: int, inputs: int) -> Part:
         name, order, num_rows = self._locate(gguf_name(module, self._model.family), outputs)

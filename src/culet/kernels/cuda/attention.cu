@@ -104,8 +104,8 @@ struct Block {
         if (!wanted(position)) return;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-          const Cached* source = cache_row(args, pages.ids[page], half * KV_HEADS + kv_head, offset) + Tile::RUN * piece;
-          copy_async(shared.kv[tile % STAGES][half].piece(key, piece), source, position < end_new);
+          const Cached* source = cache_row(args, pages.ids[page], half * KV_HEADS + kv_head, offset);
+          copy_async(shared.kv[tile % STAGES][half].piece(key, piece), source + Tile::RUN * piece, position < end_new);
         }
       });
   }
