@@ -8,7 +8,14 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import Gemma4ForCausalLM, Gemma4TextConfig, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    Gemma4AssistantConfig,
+    Gemma4AssistantForCausalLM,
+    Gemma4ForCausalLM,
+    Gemma4TextConfig,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -27,6 +34,14 @@ GEMMA = {
     "sliding_window": 24,
     "max_position_embeddings": 1024,
     "final_logit_softcapping": 30.0,
+}
+DRAFTER = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 2,
+    "layer_types": [SLIDING, SLIDING, FULL],
+    "hidden_size_per_layer_input": 0,
+    "vocab_size_per_layer_input": 0,
 }
 LLAMA = {
     "vocab_size": 512,
@@ -50,6 +65,20 @@ def tiny_gemma(folder, *, device="cpu", seed=0, embedding_length=1, **overrides)
     settings.setdefault("vocab_size_per_layer_input", settings["vocab_size"])
     settings.setdefault("layer_types", [(SLIDING, FULL)[index % 2] for index in range(settings["num_hidden_layers"])])
     return _build(Gemma4ForCausalLM, Gemma4TextConfig(**settings), folder, device, seed, embedding_length)
+
+
+def tiny_drafter(folder, target=GEMMA, *, centroids=32, searched=4, device="cpu", seed=1, **overrides):
+    """Saves a drafter for a `tiny_gemma` of these settings and returns it. Without centroids its head is dense."""
+    shared = ("vocab_size", "num_key_value_heads", "head_dim", "global_head_dim", "sliding_window")
+    settings = {key: target[key] for key in shared} | DRAFTER | overrides
+    config = Gemma4AssistantConfig(
+        text_config=Gemma4TextConfig(**settings, num_hidden_layers=len(settings["layer_types"])),
+        backbone_hidden_size=target["hidden_size"],
+        use_ordered_embeddings=centroids is not None,
+        num_centroids=centroids or 1,
+        centroid_intermediate_top_k=searched,
+    )
+    return _build(Gemma4AssistantForCausalLM, config, folder, device, seed)
 
 
 def tiny_llama(folder, *, device="cpu", seed=0, **overrides):
@@ -117,6 +146,9 @@ def _build(model_class, config, folder, device, seed, embedding_length=1):
     if config.tie_word_embeddings:
         del weights["lm_head.weight"]
     for name, weight in weights.items():
+        if name.endswith("token_ordering"):
+            weight.copy_(torch.randperm(len(weight), generator=generator, device=device))
+            continue
         _randomise(name, weight, generator, embedding_length)
         weights[name] = weight.bfloat16()
         weight.copy_(weights[name])

@@ -27,6 +27,16 @@ def gemma_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def drafter_folder(tmp_path_factory):
+    """For `gemma_folder`."""
+    from tests.checkpoints import tiny_drafter
+
+    folder = tmp_path_factory.mktemp("gemma-assistant")
+    tiny_drafter(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def llama_folder(tmp_path_factory):
     from tests.checkpoints import tiny_llama
 

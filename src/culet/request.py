@@ -17,6 +17,15 @@ class Sampling:
     top_p: float = 1.0
     seed: int = 0  # In [0, 2**64). A draw depends on the seed and the position, never on the batch.
     logprobs: int | None = None  # How many alternatives to report beside the picked token's logprob.
+    presence_penalty: float = 0.0  # Taken from the logit of each token that the reply already holds.
+    frequency_penalty: float = 0.0  # Likewise, once for each time that it does.
+    repetition_penalty: float = (
+        1.0  # For tokens of the prompt or the reply: divides a logit, or multiplies one below 0.
+    )
+
+    @property
+    def is_penalised(self) -> bool:
+        return (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0, 0, 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +39,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class TokenLogprobs:
-    """Log-probabilities at one position, from the model's own distribution: before temperature, top-k and top-p."""
+    """Log-probabilities at one position, from the model's own distribution: before penalties, temperature and cuts."""
 
     logprob: float  # Of the picked token.
     top: list[tuple[int, float]]  # Token id and logprob, likeliest first.

@@ -21,9 +21,11 @@ def test_every_setting_has_a_flag():
     config = parse(
         "--revision v1 --device cpu model --dtype float32 -q fp8 --load-format dummy --max-model-len 64K "
         "--max-num-seqs 3 --max-num-batched-tokens 1.5k --gpu-memory-utilization 0.5 --kv-cache-memory-bytes 2G "
-        "--kv-cache-dtype fp8 --enforce-eager --seed 4"
+        "--kv-cache-dtype fp8 --enforce-eager --seed 4 "
+        '--speculative-config {"method":"ngram"}'
     )
-    assert all(getattr(config, field.name) != field.default for field in dataclasses.fields(config))
+    unset = [field.name for field in dataclasses.fields(config) if getattr(config, field.name) == field.default]
+    assert unset == ["draft"] and parse("model --draft none").draft == "none"  # It excludes --speculative-config.
     assert (config.max_model_len, config.max_num_batched_tokens, config.kv_cache_memory_bytes) == (65536, 1500, 2**31)
 
 

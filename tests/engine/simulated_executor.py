@@ -10,6 +10,7 @@ from tests.scheduler.simulation import VOCAB_SIZE, SimulatedDevice
 class SimulatedExecutor:
     device_name = "Simulator"
     weight_format = "bf16"
+    speculation = None
 
     def __init__(self, max_model_len=1024):
         limits, arena = Limits(max_model_len, 4, 64), ArenaGeometry((PageKind(1, 8),), 64)

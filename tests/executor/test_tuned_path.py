@@ -89,3 +89,42 @@ def test_the_head_is_screened_unless_a_sampled_slot_needs_its_whole_row(llama_fo
     for plan, is_screened in steps:
         assert screened.launch(plan).collect() == full.launch(plan).collect()
         assert screened.logits.isinf().any() == is_screened
+
+
+@pytest.mark.parametrize("num_drafts", [3, 9])  # Nine and the token before them overflow an attention tile.
+def test_drafted_steps_match_the_twins(gemma_folder, drafter_folder, num_drafts, monkeypatch):
+    speculation = {"model": str(drafter_folder), "num_speculative_tokens": num_drafts}
+    limits = {"max_model_len": PAGES_EACH * PAGE_TOKENS, "max_num_seqs": 4}
+    config = EngineConfig(str(gemma_folder), device="cpu", dtype="bfloat16", speculative_config=speculation, **limits)
+    twins, tuned = Executor(config), tuned_executor(config, monkeypatch)
+    for executor in twins, tuned:  # A random drafter is never right.
+        executor._runner.drafting._synthetic_rates = torch.linspace(0.9, 0.1, num_drafts, device=executor.device)
+    ours, theirs, agreements = twins._runner.tables, tuned._runner.tables, []
+
+    def draft_and_follow(*arguments, draft=twins._runner.draft):
+        draft(*arguments)
+        first_drafts = [(slot, ours.progress.lengths[slot] + 1) for slot in plan.decodes]
+        agreements.extend(ours.history[at].item() == theirs.history[at].item() for at in first_drafts)
+        ours.history.copy_(theirs.history)
+
+    twins._runner.draft = draft_and_follow
+    tokens = random.Random(0).choices(range(512), k=70)
+    admissions = [Admission(slot, Sampling(logprobs=0)) for slot in range(NUM_SLOTS)]
+    prompts = [Chunk(2, 0, tokens[:46], True), Chunk(0, 0, tokens[50:51], True)]
+    plans = [
+        StepPlan(admissions, list(grants(twins.memory.arena)), [], prompts),
+        StepPlan([], [], [0, 2], [Chunk(1, 0, tokens[55:], True)], num_drafts),
+        StepPlan([], [], [1, 2, 0], [], num_drafts),
+        StepPlan([], [], [2], []),
+        StepPlan([], [], [2], [], num_drafts),
+    ]
+    yields = set()
+    for plan in plans:
+        picked, expected = ([sampled.token_ids for sampled in each.launch(plan).collect()] for each in (tuned, twins))
+        assert ((tuned.logits.cpu() - twins.logits).norm(dim=1) < 0.03 * twins.logits.norm(dim=1)).all()
+        assert [token_ids[:-1] for token_ids in picked] == [token_ids[:-1] for token_ids in expected]
+        assert theirs.progress.lengths.tolist() == ours.progress.lengths.tolist() == tuned._next_positions.tolist()
+        ours.progress.last_tokens.copy_(theirs.progress.last_tokens)
+        yields.update(map(len, picked))
+    assert len(yields) > 1
+    assert sum(agreements) >= len(agreements) - 2  # Rounding may tip a close call.

@@ -21,11 +21,14 @@ def test_begin_step(gpu, num_edits):
     edits = torch.cat([torch.tensor([num_edits]), pairs.flatten()]).int()
     results = []
     for device in (gpu, None):
-        rows = torch.tensor([(1, FROM_DEVICE, 0, 3), (0, 9, 42, 0), (PADDING, 0, 0, 0)]).int()
-        tables = torch.zeros(2000).int()
-        results.append((begin_step(device, rows, progress, frequencies, edits, tables), rows, tables))
+        rows = torch.tensor(
+            [(1, FROM_DEVICE, 0, 3), (0, 9, 42, 0), (PADDING, 0, 0, 0), (0, FROM_DEVICE - 2, 0, 0)]
+        ).int()
+        tables, history = torch.zeros(2000).int(), torch.arange(2 * 131072).view(2, -1).int() + 100
+        results.append((begin_step(device, rows, progress, history, frequencies, edits, tables), rows, tables, history))
     torch.testing.assert_close(*results)
-    assert results[0][1].tolist() == [[1, 131071, 71, 3], [0, 9, 42, 0], [PADDING, 0, 0, 0]]
+    assert results[0][1].tolist() == [[1, 131071, 71, 3], [0, 9, 42, 0], [PADDING, 0, 0, 0], [0, 7, 107, 0]]
+    assert (history[1, -1], history[0, 9]) == (71, 42)
 
 
 @pytest.mark.parametrize("width", [16, 2560, 5376])

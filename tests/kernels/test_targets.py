@@ -1,12 +1,17 @@
 """The kernels that real models launch, built for GPUs that are not here."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 
+from culet.config.drafter import Clusters, DrafterConfig
 from culet.config.model import AttentionKind, LayerConfig, ModelConfig
-from culet.executor.runner import Runner
+from culet.config.speculation import Speculation
+from culet.executor.graphs import launches_of
+from culet.executor.loading import Models
+from culet.executor.runner import Logits, Runner
 from culet.executor.shapes import PaddedShapes, Shape
 from culet.executor.slots import allocate_caches
 from culet.kernels.cache import CacheScales
@@ -15,6 +20,7 @@ from culet.kernels.packed import Code, Format, Packed
 from culet.kernels.runtime.gpu import Target
 from culet.kernels.runtime.source import SOURCE_FOLDER, pack_arguments
 from culet.kernels.screen import Screen
+from culet.model.drafter import Drafter
 from culet.model.gemma4 import Gemma4
 from culet.model.llama import Llama
 from culet.pages.geometry import ArenaGeometry, PageKind
@@ -25,6 +31,7 @@ compiler = pytest.importorskip("culet.kernels.runtime.compiler")
 
 TARGETS = [Target(80, 108), Target(89, 128), Target(90, 132), Target(120, 170)]
 LIMITS = Limits(max_model_len=4096, max_num_seqs=128, max_step_tokens=320)
+DRAFTING_LIMITS = replace(LIMITS, max_step_tokens=512, decode_tokens=4)
 
 
 def gemma(hidden, mlp_widths, kv_heads):
@@ -66,6 +73,9 @@ class ShapesOnly:
     def cache_scales(self, layer):
         return CacheScales()
 
+    def token_ids(self, name, vocab_size):
+        return self.vector(name, vocab_size).int()
+
     def table(self, module, rows, width):
         return Dense(self.vector(module, rows * width).view(rows, width))
 
@@ -98,15 +108,24 @@ def screen_of(config):
     return Screen(Packed.pack(Format(Code.INT8), codes, row_scales=scales), scales)
 
 
-def launched_kernels(config, layout, target, shapes):
+def drafter_of(config, model, drafts):
+    width, mlp_width, clusters = {"centroid": (256, 2048, Clusters(2048, 32)), "dense": (1024, 8192, None)}[drafts]
+    layers = tuple(LayerConfig(kind, mlp_width, False, 0) for kind in (0, 1))
+    text = replace(config, hidden_size=width, num_heads=4, layers=layers, per_layer_width=0)
+    return Drafter(DrafterConfig(text, config.hidden_size, clusters), ShapesOnly("bf16"), model)
+
+
+def launched_kernels(config, layout, target, shapes, drafts=None):
     gpu, model = Recorder(target), {"gemma4": Gemma4, "llama": Llama}[config.family](config, ShapesOnly(layout))
     arena = ArenaGeometry((PageKind(3 << 20, None),), 1)
     caches = allocate_caches(config, ShapesOnly(layout), arena, torch.bfloat16, torch.device("meta"))
-    runner = Runner(gpu, model, config, LIMITS, caches, screen_of(config))
-    for shape in shapes:
-        runner.forward(shape)
-        runner.sample(rows := max(shape.outputs, 1))
-        runner.sample(rows, runner.can_screen(rows))
+    models = Models(config, model, screen_of(config), Speculation("ngram") if drafts else None)
+    if drafts in ("centroid", "dense"):
+        models = replace(models, speculation=Speculation("mtp"), drafter=drafter_of(config, model, drafts))
+    runner = Runner(gpu, models, DRAFTING_LIMITS if drafts else LIMITS, caches)
+    for part, arguments in launches_of(runner, shapes):
+        part(*arguments)
+    runner.sample(1, Logits.PENALISED)
     return list(gpu.kernels)
 
 
@@ -114,6 +133,8 @@ def launched_kernels(config, layout, target, shapes):
 def test_every_kernel_compiles(target):
     kernels = launched_kernels(MODELS["E4B"], "fp8", target, [Shape(1, 1, False), Shape(256, 32, True)])
     kernels += launched_kernels(MODELS["E4B"].with_cache_dtype("fp8"), "nvfp4", target, [Shape(320, 1, True)])
+    for drafts in ("centroid", "dense", "ngram"):
+        kernels += launched_kernels(MODELS["E4B"], "fp8", target, [Shape(4, 4, False, 3)], drafts)
     assert {kernel.name for kernel in kernels} == {source.stem for source in SOURCE_FOLDER.glob("*.cu")}
     # Builds that differ only in their sizes share their code, so one of each will do.
     branching = {"CODE", "FINISH", "NORMED", "QUANTIZE", "GATED", "DECODE", "RAW", "OWNS_KV", "FP8_CACHE"}
@@ -131,6 +152,14 @@ def test_every_build_fits_in_shared_memory(model, target):
         config = MODELS[model].with_cache_dtype("fp8" if layout == "nvfp4" else "auto")
         for kernel in launched_kernels(config, layout, target, shapes):
             assert kernel.shared_bytes <= target.dynamic_shared_bytes, kernel
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"sm_{target.arch}")
+@pytest.mark.parametrize(("model", "drafts"), [("E4B", "centroid"), ("E2B", "dense")])
+def test_every_drafting_build_fits_in_shared_memory(model, drafts, target):
+    shapes = [shape for shape in PaddedShapes(DRAFTING_LIMITS, (3,)).for_graphs() if not shape.has_chunks]
+    kernels = launched_kernels(MODELS[model], "fp8", target, shapes, drafts)
+    assert max(kernel.shared_bytes for kernel in kernels) <= target.dynamic_shared_bytes
 
 
 def test_steps_too_long_for_a_graph_need_no_new_build():

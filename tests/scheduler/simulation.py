@@ -46,8 +46,8 @@ class Slot:
 class SimulatedDevice:
     """Runs a step only when it is collected: the latest moment, at which an early release does the most harm."""
 
-    def __init__(self, limits, geometry, decode_tokens=1, is_live=lambda kind, page: True):
-        self.limits, self.geometry, self.decode_tokens, self.is_live = limits, geometry, decode_tokens, is_live
+    def __init__(self, limits, geometry, is_live=lambda kind, page: True):
+        self.limits, self.geometry, self.is_live = limits, geometry, is_live
         self.poisoned_seeds = set()
         self.queue = deque()
         self.slots = {}
@@ -60,7 +60,7 @@ class SimulatedDevice:
         assert slots and len(set(slots)) == len(slots)
         assert all(0 <= slot < self.limits.max_num_seqs for slot in slots)
         num_fed = sum(len(chunk.token_ids) for chunk in plan.chunks)
-        assert len(plan.decodes) * self.decode_tokens + num_fed <= self.limits.max_step_tokens
+        assert len(plan.decodes) * (1 + plan.num_drafts) + num_fed <= self.limits.max_step_tokens
         assert len({grant[:3] for grant in plan.grants}) == len(plan.grants)
         self.num_fed_tokens += num_fed
         self.queue.append(plan)
@@ -68,7 +68,7 @@ class SimulatedDevice:
 
     def collect(self):
         plan = self.queue.popleft()
-        for slot, sampling in plan.admissions:
+        for slot, sampling, _ in plan.admissions:
             self.slots[slot] = Slot(sampling)
         for kind, slot, page_index, page in plan.grants:
             assert 0 <= page_index * PAGE_TOKENS < self.limits.max_model_len
@@ -78,14 +78,14 @@ class SimulatedDevice:
         results, reads = [], []
         for slot in map(self.slots.get, plan.decodes):
             start = len(slot.context)
-            assert self.decode_tokens > 1 or start + 1 < self.limits.max_model_len
-            room = self.limits.max_model_len - start
+            assert self.limits.decode_tokens > 1 or start + 1 < self.limits.max_model_len
+            assert start + plan.num_drafts < self.limits.max_model_len
             token_ids = []
-            for _ in range(min(room, self.rng.randint(1, self.decode_tokens))):
+            for _ in range(self.rng.randint(1, 1 + plan.num_drafts)):
                 self._write(slot, len(slot.context), slot.last_token)
                 slot.context.append(slot.last_token)
                 token_ids.append(self._sample(slot))
-            for position in range(len(slot.context), start + min(room, self.decode_tokens)):
+            for position in range(len(slot.context), start + 1 + plan.num_drafts):
                 self._write(slot, position, "rejected draft")
             reads.append((slot, start))
             results.append(self._result(slot, token_ids))

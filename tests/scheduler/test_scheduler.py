@@ -1,5 +1,7 @@
+import itertools
 import random
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 
@@ -17,14 +19,15 @@ class Rig:
     """A scheduler on a simulated device, planning one step ahead as the engine does."""
 
     def __init__(self, limits, geometry, decode_tokens=1):
-        self.scheduler = Scheduler(limits, geometry, decode_tokens)
+        limits = replace(limits, decode_tokens=decode_tokens)
+        self.scheduler, self.draft_lengths = Scheduler(limits, geometry), itertools.cycle([decode_tokens - 1] * 4 + [0])
         pools = self.scheduler.arena._pools
-        self.device = SimulatedDevice(limits, geometry, decode_tokens, lambda k, page: page in pools[k].references)
+        self.device = SimulatedDevice(limits, geometry, lambda k, page: page in pools[k].references)
         self.plans, self.tokens, self.endings = [], defaultdict(list), {}
 
     def step(self):
         launched = len(self.device.queue)
-        if plan := self.scheduler.plan():
+        if plan := self.scheduler.plan(next(self.draft_lengths)):
             self.plans.append(plan)
             self.device.launch(plan)
         for update in self.scheduler.collect(self.device.collect()) if launched else []:

@@ -28,7 +28,7 @@ BAD_FIELDS = [
     (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}]),
     (CHAT, "tool_choice", "required"),
     (CHAT, "response_format", {"type": "json_object"}),
-    (CHAT, "presence_penalty", 0.5),
+    (CHAT, "presence_penalty", 2.5),
     (CHAT, "logit_bias", {"5": 1}),
     (COMPLETIONS, "prompt", ""),
     (COMPLETIONS, "prompt", []),

@@ -23,6 +23,7 @@ class Run:
     gpu: str
     commit: str | None
     random_weights: bool
+    simulated_acceptance: bool = False
 
 
 def model_name(model: str) -> str:
@@ -30,11 +31,12 @@ def model_name(model: str) -> str:
     return Path(os.path.normpath(Path(model).absolute())).name
 
 
-def variant_name(model: str, config: ModelConfig, weight_format: str) -> str:
-    """The weight format, after the model's name unless it is E4B, which most figures are for."""
+def variant_name(model: str, config: ModelConfig, weight_format: str, draft_method: str | None = None) -> str:
+    """The weight format and draft method, after the model's name unless it is E4B, which most figures are for."""
+    variant = f"{weight_format}+{draft_method}" if draft_method else weight_format
     if (config.family, len(config.layers), config.hidden_size) == _E4B_SHAPE:
-        return weight_format
-    return f"{model_name(model).lower()}+{weight_format}"
+        return variant
+    return f"{model_name(model).lower()}+{variant}"
 
 
 def source_commit() -> str | None:
@@ -74,6 +76,7 @@ def merge_results(path: Path, run: Run, figures: Mapping[str, float]) -> None:
         "model": run.model,
         "weights": "random" if run.random_weights else "checkpoint",
         "commit": run.commit,
+        **({"acceptance": "simulated"} if run.simulated_acceptance else {}),
     }
     # Written aside first, so that an interrupted run cannot lose the figures of earlier ones.
     draft = path.with_name(f".{path.name}.{os.getpid()}")

@@ -33,12 +33,14 @@ def run(args: argparse.Namespace) -> int:
 
     config, workloads = engine_config(args), select_workloads(args.workload)
     with closing(Engine(config)) as engine:
+        method = engine.speculation.method if engine.speculation else None
         measured = Run(
-            variant=args.variant or variant_name(config.model, engine.model_config, engine.weight_format),
+            variant=args.variant or variant_name(config.model, engine.model_config, engine.weight_format, method),
             model=model_name(config.model),
             gpu=engine.device_name,
             commit=args.commit or source_commit(),
             random_weights=config.load_format == "dummy",
+            simulated_acceptance=bool(engine.speculation and engine.speculation.synthetic_acceptance_rates),
         )
         # Refuse now what would otherwise fail after minutes of measuring.
         for workload in workloads:
@@ -46,10 +48,15 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             read_results(args.json, measured.gpu)
 
-        print(f"{measured.variant} on {measured.gpu}" + (", with random weights" if measured.random_weights else ""))
+        caveats = ", with random weights" * measured.random_weights
+        caveats += " and simulated draft acceptance" * measured.simulated_acceptance
+        print(f"{measured.variant} on {measured.gpu}{caveats}")
         rng = random.Random(config.seed)
         for workload in workloads:
+            earlier = engine.acceptance
             figures = workload.measure(engine, engine.model_config.vocab_size, rng)
+            for position, rate in enumerate(engine.acceptance.rates_since(earlier), start=1):
+                figures[f"{workload.name}_acceptance_{position}"] = round(rate, 3)
             for name, value in figures.items():
                 print(f"  {name:<24}{value:>10,}", flush=True)
             if args.json:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import re
 from decimal import Decimal
 from typing import get_args, get_type_hints
@@ -26,6 +27,8 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help="of the GPU's memory (default: %(default)s)")
     add("--kv-cache-memory-bytes", type=_size, metavar="BYTES", help="a fixed size for the KV cache, such as 4G")
     add("--enforce-eager", action=argparse.BooleanOptionalAction, help="run without CUDA graphs")
+    add("--speculative-config", type=_json, metavar="JSON", help='how to draft, such as {"method": "ngram"}')
+    add("--draft", choices=get_args(hints["draft"]), help="none leaves out the drafter that a hub model would get")
     add("--seed", type=int, help="for dummy weights and for requests that give no seed (default: %(default)s)")
     fields = dataclasses.fields(EngineConfig)
     parser.set_defaults(**{field.name: field.default for field in fields if field.default is not dataclasses.MISSING})
@@ -33,6 +36,13 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 def engine_config(args: argparse.Namespace) -> EngineConfig:
     return EngineConfig(**{field.name: getattr(args, field.name) for field in dataclasses.fields(EngineConfig)})
+
+
+def _json(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from error
 
 
 def _size(text: str) -> int:

@@ -2,8 +2,9 @@
 
 import os
 from dataclasses import dataclass
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
+from culet.config.speculation import Speculation, parse_speculation
 from culet.errors import ConfigError
 
 _CHOICES = {
@@ -11,6 +12,7 @@ _CHOICES = {
     "dtype": ("auto", "bfloat16", "float32"),
     "quantization": ("fp8", "nvfp4", "q4_k_m", None),
     "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"),
+    "draft": ("auto", "none"),
     "load_format": ("auto", "safetensors", "gguf", "dummy"),
 }
 _OPTIONAL_COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
@@ -31,6 +33,8 @@ class EngineConfig:
     gpu_memory_utilization: float = 0.9
     kv_cache_memory_bytes: int | None = None
     enforce_eager: bool = False
+    speculative_config: dict[str, Any] | None = None
+    draft: Literal["auto", "none"] = "auto"  # Without `speculative_config`: whether to look for a hub model's drafter.
     seed: int = 0  # For dummy weights, and for the seeds of requests that give none.
 
     def __post_init__(self) -> None:
@@ -57,6 +61,14 @@ class EngineConfig:
             self._refuse("enforce_eager", "True or False")
         if type(self.seed) is not int or not 0 <= self.seed < 2**64:
             self._refuse("seed", "an integer from 0 to 2**64 - 1")
+        if self.speculation and self.draft == "none":
+            self._refuse("draft", "'auto' when speculative_config is given")
+        if self.speculation and self.speculation.synthetic_acceptance_rates and self.load_format != "dummy":
+            self._refuse("load_format", "'dummy' for synthetic acceptance, which keeps drafts that are wrong")
+
+    @property
+    def speculation(self) -> Speculation | None:
+        return None if self.speculative_config is None else parse_speculation(self.speculative_config)
 
     def _refuse(self, name: str, expected: str) -> NoReturn:
         raise ConfigError(f"{name} must be {expected}, not {getattr(self, name)!r}.")

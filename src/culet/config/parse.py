@@ -23,15 +23,15 @@ def read_model_config(path: Path) -> ModelConfig:
         case "gemma4":
             if "text_config" not in root:
                 root.refuse("text_config", "it must describe the text model")
-            text = _gemma(root.section("text_config"))
+            text = parse_gemma(root.section("text_config"))
             return replace(text, tied_head=root.flag("tie_word_embeddings", text.tied_head))
         case "gemma4_text":
-            return _gemma(root)
+            return parse_gemma(root)
         case _:
             return _llama(root)
 
 
-def _gemma(text: Fields) -> ModelConfig:
+def parse_gemma(text: Fields) -> ModelConfig:
     _refuse_features(
         text,
         enable_moe_block="mixtures of experts",

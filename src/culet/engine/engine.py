@@ -1,9 +1,12 @@
 """The loop's one turn: plan a step, launch it, collect the one before."""
 
 from culet.config.engine import EngineConfig
+from culet.engine.drafts import DraftControl
 from culet.errors import EngineError
-from culet.executor.executor import Executor, PendingStep
+from culet.executor.executor import Executor
+from culet.executor.pending import PendingStep
 from culet.request import Request, Update
+from culet.scheduler.acceptance import Acceptance
 from culet.scheduler.admission import check_request
 from culet.scheduler.scheduler import Scheduler
 
@@ -17,6 +20,8 @@ class Engine:
         self.limits = self._executor.memory.limits
         self.device_name = self._executor.device_name
         self.weight_format = self._executor.weight_format
+        self.speculation = self._executor.speculation
+        self._drafts = DraftControl(self.speculation) if self.speculation else None
         self._scheduler = Scheduler(self.limits, self._executor.memory.arena)
         self._pending: PendingStep | None = None
         self._fault: str | None = None
@@ -25,6 +30,10 @@ class Engine:
     @property
     def busy(self) -> bool:
         return self._scheduler.busy
+
+    @property
+    def acceptance(self) -> Acceptance:
+        return self._scheduler.acceptance
 
     def add(self, request: Request) -> None:
         """Queue a request, or raise `InvalidRequestError`. Its id must differ from those of unfinished requests."""
@@ -40,22 +49,32 @@ class Engine:
         """Launch the next step, then wait for the previous one and return what it yielded, which may be nothing."""
         self._check_usable()
         try:
-            previous, plan = self._pending, self._scheduler.plan()
+            num_drafts = self._drafts.next_length(self._scheduler.num_running) if self._drafts else 0
+            previous, plan = self._pending, self._scheduler.plan(num_drafts)
             self._pending = None if plan is None else self._executor.launch(plan)
-            return [] if previous is None else self._scheduler.collect(previous.collect())
+            return [] if previous is None else self._collect(previous)
         except BaseException as error:
             # The host and the device may now disagree about lengths and pages, so later tokens could be wrong.
             self._fault = repr(error)
             raise
 
     def stats(self) -> dict[str, int | float]:
-        return self._scheduler.stats() | {"drafted_tokens": 0, "accepted_tokens": 0, "ranks": 1}
+        return self._scheduler.stats() | {"ranks": 1}
 
     def close(self) -> None:
         """Free the device's memory. Unfinished requests are abandoned."""
         if not self._closed:
             self._closed, self._pending = True, None
+            if self._drafts:
+                self._drafts.log(self.acceptance)
             self._executor.close()
+
+    def _collect(self, step: PendingStep) -> list[Update]:
+        results = step.collect()
+        updates = self._scheduler.collect(results)
+        if self._drafts:
+            self._drafts.observe(step, results, self.acceptance)
+        return updates
 
     def _check_usable(self) -> None:
         if self._closed:

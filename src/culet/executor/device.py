@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
+from culet.config.drafter import DrafterConfig
 from culet.config.engine import EngineConfig
 from culet.config.model import ModelConfig
 from culet.errors import ConfigError
 from culet.kernels.attention_work import DECODE_QUERIES
+from culet.kernels.drafts import MAX_CLUSTERS, MAX_SEARCHED_CLUSTERS
 from culet.kernels.runtime.gpu import Gpu
 
 _HEAD_DIMS = (64, 128, 256, 512)
@@ -50,6 +52,16 @@ def open_device(config: EngineConfig, model: ModelConfig) -> Device:
     from culet.kernels.runtime.driver import CudaGpu  # The CUDA bindings are not installed on every platform.
 
     return Device(torch.device("cuda", torch.cuda.current_device()), torch.bfloat16, name, CudaGpu())
+
+
+def check_drafter_sizes(drafter: DrafterConfig) -> None:
+    check_kernel_sizes(drafter.text)
+    clusters = drafter.clusters
+    if clusters and (clusters.count > MAX_CLUSTERS or clusters.num_searched > MAX_SEARCHED_CLUSTERS):
+        raise ConfigError(
+            f"The drafter searches {clusters.num_searched} of {clusters.count} centroids, but the GPU kernels search "
+            f"at most {MAX_SEARCHED_CLUSTERS} of {MAX_CLUSTERS}."
+        )
 
 
 def check_kernel_sizes(model: ModelConfig) -> None:

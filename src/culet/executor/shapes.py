@@ -11,38 +11,45 @@ _DECODE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128)
 _OUTPUT_SIZES = (1, 4, 16, 32, 64, 128)
 _TOKEN_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, _MAX_GRAPH_TOKENS)
 _STRIDE = 64  # Between sizes past those listed.
+_DRAFTED_STRIDE = 128  # Between the counts of outputs that only drafts reach.
 
 
 class Shape(NamedTuple):
     tokens: int
     outputs: int  # Room for the rows that need logits, and no less than the count of sequences if there are any.
     has_chunks: bool  # Otherwise every token is a decode and an output.
+    drafts: int = 0  # After each decode's first row. Zero with chunks, where the work lists alone tell rows apart.
 
 
 def exact_shape(plan: StepPlan) -> Shape:
-    tokens = len(plan.decodes) + sum(len(chunk.token_ids) for chunk in plan.chunks)
-    sequences = len(plan.decodes) + len(plan.chunks)
-    only_fills_cache = sequences == len(plan.chunks) == 1 and not plan.chunks[0].samples
-    return Shape(tokens, 0 if only_fills_cache else sequences, bool(plan.chunks))
+    decode_rows = len(plan.decodes) * (1 + plan.num_drafts)
+    if not plan.chunks:
+        return Shape(decode_rows, decode_rows, False, plan.num_drafts)
+    tokens, outputs = decode_rows + sum(len(chunk.token_ids) for chunk in plan.chunks), decode_rows + len(plan.chunks)
+    only_fills_cache = outputs == 1 and not plan.chunks[0].samples
+    return Shape(tokens, 0 if only_fills_cache else outputs, True)
 
 
 class PaddedShapes:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, draft_lengths: tuple[int, ...] = (0,)) -> None:
+        self._draft_lengths = draft_lengths
         self._decodes = _sizes(_DECODE_SIZES, limits.max_num_seqs)
-        self._outputs = _sizes(_OUTPUT_SIZES, limits.max_num_seqs)
+        self._outputs = _output_sizes(limits)
         self._tokens = _sizes(_TOKEN_SIZES, min(limits.max_step_tokens, _MAX_GRAPH_TOKENS))
+
+    def pad_decodes(self, num_sequences: int) -> int:
+        return _round_up(self._decodes, num_sequences)
 
     def pad(self, shape: Shape) -> Shape:
         if not shape.has_chunks:
-            rows = _round_up(self._decodes, shape.tokens)
-            return Shape(rows, rows, False)
+            return _decode_shape(self.pad_decodes(shape.tokens // (1 + shape.drafts)), shape.drafts)
         if shape.tokens > self._tokens[-1]:
             return Shape(shape.tokens, shape.outputs and _round_up(self._outputs, shape.outputs), True)
         return Shape(_round_up(self._tokens, shape.tokens), _round_up(self._outputs, shape.outputs), True)
 
     def for_graphs(self) -> list[Shape]:
         """Every padded shape that gets a graph, the largest first so that the others reuse its memory."""
-        decodes = [Shape(rows, rows, False) for rows in self._decodes]
+        decodes = [_decode_shape(count, drafts) for count in self._decodes for drafts in self._draft_lengths]
         mixed = [
             Shape(tokens, outputs, True)
             for tokens in self._tokens
@@ -50,6 +57,16 @@ class PaddedShapes:
             if fewer < tokens
         ]
         return sorted(decodes + mixed, reverse=True)
+
+
+def _decode_shape(num_sequences: int, drafts: int) -> Shape:
+    return Shape(num_sequences * (1 + drafts), num_sequences * (1 + drafts), False, drafts)
+
+
+def _output_sizes(limits: Limits) -> list[int]:
+    *smaller, largest = _sizes(_OUTPUT_SIZES, limits.max_num_seqs * limits.decode_tokens)
+    finely_to = max(limits.max_num_seqs, 2 * _DRAFTED_STRIDE)
+    return [*(size for size in smaller if size <= finely_to or size % _DRAFTED_STRIDE == 0), largest]
 
 
 def _sizes(listed: tuple[int, ...], largest: int) -> list[int]:

@@ -1,10 +1,14 @@
-"""What the device remembers from step to step: the KV cache, and each slot's pages, settings and progress."""
+"""What the device remembers from step to step: the KV cache, and each slot's pages, settings and tokens."""
+
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
-from culet.config.model import ModelConfig
+from culet.config.model import AttentionKind, ModelConfig
 from culet.kernels.batch import SlotProgress
 from culet.kernels.cache import CacheScales, KindCache
+from culet.kernels.penalties import PENALTIES_WIDTH, encode_penalties
 from culet.kernels.sampling import SETTINGS_WIDTH, encode_settings
 from culet.pages.geometry import PAGE_TOKENS, ArenaGeometry
 from culet.scheduler.step import Limits, StepPlan
@@ -29,15 +33,26 @@ def allocate_caches(
 class SlotTables:
     """Page tables and sampling settings are parts of one array, so that a single list of edits keeps both current."""
 
-    def __init__(self, limits: Limits, num_kinds: int, device: torch.device) -> None:
-        self._num_slots = limits.max_num_seqs
+    def __init__(self, limits: Limits, kinds: tuple[AttentionKind, ...], device: torch.device) -> None:
+        self._num_slots, num_kinds = limits.max_num_seqs, len(kinds)
         self._num_pages = -(-limits.max_model_len // PAGE_TOKENS)
-        self._first_page_word = self._num_slots * SETTINGS_WIDTH
+        self._first_penalty_word = self._num_slots * SETTINGS_WIDTH
+        self._first_page_word = self._first_penalty_word + self._num_slots * PENALTIES_WIDTH
         num_words = self._first_page_word + num_kinds * self._num_slots * self._num_pages
         self.words = torch.zeros(num_words, dtype=torch.int32, device=device)
-        self.settings = self.words[: self._first_page_word].view(self._num_slots, SETTINGS_WIDTH)
+        self.settings = self.words[: self._first_penalty_word].view(self._num_slots, SETTINGS_WIDTH)
+        self.penalties = self.words[self._first_penalty_word : self._first_page_word].view(-1, PENALTIES_WIDTH)
         self.page_tables = self.words[self._first_page_word :].view(num_kinds, self._num_slots, self._num_pages)
         self.progress = SlotProgress(*torch.zeros(2, self._num_slots, dtype=torch.int32, device=device))
+        # Each position's token. Drafts wait here, past the slot's length, to be checked.
+        self.history = torch.zeros(self._num_slots, limits.max_model_len, dtype=torch.int32, device=device)
+        frequencies = [frequency for kind in kinds for frequency in kind.rope_frequencies]
+        self.rope_frequencies = torch.tensor(frequencies, dtype=torch.float32, device=device)
+        self._frequencies_per_kind = [len(kind.rope_frequencies) for kind in kinds]
+
+    def turns_by_kind(self, turns: Tensor) -> Sequence[Tensor]:
+        """Divides the turns that were made from `rope_frequencies`."""
+        return torch.split(turns, self._frequencies_per_kind, dim=1)
 
     def edits(self, plan: StepPlan) -> dict[int, int]:
         """The new values, by their index in `words`."""
@@ -45,6 +60,8 @@ class SlotTables:
             self._first_page_word + (kind * self._num_slots + slot) * self._num_pages + index: page
             for kind, slot, index, page in plan.grants
         }
-        for slot, sampling in plan.admissions:
+        for slot, sampling, prompt_length in plan.admissions:
             edits.update(enumerate(encode_settings(sampling), start=slot * SETTINGS_WIDTH))
+            first_word = self._first_penalty_word + slot * PENALTIES_WIDTH
+            edits.update(enumerate(encode_penalties(sampling, prompt_length), start=first_word))
         return edits

@@ -1,91 +1,151 @@
 """A step's inputs as one run of int32, which the host fills and a single copy takes to the device.
 
 In order: the output rows; the token rows, if they differ; attention's work lists; and the edits to the slot tables.
-Where each part lies depends only on the step's shape, so a graph always finds it in the same place.
+Where each part lies depends only on the step's shape, so a graph always finds it in the same place. A round of
+drafting has its rows and work lists just before all these.
 """
 
 import itertools
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 import numpy as np
 from torch import Tensor
 
-from culet.config.model import ModelConfig
+from culet.config.model import AttentionKind, ModelConfig
 from culet.executor.shapes import Shape
 from culet.kernels.attention import WorkList
-from culet.kernels.attention_work import WORK_WIDTH, DecodeWork, Ints, PrefillWork
+from culet.kernels.attention_work import DECODE_QUERIES, WORK_WIDTH, DecodeWork, Ints, PrefillWork
 from culet.kernels.batch import FROM_DEVICE, PADDING, POSITION, ROW_WIDTH, SLOT, SOURCE, TOKEN
 from culet.kernels.runtime.gpu import Target
 from culet.scheduler.step import StepPlan
 
 assert WORK_WIDTH == ROW_WIDTH  # Everything ahead of the edits is one table of records.
 
-_Work = TypeVar("_Work", DecodeWork, PrefillWork)
+
+@dataclass(frozen=True, slots=True)
+class _Decodes:
+    work: DecodeWork
+    records: slice
+    earlier_rows: int
+
+    def fill(self, records: Ints, positions: Ints, counts: Ints) -> None:
+        """For sequences of `counts` rows from `positions`. One with too many for a tile becomes several runs."""
+        if self.earlier_rows:
+            run = self.work.max_run_rows
+            sequences, pieces = np.nonzero(np.arange(0, self.earlier_rows + 1, run) < counts[:, None])
+            offsets = pieces.astype(np.int32) * run
+            positions, counts = positions[sequences] + offsets, np.minimum(counts[sequences] - offsets, run)
+        self.work.fill(records[self.records], positions, counts)
+
+    def view(self, records: Tensor) -> WorkList:
+        return WorkList(records[self.records], self.work.tiles, self.earlier_rows)
 
 
 @dataclass(frozen=True, slots=True)
-class _Placed(Generic[_Work]):
-    work: _Work
+class _Chunks:
+    work: PrefillWork
     records: slice
 
+    def view(self, records: Tensor) -> WorkList:
+        return WorkList(records[self.records], self.work.tiles)
 
-class StepLayout:
+
+class _Layout:
+    def __init__(self) -> None:
+        self._num_records = 0
+
+    @property
+    def num_fixed_words(self) -> int:
+        """Any edits follow these."""
+        return self._num_records * ROW_WIDTH
+
+    def _take(self, count: int) -> slice:
+        self._num_records += count
+        return slice(self._num_records - count, self._num_records)
+
+    def _cleared(self, words: Ints, num_rows: int) -> Ints:
+        records = words[: self.num_fixed_words].reshape(-1, ROW_WIDTH)
+        records[:] = 0
+        records[:num_rows, SLOT] = PADDING
+        return records
+
+
+class DraftLayout(_Layout):
+    """A row for each decode, and the attention work of the drafter if there is one."""
+
+    def __init__(self, num_sequences: int, kinds: tuple[AttentionKind, ...], target: Target | None) -> None:
+        super().__init__()
+        self.rows = self._take(num_sequences)
+        works = [DecodeWork(kind, num_sequences, target) for kind in kinds] if target else []
+        self._work = {kind: _Decodes(work, self._take(work.capacity), 0) for kind, work in enumerate(works)}
+
+    def write(self, words: Ints, slots: list[int], decode_positions: Ints) -> None:
+        records = self._cleared(words, self.rows.stop)
+        records[: len(slots), SLOT] = slots
+        for placed in self._work.values():
+            placed.work.fill(records[placed.records], decode_positions - 1)
+
+    def work(self, records: Tensor, kind: int) -> WorkList | None:
+        return _view(self._work.get(kind), records)
+
+
+class StepLayout(_Layout):
     """Without a target the twins will run, and they need no work lists."""
 
-    def __init__(self, shape: Shape, model: ModelConfig, target: Target | None) -> None:
+    def __init__(self, shape: Shape, model: ModelConfig, target: Target | None, decode_tokens: int) -> None:
+        super().__init__()
         self.shape = shape
-        self._num_records = 0
         self.outputs = self._take(shape.outputs)
         self.tokens = self._take(shape.tokens) if shape.has_chunks else self.outputs
-        self._output_work: dict[int, _Placed[DecodeWork]] = {}
-        self._decode_work: dict[int, _Placed[DecodeWork]] = {}
-        self._chunk_work: dict[int, _Placed[PrefillWork]] = {}
+        self._output_work: dict[int, _Decodes] = {}
+        self._decode_work: dict[int, _Decodes] = {}
+        self._chunk_work: dict[int, _Chunks] = {}
         if target is None:
             return
         for index, kind in enumerate(model.kinds):
             if shape.outputs:
-                self._output_work[index] = self._place(DecodeWork(kind, shape.outputs, target))
+                self._output_work[index] = self._place_decodes(kind, model.num_heads, target, decode_tokens)
             if shape.has_chunks:
                 prefill = PrefillWork(kind, model.num_heads, shape.tokens, max(shape.outputs, 1), target)
-                self._chunk_work[index] = self._place(prefill)
+                self._chunk_work[index] = _Chunks(prefill, self._take(prefill.capacity))
             if shape.has_chunks and shape.outputs > 1:
-                self._decode_work[index] = self._place(DecodeWork(kind, shape.outputs, target))
-
-    @property
-    def num_fixed_words(self) -> int:
-        """The edits follow these."""
-        return self._num_records * ROW_WIDTH
+                self._decode_work[index] = self._place_decodes(kind, model.num_heads, target, decode_tokens)
 
     def write(self, words: Ints, plan: StepPlan, decode_positions: Ints, edits: dict[int, int]) -> int:
         """Fills the host's `words`, and returns how many it used. The decodes' positions may be upper bounds."""
-        records = words[: self.num_fixed_words].reshape(-1, ROW_WIDTH)
-        records[:] = 0
-        records[: self.tokens.stop, SLOT] = PADDING
-        tokens, num_decodes = records[self.tokens], len(plan.decodes)
-        tokens[:num_decodes, SLOT] = plan.decodes
-        tokens[:num_decodes, POSITION] = FROM_DEVICE
-        output_positions = self._write_chunks(records, plan, decode_positions) if plan.chunks else decode_positions
+        records, num_decodes, decode_rows = (
+            self._cleared(words, self.tokens.stop),
+            len(plan.decodes),
+            1 + plan.num_drafts,
+        )
+        decodes = records[self.tokens][: num_decodes * decode_rows]
+        decodes[:, SLOT] = np.repeat(plan.decodes, decode_rows)
+        decodes[:, POSITION] = FROM_DEVICE - np.arange(len(decodes)) % decode_rows
+        positions = decode_positions
+        if plan.chunks:
+            positions = np.concatenate([positions, self._write_chunks(records, plan, len(decodes))])
+        counts = np.ones_like(positions)
+        counts[:num_decodes] = decode_rows
         for placed in self._output_work.values():
-            placed.work.fill(records[placed.records], output_positions)
+            placed.fill(records, positions, counts)
         for placed in self._decode_work.values():
-            placed.work.fill(records[placed.records], decode_positions)
+            placed.fill(records, decode_positions, counts[:num_decodes])
 
         end = self.num_fixed_words + 1 + 2 * len(edits)
         words[self.num_fixed_words : end] = [len(edits), *itertools.chain.from_iterable(edits.items())]
         return end
 
     def output_work(self, records: Tensor, kind: int) -> WorkList | None:
-        return _work_list(self._output_work.get(kind), records)
+        return _view(self._output_work.get(kind), records)
 
     def token_work(self, records: Tensor, kind: int) -> tuple[WorkList | None, WorkList | None]:
         """For a step with chunks: the work of its decodes, and that of the chunks."""
-        return _work_list(self._decode_work.get(kind), records), _work_list(self._chunk_work.get(kind), records)
+        return _view(self._decode_work.get(kind), records), _view(self._chunk_work.get(kind), records)
 
-    def _write_chunks(self, records: Ints, plan: StepPlan, decode_positions: Ints) -> Ints:
-        """Writes the chunks' rows and work, and the output rows, whose positions it returns."""
-        tokens, sources, spans = records[self.tokens], list(range(len(plan.decodes))), []
-        end = len(plan.decodes)
+    def _write_chunks(self, records: Ints, plan: StepPlan, num_decode_rows: int) -> Ints:
+        """Writes the chunks' rows and work, and all output rows. Returns the positions of the chunks' outputs."""
+        tokens, sources, spans = records[self.tokens], list(range(num_decode_rows)), []
+        end = num_decode_rows
         for chunk in plan.chunks:
             first, end = end, end + len(chunk.token_ids)
             tokens[first:end, SLOT] = chunk.slot
@@ -99,15 +159,16 @@ class StepLayout:
         outputs = records[: len(sources)]
         outputs[:] = tokens[sources]
         outputs[:, SOURCE] = sources
-        return np.concatenate([decode_positions, outputs[len(plan.decodes) :, POSITION]])
+        return outputs[num_decode_rows:, POSITION]
 
-    def _take(self, count: int) -> slice:
-        self._num_records += count
-        return slice(self._num_records - count, self._num_records)
+    def _place_decodes(self, kind: AttentionKind, num_heads: int, target: Target, decode_tokens: int) -> _Decodes:
+        shape = self.shape
+        rows = decode_tokens if shape.has_chunks else 1 + shape.drafts
+        run = min(rows, DECODE_QUERIES // (num_heads // kind.num_kv_heads))
+        num_runs = shape.outputs if shape.has_chunks else shape.outputs // rows * -(-rows // run)
+        work = DecodeWork(kind, num_runs, target, run)
+        return _Decodes(work, self._take(work.capacity), decode_tokens - 1 if run < rows else 0)
 
-    def _place(self, work: _Work) -> _Placed[_Work]:
-        return _Placed(work, self._take(work.capacity))
 
-
-def _work_list(placed: _Placed[_Work] | None, records: Tensor) -> WorkList | None:
-    return None if placed is None else WorkList(records[placed.records], placed.work.tiles)
+def _view(placed: _Decodes | _Chunks | None, records: Tensor) -> WorkList | None:
+    return None if placed is None else placed.view(records)

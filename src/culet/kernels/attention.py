@@ -32,6 +32,7 @@ class Attention:
 class WorkList:
     items: Tensor  # [capacity, 4] int32: see `attention_work`.
     tiles: AttentionTiles
+    earlier_rows: int = 0  # The most rows of a decode's sequence that can lie in items before its own.
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,8 +108,9 @@ def attend(gpu: Gpu | None, q: Tensor, layer: Attention, batch: AttentionBatch, 
 def rotate_and_attend(
     gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache
 ) -> Tensor:
-    """`rotate` and then `attend`. That is one kernel without prompt chunks, whose blocks need each other's keys."""
-    if gpu is not None and batch.chunks is None:
+    """`rotate` and then `attend`. That is one kernel unless its blocks would need each other's new keys."""
+    shares_new_keys = batch.decodes is not None and batch.decodes.earlier_rows > 0 and _has_kv(qkv, layer)
+    if gpu is not None and batch.chunks is None and not shares_new_keys:
         return _launch(gpu, qkv, layer, batch, cache, raw=True)
     return attend(gpu, rotate(gpu, qkv, layer, batch, cache), layer, batch, cache)
 
@@ -128,6 +130,7 @@ def _launch(gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cach
             WINDOW=kind.window or 0,
             DECODE=decodes,
             RAW=raw,
+            EARLIER_ROWS=work.earlier_rows,
             OWNS_KV=_has_kv(qkv, layer),
             QUERIES=tiles.queries,
             KEYS=tiles.keys,

@@ -58,11 +58,12 @@ def prefill_tiles(head_dim: int, fp8_cache: bool, target: Target) -> AttentionTi
 
 @dataclass(frozen=True, slots=True)
 class DecodeWork:
-    """Splits the keys of up to `num_sequences` single rows so that the blocks fill the GPU and finish together."""
+    """Splits the keys of up to `num_sequences` runs of rows so that the blocks fill the GPU and finish together."""
 
     kind: AttentionKind
     num_sequences: int
     target: Target
+    max_run_rows: int = 1
 
     @property
     def tiles(self) -> AttentionTiles:
@@ -73,24 +74,25 @@ class DecodeWork:
         """The most items that `fill` makes."""
         most_splits = _MAX_SPLITS
         if self.kind.window is not None:
-            most_tiles = -(-(self.kind.window + PAGE_TOKENS - 1) // self.tiles.keys)
+            most_tiles = -(-(self.kind.window + PAGE_TOKENS + self.max_run_rows - 2) // self.tiles.keys)
             most_splits = min(most_splits, -(-most_tiles // self.tiles.min_split_tiles))
         return min(self._wanted_items + self.num_sequences, most_splits * self.num_sequences)
 
-    def fill(self, work: Ints, positions: Ints) -> None:
-        """Writes the items for rows 0, 1, ... at `positions` to the start of zeroed `work`."""
+    def fill(self, work: Ints, positions: Ints, counts: Ints | None = None) -> None:
+        """Writes the items for runs of `counts` rows, or of one, from `positions` to the start of zeroed `work`."""
+        counts = np.ones_like(positions) if counts is None else counts
         tiles, keys = self.tiles, positions + 1
         if self.kind.window is not None:
             keys = keys - np.maximum(keys - self.kind.window, 0) // PAGE_TOKENS * PAGE_TOKENS
-        num_tiles = -(-keys // tiles.keys)
+        num_tiles = -(-(keys + counts - 1) // tiles.keys)
         split_tiles = max(tiles.min_split_tiles, -(-int(num_tiles.sum()) // self._wanted_items))
         splits = np.minimum(-(-num_tiles // split_tiles), _MAX_SPLITS)
-        rows = np.repeat(np.arange(len(positions)), splits)
-        items = work[: len(rows)]
-        items[:, 0] = rows
-        items[:, 1] = 1
-        items[:, 2] = np.arange(len(rows)) - (np.cumsum(splits) - splits)[rows]
-        items[:, 3] = splits[rows]
+        runs = np.repeat(np.arange(len(positions)), splits)
+        items = work[: len(runs)]
+        items[:, 0] = (counts.cumsum() - counts)[runs]
+        items[:, 1] = counts[runs]
+        items[:, 2] = np.arange(len(runs)) - (splits.cumsum() - splits)[runs]
+        items[:, 3] = splits[runs]
 
     @property
     def _wanted_items(self) -> int:

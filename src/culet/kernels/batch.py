@@ -14,7 +14,8 @@ from culet.kernels.runtime.gpu import Gpu, Kernel
 SLOT, POSITION, TOKEN, SOURCE = range(4)
 ROW_WIDTH = 4
 PADDING = -1  # As a slot.
-FROM_DEVICE = -1  # As a position: the row continues from its slot's length and last token.
+# As a position: the row continues from its slot's length and last token. One less is its first draft, and so on.
+FROM_DEVICE = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,26 +26,36 @@ class SlotProgress:
     last_tokens: Tensor  # [slots] int32: picked, and not yet in the cache.
 
 
-def begin_step_twin(rows: Tensor, progress: SlotProgress, frequencies: Tensor, edits: Tensor, tables: Tensor) -> Tensor:
+def begin_step_twin(
+    rows: Tensor, progress: SlotProgress, history: Tensor, frequencies: Tensor, edits: Tensor, tables: Tensor
+) -> Tensor:
     indices, values = edits[1 : 1 + 2 * int(edits[0])].view(-1, 2).unbind(dim=1)
     tables[indices] = values
-    continuing = rows[:, POSITION] == FROM_DEVICE
-    slots = rows[continuing, SLOT]
-    rows[continuing, POSITION] = progress.lengths[slots]
-    rows[continuing, TOKEN] = progress.last_tokens[slots]
+    continuing, real = rows[:, POSITION] <= FROM_DEVICE, rows[:, SLOT] >= 0
+    slots, ahead = rows[continuing, SLOT], FROM_DEVICE - rows[continuing, POSITION]
+    rows[continuing, POSITION] = positions = progress.lengths[slots] + ahead
+    rows[continuing, TOKEN] = torch.where(ahead > 0, history[slots, positions], progress.last_tokens[slots])
+    history[rows[real, SLOT], rows[real, POSITION]] = rows[real, TOKEN]
     angles = rows[:, POSITION, None] * frequencies
     return torch.stack([angles.cos(), angles.sin()], dim=-1)
 
 
 def begin_step(
-    gpu: Gpu | None, rows: Tensor, progress: SlotProgress, frequencies: Tensor, edits: Tensor, tables: Tensor
+    gpu: Gpu | None,
+    rows: Tensor,
+    progress: SlotProgress,
+    history: Tensor,
+    frequencies: Tensor,
+    edits: Tensor,
+    tables: Tensor,
 ) -> Tensor:
     """Applies the host's edits to `tables`, completes `rows` in place, and returns RoPE's [rows, frequencies, 2] turns.
 
-    `edits` is a count and then that many pairs of index and value, with no index twice.
+    `edits` is a count and then that many pairs of index and value, with no index twice. `history` is each slot's token
+    at each position: drafts are read from it, and the rows are added to it.
     """
     if gpu is None:
-        return begin_step_twin(rows, progress, frequencies, edits, tables)
+        return begin_step_twin(rows, progress, history, frequencies, edits, tables)
     turns = torch.empty(len(rows), len(frequencies), 2, dtype=torch.float32, device=rows.device)
     gpu.launch(
         Kernel.of("begin_step", 384),
@@ -52,6 +63,8 @@ def begin_step(
         rows=rows,
         lengths=progress.lengths,
         last_tokens=progress.last_tokens,
+        history=history,
+        history_stride=history.stride(0),
         frequencies=frequencies,
         num_frequencies=len(frequencies),
         turns=turns,

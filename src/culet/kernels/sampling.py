@@ -33,7 +33,7 @@ SETTINGS_WIDTH = _SETTINGS_LAYOUT.size // 4
 # A row of results, which is `Result` of pick_tokens.cu. Only the token is written unless logprobs are asked for.
 RESULT_WIDTH = 2 + 2 * MAX_LOGPROBS
 NO_TOKEN = -1  # Picked from logits that are no distribution, and listed once the possible tokens have run out.
-_TOKEN, _LOGPROB, _TOP_TOKENS, _TOP_LOGPROBS = 0, 1, 2, 2 + MAX_LOGPROBS
+PICKED, _LOGPROB, _TOP_TOKENS, _TOP_LOGPROBS = 0, 1, 2, 2 + MAX_LOGPROBS
 
 _NUM_SEGMENTS = 512  # Of a row. Each has a warp in the first kernel and a thread in the second.
 _SEGMENTS_PER_BLOCK = 4
@@ -60,7 +60,7 @@ def decode_settings(words: Tensor) -> _Settings:
 
 def decode_result(words: np.ndarray, num_logprobs: int | None) -> tuple[int, TokenLogprobs | None]:
     """One row of `results`. The token is negative if the logits held NaN or +inf, or nothing finite."""
-    token = int(words[_TOKEN])
+    token = int(words[PICKED])
     if num_logprobs is None or token < 0:
         return token, None
     floats = words.view(np.float32)
@@ -69,14 +69,21 @@ def decode_result(words: np.ndarray, num_logprobs: int | None) -> tuple[int, Tok
 
 
 def sample(
-    gpu: Gpu | None, logits: Tensor, rows: Tensor, settings: Tensor, progress: SlotProgress, results: Tensor
+    gpu: Gpu | None,
+    logits: Tensor,
+    rows: Tensor,
+    settings: Tensor,
+    progress: SlotProgress | None,
+    results: Tensor,
+    penalised: Tensor | None = None,
 ) -> None:
-    """Picks a token for each row that is not padding, writes its result, and moves its slot past it.
+    """Picks a token for each row that is not padding, writes its result, and moves its slot's `progress` past it.
 
     `logits` is [rows, vocabulary] float32, `settings` [slots, SETTINGS_WIDTH] and `results` [rows, RESULT_WIDTH].
+    Given `penalised` logits, it picks from those and takes only the logprobs from `logits`.
     """
     if gpu is None:
-        sample_reference(logits, rows, settings, progress, results)
+        sample_reference(logits, rows, settings, progress, results, penalised)
         return
     assert all(tensor.is_contiguous() for tensor in (logits, rows, settings, results))
     num_rows, vocab_size = logits.shape
@@ -85,36 +92,50 @@ def sample(
         "NUM_SEGMENTS": _NUM_SEGMENTS,
         "ALIGNED": vocab_size % 4 == 0 and logits.data_ptr() % 16 == 0,
     }
-    summaries = torch.empty(num_rows, _NUM_SEGMENTS, _SUMMARY_WIDTH, dtype=torch.int32, device=logits.device)
-    inputs = {"logits": logits, "rows": rows, "settings": settings, "summaries": summaries}
-    gpu.launch(
-        Kernel.of("summarise_logits", 32 * _SEGMENTS_PER_BLOCK, **shape),
-        (_NUM_SEGMENTS // _SEGMENTS_PER_BLOCK, num_rows),
-        **inputs,
-    )
+
+    def summarised(source: Tensor) -> dict[str, Tensor]:
+        summaries = torch.empty(num_rows, _NUM_SEGMENTS, _SUMMARY_WIDTH, dtype=torch.int32, device=source.device)
+        inputs = {"logits": source, "rows": rows, "settings": settings, "summaries": summaries}
+        kernel = Kernel.of("summarise_logits", 32 * _SEGMENTS_PER_BLOCK, **shape)
+        gpu.launch(kernel, (_NUM_SEGMENTS // _SEGMENTS_PER_BLOCK, num_rows), **inputs)
+        return inputs
+
+    raw = summarised(logits)
+    inputs = raw if penalised is None else summarised(penalised)
     gpu.launch(
         Kernel.of("pick_tokens", _NUM_SEGMENTS, MAX_LOGPROBS=MAX_LOGPROBS, **shape),
         (num_rows,),
         **inputs,
-        lengths=progress.lengths,
-        last_tokens=progress.last_tokens,
+        raw_logits=logits,
+        raw_summaries=raw["summaries"],
+        lengths=progress.lengths if progress else None,
+        last_tokens=progress.last_tokens if progress else None,
         results=results,
     )
 
 
-def sample_reference(logits: Tensor, rows: Tensor, settings: Tensor, progress: SlotProgress, results: Tensor) -> None:
+def sample_reference(
+    logits: Tensor,
+    rows: Tensor,
+    settings: Tensor,
+    progress: SlotProgress | None,
+    results: Tensor,
+    penalised: Tensor | None,
+) -> None:
     """The twin of `sample`."""
-    for row, row_logits, result in zip(rows.tolist(), logits, results, strict=True):
+    picked_from = logits if penalised is None else penalised
+    for row, raw_logits, row_logits, result in zip(rows.tolist(), logits, picked_from, results, strict=True):
         slot, position = row[SLOT], row[POSITION]
         if slot < 0:
             continue
         wanted = decode_settings(settings[slot])
         token = _pick(row_logits, wanted, position) if row_logits.max().isfinite() else NO_TOKEN
-        result[_TOKEN] = token
+        result[PICKED] = token
         if token >= 0 and wanted.num_logprobs >= 0:
-            _write_logprobs(row_logits, token, wanted.num_logprobs, result)
-        progress.last_tokens[slot] = max(token, 0)  # The next step is already queued, and will look this token up.
-        progress.lengths[slot] = position + 1
+            _write_logprobs(raw_logits, token, wanted.num_logprobs, result)
+        if progress:
+            progress.last_tokens[slot] = max(token, 0)  # The next step is already queued, and will look this token up.
+            progress.lengths[slot] = position + 1
 
 
 def _pick(logits: Tensor, settings: _Settings, position: int) -> int:
@@ -150,20 +171,20 @@ def _write_logprobs(logits: Tensor, token: int, count: int, result: Tensor) -> N
 
 def _gumbel_noise(seed: int, position: int, tokens: Tensor) -> Tensor:
     signed_seed = torch.tensor(seed - 2**64 * (seed >> 63), device=tokens.device)
-    stream = _split_mix(_split_mix(signed_seed, tokens.new_tensor(0)), tokens.new_tensor(position))
-    uniform = (_shift_right(_split_mix(stream, tokens), 1) | 1).float() * 2.0**-63
+    stream = split_mix(split_mix(signed_seed, tokens.new_tensor(0)), tokens.new_tensor(position))
+    uniform = (shift_right(split_mix(stream, tokens), 1) | 1).float() * 2.0**-63
     # Large noise comes from uniforms near zero, where floats are dense. Near one they are 2^-24 apart, far too coarse
     # for the odds of one unlikely token in a large vocabulary.
     return -(-(-uniform.clamp(max=1 - 2.0**-24)).log1p()).log()
 
 
-def _split_mix(state: Tensor, index: Tensor) -> Tensor:
+def split_mix(state: Tensor, index: Tensor) -> Tensor:
     """Output `index` of the SplitMix64 generator, in int64 that wraps."""
     bits = state + (index + 1) * _GOLDEN_GAMMA
-    bits = (bits ^ _shift_right(bits, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
-    bits = (bits ^ _shift_right(bits, 27)) * (0x94D049BB133111EB - 2**64)
-    return bits ^ _shift_right(bits, 31)
+    bits = (bits ^ shift_right(bits, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+    bits = (bits ^ shift_right(bits, 27)) * (0x94D049BB133111EB - 2**64)
+    return bits ^ shift_right(bits, 31)
 
 
-def _shift_right(bits: Tensor, count: int) -> Tensor:
+def shift_right(bits: Tensor, count: int) -> Tensor:
     return (bits >> count) & ((1 << (64 - count)) - 1)

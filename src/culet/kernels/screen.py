@@ -70,7 +70,8 @@ def screen_bytes(head: Head) -> int:
 
 def suits_screen(sampling: Sampling) -> bool:
     """Whether the request looks at only a few of the highest logits."""
-    return sampling.logprobs is None and (sampling.temperature == 0 or 0 < sampling.top_k <= _MAX_TOP_K)
+    keeps_few = sampling.temperature == 0 or 0 < sampling.top_k <= _MAX_TOP_K
+    return keeps_few and sampling.logprobs is None and not sampling.is_penalised
 
 
 def screen_logits_twin(hidden: Tensor, head: Head, screen: Screen, num_wanted: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from culet.config.model import LayerConfig, ModelConfig
+from culet.config.model import Activation, LayerConfig, ModelConfig
 from culet.kernels.attention import Attention, attend, rotate, rotate_and_attend
 from culet.kernels.embedding import embed, embed_per_layer
 from culet.kernels.layouts import Matrix
@@ -60,16 +60,17 @@ class Gemma4:
         self._config = config
         self._embeddings = weights.table("embed_tokens", config.vocab_size, config.hidden_size)
         self._per_layer = PerLayerEmbeddings(config, weights) if config.per_layer_width else None
-        self._layers = [_load_layer(config, weights, index) for index in range(len(config.layers))]
+        self._layers = [load_layer(config, weights, index) for index in range(len(config.layers))]
         self._last_owner = max(index for index, layer in enumerate(config.layers) if layer.owns_kv)
         self._norm = weights.vector("norm", config.hidden_size)
         self._embedding_scale = _rounded_root(config.hidden_size, self._norm.dtype)
         self.head = load_head(config, weights, self._embeddings)
 
+    def embed(self, gpu: Gpu | None, rows: Tensor) -> Tensor:
+        return embed(gpu, rows, self._embeddings, self._embedding_scale, self._norm.dtype)
+
     def forward(self, gpu: Gpu | None, step: Step, out: Tensor) -> None:
-        stream = Stream(
-            embed(gpu, step.rows, self._embeddings, self._embedding_scale, out.dtype), self._config.norm_eps
-        )
+        stream = Stream(self.embed(gpu, step.rows), self._config.norm_eps)
         per_layer = self._per_layer.forward(gpu, step.rows, stream.hidden) if self._per_layer else None
 
         for index, layer in enumerate(self._layers):
@@ -86,18 +87,22 @@ class Gemma4:
             else:
                 attended = rotate_and_attend(gpu, qkv, layer.attention, *step.view_of(layer.config))
             stream = stream.plus(linear_sums(gpu, attended, layer.projections.out), layer.post_attention_norm)
-            stream = self._feed_forward(gpu, layer, stream, None if per_layer is None else per_layer[:, index])
+            embedding = None if per_layer is None else per_layer[:, index]
+            stream = feed_forward(gpu, layer, stream, self._config.activation, embedding)
 
         final_norm(gpu, stream, self._norm, out)
 
-    def _feed_forward(self, gpu: Gpu | None, layer: Layer, stream: Stream, embedding: Tensor | None) -> Stream:
-        mlp, extra, activation = layer.projections, layer.per_layer_input, self._config.activation
-        sums, stream = gated_mlp(gpu, stream, layer.pre_feedforward_norm, mlp.gate_up, mlp.down, activation)
-        if extra is None:
-            return stream.plus(sums, layer.post_feedforward_norm, layer.scalar)
-        stream = stream.plus(sums, layer.post_feedforward_norm)
-        sums, stream = gated_mlp(gpu, stream, None, extra.gate, extra.projection, activation, factor=embedding)
-        return stream.plus(sums, extra.post_norm, layer.scalar)
+
+def feed_forward(
+    gpu: Gpu | None, layer: Layer, stream: Stream, activation: Activation, embedding: Tensor | None
+) -> Stream:
+    mlp, extra = layer.projections, layer.per_layer_input
+    sums, stream = gated_mlp(gpu, stream, layer.pre_feedforward_norm, mlp.gate_up, mlp.down, activation)
+    if extra is None:
+        return stream.plus(sums, layer.post_feedforward_norm, layer.scalar)
+    stream = stream.plus(sums, layer.post_feedforward_norm)
+    sums, stream = gated_mlp(gpu, stream, None, extra.gate, extra.projection, activation, factor=embedding)
+    return stream.plus(sums, extra.post_norm, layer.scalar)
 
 
 def _rounded_root(width: int, dtype: torch.dtype) -> float:
@@ -105,7 +110,7 @@ def _rounded_root(width: int, dtype: torch.dtype) -> float:
     return torch.tensor(width**0.5).to(dtype).item()
 
 
-def _load_layer(config: ModelConfig, weights: WeightSource, index: int) -> Layer:
+def load_layer(config: ModelConfig, weights: WeightSource, index: int) -> Layer:
     layer, prefix = config.layers[index], f"layers.{index}"
     kind = config.kinds[layer.kind]
 

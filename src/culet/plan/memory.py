@@ -102,9 +102,15 @@ def _wanted_limits(model: ModelConfig, config: EngineConfig, total_bytes: int, o
     if max_model_len > model.max_positions:
         raise ConfigError(f"--max-model-len is {max_model_len}, but the model has {model.max_positions} positions.")
     usual_step_tokens = (8192 if total_bytes >= _LARGE_GPU_BYTES else 2048) if on_gpu else 512
-    max_step_tokens = config.max_num_batched_tokens or max(usual_step_tokens, config.max_num_seqs)
-    # Every running sequence has a token in every step. Both flags are upper bounds, so the lower one decides.
-    return Limits(max_model_len, min(config.max_num_seqs, max_step_tokens), max_step_tokens)
+    decode_tokens = 1 + (config.speculation.lengths[-1] if config.speculation else 0)
+    max_step_tokens = config.max_num_batched_tokens or max(usual_step_tokens, config.max_num_seqs * decode_tokens)
+    if max_step_tokens < decode_tokens:
+        raise ConfigError(
+            f"--max-num-batched-tokens is {max_step_tokens}, but a token and its drafts take {decode_tokens}."
+        )
+    # Every running sequence has its rows in every step. Both flags are upper bounds, so the lower one decides.
+    max_num_seqs = min(config.max_num_seqs, max_step_tokens // decode_tokens)
+    return Limits(max_model_len, max_num_seqs, max_step_tokens, decode_tokens)
 
 
 def _scratch_bytes(model: ModelConfig, limits: Limits, element_bytes: int) -> int:
@@ -115,8 +121,9 @@ def _scratch_bytes(model: ModelConfig, limits: Limits, element_bytes: int) -> in
         + 4 * len(model.layers) * model.per_layer_width
         + 6 * model.num_heads * max(kind.head_dim for kind in model.kinds)
     )
-    logit_bytes = limits.max_num_seqs * model.vocab_size * 4
-    return 2 * (limits.max_step_tokens * elements_per_token * element_bytes + logit_bytes)
+    logit_bytes = limits.max_num_seqs * limits.decode_tokens * model.vocab_size * 4
+    history_bytes = limits.max_num_seqs * model.max_positions * 4  # At most: the context is not settled yet.
+    return 2 * (limits.max_step_tokens * elements_per_token * element_bytes + logit_bytes) + history_bytes
 
 
 def _page_kinds(model: ModelConfig, element_bytes: int) -> tuple[PageKind, ...]:

@@ -11,6 +11,7 @@ from culet.pages.arena import PageArena
 from culet.pages.geometry import ArenaGeometry
 from culet.pages.table import PageTable, pages_for, peak_pages
 from culet.request import Request, Update
+from culet.scheduler.acceptance import Acceptance
 from culet.scheduler.sequence import Sequence
 from culet.scheduler.step import Admission, Chunk, Limits, PageGrant, Sampled, StepPlan
 
@@ -24,17 +25,17 @@ class _Batch(NamedTuple):
 
     decoding: list[Sequence]
     feeding: list[tuple[Sequence, Chunk]]
+    num_drafts: int = 0
 
 
 class Scheduler:
-    """`decode_tokens` is the most positions that one decode writes, and the most tokens that it yields."""
-
-    def __init__(self, limits: Limits, geometry: ArenaGeometry, decode_tokens: int = 1) -> None:
+    def __init__(self, limits: Limits, geometry: ArenaGeometry) -> None:
         self.arena = PageArena(geometry)
+        self.acceptance = Acceptance.none_yet(limits.decode_tokens - 1)
         self._limits = limits
-        self._decode_tokens = decode_tokens
+        self._decode_tokens = limits.decode_tokens
         # No more slots than one step can decode, so that no stream is ever left out.
-        num_slots = min(limits.max_num_seqs, limits.max_step_tokens // decode_tokens)
+        num_slots = min(limits.max_num_seqs, limits.max_step_tokens // limits.decode_tokens)
         self._free_slots = list(reversed(range(num_slots)))
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()  # By request id, oldest first.
         self._running: dict[int, Sequence] = {}  # Likewise, and all older than those that wait.
@@ -45,6 +46,10 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         return bool(self._running or self._waiting or self._in_flight)
+
+    @property
+    def num_running(self) -> int:
+        return len(self._running)
 
     def add(self, request: Request) -> None:
         """Queue a request that has passed `check_request`."""
@@ -58,9 +63,12 @@ class Scheduler:
         else:
             self._waiting.pop(request_id, None)
 
-    def plan(self) -> StepPlan | None:
-        """The next step, which the caller must launch; None if there is nothing to do until one is collected."""
-        assert len(self._in_flight) < MAX_STEPS_IN_FLIGHT
+    def plan(self, num_drafts: int = 0) -> StepPlan | None:
+        """The next step, which the caller must launch; None if there is nothing to do until one is collected.
+
+        It has no drafts if some could lie past the end of the context.
+        """
+        assert len(self._in_flight) < MAX_STEPS_IN_FLIGHT and num_drafts < self._decode_tokens
         while (batch := self._batch_running()) is None:
             if self._in_flight:
                 # Collecting may free enough. If not, the victim then has no results on the way and its pages are
@@ -72,6 +80,9 @@ class Scheduler:
             assert self._in_flight or not self.busy, "the arena is too small for one sequence"
             return None
 
+        if num_drafts and batch.decoding:
+            has_room = max(map(self._next_position, batch.decoding)) + num_drafts < self._limits.max_model_len
+            batch = batch._replace(num_drafts=num_drafts if has_room else 0)
         for sequence in batch.decoding:
             sequence.pending_steps += 1
             sequence.pending_samples += 1
@@ -81,11 +92,15 @@ class Scheduler:
             sequence.num_unfed -= len(chunk.token_ids)
         self._in_flight.append(batch)
         grants, self._unsent_grants = self._unsent_grants, []
-        return StepPlan(admissions, grants, [s.slot for s in batch.decoding], [chunk for _, chunk in batch.feeding])
+        decodes, chunks = [sequence.slot for sequence in batch.decoding], [chunk for _, chunk in batch.feeding]
+        return StepPlan(admissions, grants, decodes, chunks, batch.num_drafts)
 
     def collect(self, results: list[Sampled]) -> list[Update]:
         """Take in the results of the oldest step in flight."""
-        sampling, feeding = self._in_flight.popleft()
+        sampling, feeding, num_drafts = self._in_flight.popleft()
+        if num_drafts:
+            yields = [len(sampled.token_ids) for s, sampled in zip(sampling, results, strict=False) if not s.ended]
+            self.acceptance = self.acceptance.plus(num_drafts, yields)
         self._num_steps += 1
         for sequence, chunk in feeding:
             if chunk.samples:
@@ -123,6 +138,7 @@ class Scheduler:
             "preemptions": self._num_preemptions,
             "prompt_tokens": self._num_prompt_tokens,
             "generated_tokens": self._num_generated_tokens,
+            **self.acceptance.counters(),
             "kv_cache_bytes": geometry.num_bytes,
             "kv_cache_used_bytes": num_used_slabs * geometry.slab_bytes,
             "kv_cache_usage": num_used_slabs / geometry.num_slabs,
@@ -136,14 +152,20 @@ class Scheduler:
                 if not self._feed(sequence, batch):
                     return None
                 continue
-            num_known = len(sequence.tokens)
-            if num_known + sequence.pending_samples >= sequence.max_len:
+            position = self._next_position(sequence)
+            if len(sequence.tokens) + sequence.pending_samples >= sequence.max_len:
                 continue
-            max_written = num_known - 1 + (sequence.pending_samples + 1) * self._decode_tokens
+            if position >= self._limits.max_model_len:
+                continue  # The step in flight may fill the context; collecting it will tell.
+            max_written = position + self._decode_tokens
             if max_written > sequence.table.capacity_tokens and not self._grow(sequence, max_written):
                 return None
             batch.decoding.append(sequence)
         return batch
+
+    def _next_position(self, sequence: Sequence) -> int:
+        """Of its next decode, at most."""
+        return len(sequence.tokens) - 1 + sequence.pending_samples * self._decode_tokens
 
     def _admit_waiting(self, batch: _Batch) -> list[Admission]:
         admissions = []
@@ -153,7 +175,7 @@ class Scheduler:
                 break  # Letting a smaller one pass could starve it.
             self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
             sequence.slot, sequence.num_unfed = self._free_slots.pop(), len(sequence.tokens)
-            admissions.append(Admission(sequence.slot, sequence.request.sampling))
+            admissions.append(Admission(sequence.slot, sequence.request.sampling, len(sequence.request.prompt)))
             fed = self._feed(sequence, batch)
             assert fed
         return admissions

@@ -11,6 +11,7 @@ class Limits:
     max_model_len: int
     max_num_seqs: int  # Slots are numbered from zero up to this.
     max_step_tokens: int  # Decodes and prompt tokens together.
+    decode_tokens: int = 1  # The most rows of one decode: its last token and its drafts.
 
 
 class Admission(NamedTuple):
@@ -18,6 +19,7 @@ class Admission(NamedTuple):
 
     slot: int
     sampling: Sampling
+    prompt_length: int = 0  # Where the reply starts, for the penalties that count only its tokens.
 
 
 class PageGrant(NamedTuple):
@@ -44,6 +46,7 @@ class StepPlan:
     grants: list[PageGrant]
     decodes: list[int]  # Slots that continue from the last token and the length that the device holds for them.
     chunks: list[Chunk]
+    num_drafts: int = 0  # That the device makes for each decode, and checks in the same step.
 
     @property
     def sampled_slots(self) -> list[int]:

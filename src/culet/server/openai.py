@@ -20,11 +20,8 @@ UNSUPPORTED: Unsupported = {
     "best_of": (1,),
     "echo": (False,),
     "response_format": ({"type": "text"},),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
     "logit_bias": ({},),
     # vLLM's additions.
-    "repetition_penalty": (1,),
     "length_penalty": (1,),
     "min_p": (0,),
     "min_tokens": (0,),
@@ -59,6 +56,9 @@ class Body(msgspec.Struct, kw_only=True):
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
     seed: int | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
@@ -70,6 +70,9 @@ class Body(msgspec.Struct, kw_only=True):
             temperature=self.temperature,
             top_k=self.top_k,
             top_p=self.top_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
             seed=self.seed,
             max_tokens=max_tokens,
             logprobs=logprobs,

@@ -2,6 +2,7 @@
 
 import random
 import reprlib
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -26,6 +27,9 @@ class SamplingParams:
     temperature: float | None = None  # None takes the checkpoint's default, as for `top_k` and `top_p`.
     top_k: int | None = None  # 0 or -1 keeps every token.
     top_p: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
     seed: int | None = None  # None or -1 draws one.
     max_tokens: int | None = 16  # None takes the room left in the context.
     logprobs: int | None = None  # How many alternatives to report for each token.
@@ -41,6 +45,11 @@ class SamplingParams:
             raise _refusal("temperature", f"a number from 0 to {_MAX_TEMPERATURE}", self.temperature)
         if self.top_p is not None and not (_is_number(self.top_p) and 0 < self.top_p <= 1):
             raise _refusal("top_p", "a number above 0 and at most 1", self.top_p)
+        for name in ("presence_penalty", "frequency_penalty"):
+            if not (_is_number(value := getattr(self, name)) and -2 <= value <= 2):
+                raise _refusal(name, "a number from -2 to 2", value)
+        if not (_is_number(self.repetition_penalty) and 0 < self.repetition_penalty <= sys.float_info.max):
+            raise _refusal("repetition_penalty", "a number above 0", self.repetition_penalty)
         for name, lowest, highest in (
             ("top_k", -1, _INT64_MAX),
             ("seed", -(2**63), 2**64 - 1),
@@ -88,6 +97,9 @@ def build_request(
         top_p=max(float(top_p), _MIN_TOP_P),
         seed=rng.getrandbits(64) if params.seed is None or params.seed == -1 else int(params.seed) % 2**64,
         logprobs=None if params.logprobs is None else int(params.logprobs),
+        presence_penalty=float(params.presence_penalty),
+        frequency_penalty=float(params.frequency_penalty),
+        repetition_penalty=float(params.repetition_penalty),
     )
     # At least one, so that a prompt which fills the context is refused for its own length.
     room_tokens = max(1, max_model_len - len(prompt_ids))

@@ -1,5 +1,6 @@
 """Weights from safetensors."""
 
+import torch
 from torch import Tensor
 
 from culet.config.model import ModelConfig
@@ -30,6 +31,9 @@ class CheckpointReader:
 
     def cache_scales(self, layer: int) -> CacheScales:
         return CacheScales(*(self._cache_scale(f"layers.{layer}.self_attn", half) for half in "kv"))
+
+    def token_ids(self, name: str, vocab_size: int) -> Tensor:
+        return self._files.expect(name, (torch.int64, torch.int32), (vocab_size,))
 
     def part(self, module: str, outputs: int, inputs: int) -> Part:
         self._bar.mark_read(module)

@@ -41,6 +41,9 @@ class DummyReader:
     def cache_scales(self, layer: int) -> CacheScales:
         return CacheScales()
 
+    def token_ids(self, name: str, vocab_size: int) -> Tensor:
+        return torch.randperm(vocab_size, generator=self._seeded(name), device=self._device)
+
     def part(self, module: str, outputs: int, inputs: int) -> Part:
         def read(rows: slice) -> Dense:
             values, generator = self._empty(rows.stop - rows.start, inputs), self._seeded(f"{module} {rows.start}")

@@ -13,7 +13,7 @@ from culet.weights.shards import read_index, shard_names
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
-_HEAD = "lm_head."
+_UNPREFIXED = ("lm_head.", "pre_projection.", "post_projection.", "masked_embedding.")  # The last three are drafters'.
 _MULTIMODAL_PREFIX = "model.language_model."
 _TEXT_PREFIX = "model."
 
@@ -47,14 +47,15 @@ class TensorFiles:
 
     def names(self) -> list[str]:
         """Those of the text model. The towers have layers of the same names, under other prefixes."""
-        return [name.removeprefix(self._prefix) for name in self._holders if name.startswith((self._prefix, _HEAD))]
+        prefixes = self._prefix, *_UNPREFIXED
+        return [name.removeprefix(self._prefix) for name in self._holders if name.startswith(prefixes)]
 
     def suffixes(self, module: str) -> set[str]:
         """The names of the tensors in a module and its children."""
         return self._suffixes[self.stored_name(f"{module}.")]
 
     def stored_name(self, name: str) -> str:
-        return name if name.startswith(_HEAD) else self._prefix + name
+        return name if name.startswith(_UNPREFIXED) else self._prefix + name
 
     def map(self, name: str) -> Tensor:
         """A view of the file, which is read only as the view is."""

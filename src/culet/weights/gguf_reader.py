@@ -43,6 +43,9 @@ class GgufReader:
     def cache_scales(self, layer: int) -> CacheScales:
         return CacheScales()
 
+    def token_ids(self, name: str, vocab_size: int) -> Tensor:
+        raise CheckpointError(f"{self._file.fields.file} cannot hold {name}: a drafter in GGUF has a dense head.")
+
     def part(self, module: str, outputs: int, inputs: int) -> Part:
         name, order, num_rows = self._locate(gguf_name(module, self._model.family), outputs)
         tensor = self._expect(name, (num_rows, inputs))

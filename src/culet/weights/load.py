@@ -6,6 +6,7 @@ import torch
 
 from culet.config.engine import EngineConfig
 from culet.config.gguf_file import GgufFile
+from culet.config.model import ModelConfig
 from culet.config.parse import read_model_config
 from culet.weights.checkpoint import CheckpointReader
 from culet.weights.declared import declared_group_sizes, selected_by_config
@@ -19,9 +20,11 @@ from culet.weights.source import WeightSource
 from culet.weights.upload import Uploader
 
 
-def open_weights(config: EngineConfig, path: Path, device: torch.device, dtype: torch.dtype) -> WeightSource:
+def open_weights(
+    config: EngineConfig, path: Path, device: torch.device, dtype: torch.dtype, model: ModelConfig | None = None
+) -> WeightSource:
     """`path` is from `fetch_metadata`. The source keeps files mapped and a buffer pinned: drop it after loading."""
-    model = read_model_config(path)
+    model = model or read_model_config(path)
     by_flag = selected_by_flag(config, model)
     if config.load_format == "dummy":
         by_config, dummy = selected_by_config(path), DummyReader(model, config.seed, device, dtype)

@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from culet.errors import CheckpointError
 from culet.kernels.cache import CacheScales
 from culet.kernels.layouts import Matrix, Stack, Unfused
 from culet.weights.formats import DENSE
@@ -24,6 +25,8 @@ class Reader(Protocol):
     def scalar(self, name: str) -> float: ...
 
     def cache_scales(self, layer: int) -> CacheScales: ...
+
+    def token_ids(self, name: str, vocab_size: int) -> Tensor: ...
 
     def part(self, module: str, outputs: int, inputs: int) -> Part:
         """A linear module or an embedding table."""
@@ -46,6 +49,12 @@ class Loader:
 
     def cache_scales(self, layer: int) -> CacheScales:
         return self._reader.cache_scales(layer)
+
+    def token_ids(self, name: str, vocab_size: int) -> Tensor:
+        token_ids = self._reader.token_ids(name, vocab_size).to(self._device, torch.int64)
+        if not token_ids.sort().values.equal(torch.arange(vocab_size, device=self._device)):
+            raise CheckpointError(f"{name} must hold each token id from 0 to {vocab_size - 1} once.")
+        return token_ids.int()
 
     def table(self, module: str, rows: int, width: int) -> Matrix:
         return self.matrix(module, rows, width)

@@ -24,6 +24,9 @@ class WeightSource(Protocol):
     def cache_scales(self, layer: int) -> CacheScales:
         """What a layer's keys and values are divided by in an FP8 cache; one where the checkpoint does not say."""
 
+    def token_ids(self, name: str, vocab_size: int) -> Tensor:
+        """Every token id in some order, stored under its bare name: [vocab_size] int32."""
+
     def table(self, module: str, rows: int, width: int) -> Matrix:
         """An embedding table."""
 

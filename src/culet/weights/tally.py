@@ -37,6 +37,11 @@ class TalliedWeights:
     def cache_scales(self, layer: int) -> CacheScales:
         return self._source.cache_scales(layer)
 
+    def token_ids(self, name: str, vocab_size: int) -> Tensor:
+        token_ids = self._source.token_ids(name, vocab_size)
+        self.num_bytes += token_ids.nbytes
+        return token_ids
+
     def table(self, module: str, rows: int, width: int) -> Matrix:
         table = self._source.table(module, rows, width)
         self.num_bytes += _bytes_of(table)

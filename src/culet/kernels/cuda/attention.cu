@@ -6,6 +6,7 @@
 //
 // DECODE blocks have one mma tile of queries. They may share a sequence's keys with other blocks, for merge_splits.cu
 // to finish, and they fetch the keys of earlier steps before they wait for the previous kernel.
+// Up to EARLIER_ROWS keys before a block's tokens are this step's too, where a sequence's drafts fill several blocks.
 // With RAW they also do the work of rotate.cu, storing this step's keys and values if OWNS_KV.
 #include <attention_tiles.cuh>
 #include <attention_work.cuh>
@@ -117,7 +118,7 @@ struct Block {
       if (tile < num_tiles) fetch_tile(tile, pages[tile], wanted);
   }
 
-  DEVICE bool is_new(int position) const { return position >= first_new && position < end_new; }
+  DEVICE bool is_new(int position) const { return position >= first_new - EARLIER_ROWS && position < end_new; }
 
   DEVICE void fetch_queries() const {
     for_each_piece<QUERIES, PIECES>([&](int query, int piece) {

@@ -5,11 +5,13 @@ struct Args {
   Row* rows;
   const int* lengths;
   const int* last_tokens;
+  int* history;
   const float* frequencies;
   float* turns;
   const int* edits;  // A count, and then that many pairs of an index into `tables` and a value.
   int* tables;
   int num_frequencies;
+  int history_stride;
 };
 
 // The kernels after this one read what it writes before their own waits. So it never lets them start early, and it is
@@ -20,9 +22,14 @@ KERNEL(begin_step) {
     args.tables[args.edits[1 + 2 * i]] = args.edits[2 + 2 * i];
 
   Row row = args.rows[blockIdx.x];
-  if (row.position < 0) row.position = args.lengths[row.slot], row.token = args.last_tokens[row.slot];
+  int* history = args.history + row.slot * args.history_stride;
+  if (row.position < 0) {
+    const int ahead = -1 - row.position;
+    row.position = args.lengths[row.slot] + ahead;
+    row.token = ahead ? history[row.position] : args.last_tokens[row.slot];
+  }
   __syncthreads();
-  if (threadIdx.x == 0) args.rows[blockIdx.x] = row;
+  if (threadIdx.x == 0 && row.slot >= 0) args.rows[blockIdx.x] = row, history[row.position] = row.token;
 
   float2* turns = reinterpret_cast<float2*>(args.turns) + u64(blockIdx.x) * args.num_frequencies;
   for (int i = threadIdx.x; i < args.num_frequencies; i += THREADS) {

@@ -7,17 +7,6 @@ static_assert(THREADS == NUM_SEGMENTS, "one thread for each segment");
 
 constexpr float LOWEST_LOGIT = -3.402823466e38f;  // As a floor, it leaves out only the impossible tokens.
 
-template <class T, class Op>
-DEVICE T across_block(T value, Op op) {
-  __shared__ T of_warps[WARPS];
-  value = across_lanes(value, op);
-  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = value;
-  __syncthreads();
-  value = of_warps[threadIdx.x % WARPS];
-  __syncthreads();
-  return across_lanes<WARPS>(value, op);
-}
-
 // The k-th largest of the values that `source` offers, or LOWEST_LOGIT if it offers fewer. A radix select, a byte at a
 // time from the top. Most values share their first byte, which costs nothing extra only because the atomics add one:
 // the hardware merges a warp's increments of one address.

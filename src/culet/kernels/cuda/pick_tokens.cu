@@ -15,7 +15,9 @@ struct Args {
   const Row* rows;
   const Settings* settings;
   const Summary* summaries;
-  int* lengths;
+  const float* raw_logits;  // Before penalties, for logprobs.
+  const Summary* raw_summaries;
+  int* lengths;  // Null if the rows' drafts are yet to be judged.
   int* last_tokens;
   Result* results;
 };
@@ -62,8 +64,10 @@ DEVICE int sample(const float* logits, const Summary& segment, const Settings& s
   }
 }
 
-DEVICE void write_logprobs(const float* logits, const Summary& segment, float max_logit, int token, int count,
-                           Result& result) {
+DEVICE void write_logprobs(const Args& args, int token, int count, Result& result) {
+  const float* logits = args.raw_logits + u64(blockIdx.x) * VOCAB_SIZE;
+  const Summary segment = args.raw_summaries[blockIdx.x * NUM_SEGMENTS + threadIdx.x];
+  const float max_logit = across_block(segment.max, Larger{});
   const float log_mass = logf(across_block(segment.mass * fast_exp2((segment.max - max_logit) * LOG2_E), Add{}));
   if (threadIdx.x == 0) result.logprob = logits[token] - max_logit - log_mass;
   if (count == 0) return;
@@ -100,10 +104,10 @@ KERNEL(pick_tokens) {
   if (is_finite(max_logit)) {
     token = settings.is_greedy() ? token_of(top)
                                  : sample(logits, segment, settings, Draw(settings, row.position, max_logit));
-    if (settings.num_logprobs >= 0) write_logprobs(logits, segment, max_logit, token, settings.num_logprobs, result);
+    if (settings.num_logprobs >= 0) write_logprobs(args, token, settings.num_logprobs, result);
   }
-  if (threadIdx.x == 0) {
-    result.token = token;
+  if (threadIdx.x == 0) result.token = token;
+  if (threadIdx.x == 0 && args.lengths) {
     args.last_tokens[row.slot] = max(token, 0);  // The next step is already queued, and will look this token up.
     args.lengths[row.slot] = row.position + 1;
   }

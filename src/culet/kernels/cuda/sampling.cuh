@@ -1,7 +1,7 @@
 // What the two sampling kernels share. A row of logits is cut into NUM_SEGMENTS segments: `summarise_logits` reads them
 // all on the whole GPU, so that `pick_tokens`, which has one block a row, need reread only the few that can matter.
 #pragma once
-#include <common.cuh>
+#include <draws.cuh>
 
 constexpr int LANE_LOGITS = 4 * ceil_div(VOCAB_SIZE, NUM_SEGMENTS * 32 * 4);
 constexpr int SEGMENT_LOGITS = 32 * LANE_LOGITS;
@@ -56,30 +56,6 @@ struct LaneLogits {
 
 DEVICE bool is_finite(float x) { return fabsf(x) < -minus_infinity(); }
 
-// Integers in the order of the floats, with neighbours adjacent. Adding zero turns -0 into the +0 that it equals.
-DEVICE u32 to_ordered(float x) {
-  const u32 bits = __float_as_uint(x + 0.f);
-  return bits >> 31 ? 0u - bits : bits | 0x80000000u;
-}
-
-DEVICE float from_ordered(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7FFFFFFFu : 0u - key); }
-
-// A token and its score as one integer, largest for the highest score and, in a tie, the lowest id.
-using Ranked = u64;
-constexpr Ranked NOBODY = 0;
-
-DEVICE Ranked ranked(float score, int token) { return u64(to_ordered(score)) << 32 | u32(~token); }
-DEVICE float score_of(Ranked entry) { return from_ordered(u32(entry >> 32)); }
-DEVICE int token_of(Ranked entry) { return ~int(u32(entry)); }
-
-// Output `index` of the SplitMix64 generator.
-DEVICE u64 split_mix(u64 state, int index) {
-  u64 bits = state + u64(u32(index) + 1) * 0x9E3779B97F4A7C15ull;
-  bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9ull;
-  bits = (bits ^ bits >> 27) * 0x94D049BB133111EBull;
-  return bits ^ bits >> 31;
-}
-
 // The Gumbel-max draw at one position. Logits count from the largest, or a low temperature would round the noise away.
 struct Draw {
   u64 stream;
@@ -97,21 +73,3 @@ struct Draw {
     return ranked((logit - max_logit) * inverse_temperature - logf(-log1pf(-uniform)), token);
   }
 };
-
-struct Add {
-  template <class T>
-  DEVICE T operator()(T a, T b) const { return a + b; }
-};
-
-struct Larger {
-  template <class T>
-  DEVICE T operator()(T a, T b) const { return a > b ? a : b; }
-};
-
-// `reduce_lanes` for integers too.
-template <int LANES = 32, class T, class Op>
-DEVICE T across_lanes(T value, Op op) {
-#pragma unroll
-  for (int distance = LANES / 2; distance > 0; distance /= 2) value = op(value, __shfl_xor_sync(~0u, value, distance));
-  return value;
-}

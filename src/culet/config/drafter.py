@@ -1,0 +1,89 @@
+"""The config.json of an `-assistant` drafter, checked against the model that it is to draft for."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from culet.config.fields import Fields
+from culet.config.model import AttentionKind, ModelConfig
+from culet.config.parse import parse_gemma
+from culet.errors import ConfigError
+
+
+@dataclass(frozen=True, slots=True)
+class Clusters:
+    """A centroid head scores only the tokens of the few clusters whose centroids score best."""
+
+    count: int
+    num_searched: int
+
+
+@dataclass(frozen=True, slots=True)
+class DrafterConfig:
+    text: ModelConfig  # Its kinds are numbered as the target's, and its layers all borrow from the target's cache.
+    target_width: int
+    clusters: Clusters | None  # None for a dense head.
+
+
+def read_drafter_config(folder: Path, target: ModelConfig) -> DrafterConfig:
+    root = Fields.read(folder / "config.json")
+    root.choice("model_type", ("gemma4_assistant", "gemma4_unified_assistant"))
+    if "text_config" not in root:
+        root.refuse("text_config", "it must describe the drafter's layers")
+    section = root.section("text_config")
+    # Whatever the file says, every layer borrows, and from no layer of this model.
+    text = parse_gemma(replace(section, values=section.values | {"num_kv_shared_layers": 0}))
+    if text.per_layer_width:
+        section.refuse("hidden_size_per_layer_input", "a drafter has no per-layer embeddings")
+    _check_fit(text, root.integer("backbone_hidden_size", 1536), target)
+
+    kind_of = {kind.window: index for index, kind in enumerate(target.kinds)}
+    kinds = [kind_of[text.kinds[layer.kind].window] for layer in text.layers]
+    text = replace(
+        text,
+        kinds=tuple(map(_without_own_key, target.kinds)),
+        layers=tuple(
+            replace(layer, kind=kind, owns_kv=False, cache_layer=target.num_cache_layers(kind) - 1)
+            for layer, kind in zip(text.layers, kinds, strict=True)
+        ),
+        tied_head=root.flag("tie_word_embeddings", True),
+    )
+    return DrafterConfig(text, target.hidden_size, _clusters(root, text.vocab_size))
+
+
+def _without_own_key(kind: AttentionKind) -> AttentionKind:
+    """A window counts the query's own key, which a drafter's query lacks. The key before the window may be freed."""
+    return kind if kind.window is None else replace(kind, window=max(kind.window - 1, 1))
+
+
+def _clusters(root: Fields, vocab_size: int) -> Clusters | None:
+    if not root.flag("use_ordered_embeddings"):
+        return None
+    clusters = Clusters(root.integer("num_centroids", 2048), root.integer("centroid_intermediate_top_k", 32))
+    if vocab_size % clusters.count:
+        root.refuse("num_centroids", f"it must divide the {vocab_size} tokens")
+    if clusters.num_searched > clusters.count:
+        root.refuse("centroid_intermediate_top_k", f"there are only {clusters.count} centroids")
+    return clusters
+
+
+def _check_fit(text: ModelConfig, backbone_width: int, target: ModelConfig) -> None:
+    def require(name: str, drafters: object, targets: object) -> None:
+        if drafters != targets:
+            raise ConfigError(
+                f"The drafter does not fit the model: its {name} is {drafters}, but the model's is {targets}. "
+                "Each size of Gemma 4 has an -assistant of its own."
+            )
+
+    require("family", text.family, target.family)
+    require("backbone_hidden_size", backbone_width, target.hidden_size)
+    require("vocab_size", text.vocab_size, target.vocab_size)
+    for kind in text.kinds:
+        name = "full" if kind.window is None else "sliding"
+        donor = target.kinds[-1 if kind.window is None else 0]
+        require("sliding_window", kind.window, donor.window)
+        require(f"head width in {name} layers", kind.head_dim, donor.head_dim)
+        require(f"count of KV heads in {name} layers", kind.num_kv_heads, donor.num_kv_heads)
+        for pair, frequencies in enumerate(zip(kind.rope_frequencies, donor.rope_frequencies, strict=True)):
+            if not math.isclose(*frequencies, rel_tol=1e-5, abs_tol=1e-12):  # A GGUF file spells zero as 1e-30.
+                require(f"RoPE frequency {pair} in {name} layers", *frequencies)

@@ -1,0 +1,69 @@
+"""A step that has been launched, and how its results are read."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from culet.kernels.attention_work import Ints
+from culet.kernels.sampling import PICKED, decode_result
+from culet.kernels.verdict import REJECTED
+from culet.scheduler.step import Sampled, StepPlan
+
+_new_event: Callable[..., Any] = torch.cuda.Event  # It has no types of its own.
+
+
+class Span:
+    """The device's work from the making of this object to `end`. Timed only if asked, as that takes one more event."""
+
+    def __init__(self, device: torch.device, timed: bool) -> None:
+        self._events = [_new_event(enable_timing=timed) for _ in range(1 + timed) if device.type == "cuda"]
+        self._start_s = self._end_s = time.perf_counter()
+        if timed and self._events:
+            self._events[0].record()
+
+    def end(self) -> None:
+        self._end_s = time.perf_counter()
+        if self._events:
+            self._events[-1].record()
+
+    def wait(self) -> None:
+        if self._events:
+            self._events[-1].synchronize()
+
+    def duration_s(self) -> float:
+        """After `wait`."""
+        return (
+            float(self._events[0].elapsed_time(self._events[1])) / 1e3 if self._events else self._end_s - self._start_s
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class PendingStep:
+    plan: StepPlan
+    results: Ints  # The host's copy of the output rows' results, which is complete once `span` is over.
+    num_logprobs: list[int | None]  # For each sampled slot.
+    next_positions: Ints  # The executor's bounds, which count every draft as accepted until it is known not to be.
+    span: Span
+
+    def collect(self) -> list[Sampled]:
+        """Waits for the step. The results are in the order of its plan's `sampled_slots`."""
+        self.span.wait()
+        decodes, decode_rows = self.plan.decodes, 1 + self.plan.num_drafts
+        picked: list[int] = self.results[:, PICKED].tolist()
+        sampled, end = [], 0
+        for index, num_logprobs in enumerate(self.num_logprobs):
+            first, end = end, end + (decode_rows if index < len(decodes) else 1)
+            token_ids = [token for token in picked[first:end] if token != REJECTED]
+            if num_rejected := end - first - len(token_ids):
+                self.next_positions[decodes[index]] -= num_rejected
+            if token_ids[-1] < 0:
+                sampled.append(Sampled([], None))
+            elif num_logprobs is None:
+                sampled.append(Sampled(token_ids, None))
+            else:
+                entries = (decode_result(words, num_logprobs)[1] for words in self.results[first:][: len(token_ids)])
+                sampled.append(Sampled(token_ids, [entry for entry in entries if entry]))
+        return sampled

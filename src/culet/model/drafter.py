@@ -1,0 +1,90 @@
+"""Gemma 4's `-assistant`: a few small layers that guess the next tokens from the target's last state and its cache.
+
+Its input is `pre_projection(concat(embedding, state))`, where the state is the target's at first and its own
+`post_projection(output)` from then on. The state's half of that product is called the carry here. Multiplying the two
+projections together while loading lets a step go from output to carry at once, with nothing to concatenate.
+"""
+
+import torch
+from torch import Tensor
+
+from culet.config.drafter import Clusters, DrafterConfig
+from culet.kernels.attention import rotate_and_attend
+from culet.kernels.drafts import ClusteredTable, DraftOutput, draft_from_clusters, draft_from_logits
+from culet.kernels.head import Head, compute_logits
+from culet.kernels.layouts import Dense, Matrix
+from culet.kernels.linear import linear, linear_sums, normed_linear
+from culet.kernels.residual import Stream, final_norm
+from culet.kernels.runtime.gpu import Gpu
+from culet.model.gemma4 import Gemma4, feed_forward, load_layer
+from culet.model.step import Step
+from culet.weights.source import WeightSource
+
+
+class Drafter:
+    def __init__(self, config: DrafterConfig, weights: WeightSource, target: Gemma4) -> None:
+        self.config = text = config.text
+        self.target_width, self._target = config.target_width, target
+        self._layers = [load_layer(text, weights, index) for index in range(len(text.layers))]
+        width, norm = text.hidden_size, weights.vector("norm", text.hidden_size)
+
+        pre = weights.matrix("pre_projection", width, 2 * config.target_width).widen(torch.float32)
+        post = weights.matrix("post_projection", config.target_width, width).widen(torch.float32)
+        from_embedding, from_state = pre.chunk(2, dim=1)
+        self._from_embedding = Dense(from_embedding.to(norm.dtype).contiguous())
+        self._from_state = Dense(from_state.to(norm.dtype).contiguous())
+        to_carry = (from_state @ post).to(norm.dtype)
+
+        table = weights.table("embed_tokens" if text.tied_head else "lm_head", text.vocab_size, width)
+        self._head = (
+            _DenseHead(table, norm, to_carry)
+            if config.clusters is None
+            else _CentroidHead(config.clusters, weights, table, norm, to_carry)
+        )
+
+    def first_carry(self, gpu: Gpu | None, states: Tensor) -> Tensor:
+        """From the target's states after its final norm."""
+        return linear(gpu, states, self._from_state)
+
+    def draft(self, gpu: Gpu | None, step: Step, carry: Tensor, out: DraftOutput) -> Tensor:
+        """Drafts the token after each row's, and returns the next carry. Nothing is written to the cache."""
+        embedded = linear_sums(gpu, self._target.embed(gpu, step.rows), self._from_embedding)
+        stream = Stream(carry.contiguous(), self.config.norm_eps).plus(embedded, None)
+        for layer in self._layers:
+            q, stream = normed_linear(gpu, stream, layer.input_norm, layer.projections.qkv)
+            attended = rotate_and_attend(gpu, q, layer.attention, *step.view_of(layer.config))
+            stream = stream.plus(linear_sums(gpu, attended, layer.projections.out), layer.post_attention_norm)
+            stream = feed_forward(gpu, layer, stream, self.config.activation, None)
+        return self._head.draft(gpu, stream, out)
+
+
+class _DenseHead:
+    def __init__(self, table: Matrix, norm: Tensor, to_carry: Tensor) -> None:
+        self._head, self._norm, self._to_carry = Head(table, None), norm, Dense(to_carry)
+
+    def draft(self, gpu: Gpu | None, stream: Stream, out: DraftOutput) -> Tensor:
+        output = torch.empty_like(stream.hidden)
+        logits = torch.empty(len(output), self._head.matrix.shape[0], dtype=torch.float32, device=output.device)
+        final_norm(gpu, stream, self._norm, output)
+        compute_logits(gpu, output, self._head, logits)
+        draft_from_logits(gpu, logits, out)
+        return linear(gpu, output, self._to_carry)
+
+
+class _CentroidHead:
+    def __init__(
+        self, clusters: Clusters, weights: WeightSource, table: Matrix, norm: Tensor, to_carry: Tensor
+    ) -> None:
+        vocab_size, width = table.shape
+        centroids = weights.matrix("masked_embedding.centroids", clusters.count, width).widen(norm.dtype)
+        tokens = weights.token_ids("masked_embedding.token_ordering", vocab_size)
+        values = table.rows(tokens).widen(norm.dtype).view(clusters.count, -1, width)
+        self._table = ClusteredTable(values, tokens.view(clusters.count, -1), clusters.num_searched)
+        self._norm = norm
+        self._to_carry_and_scores = Dense(torch.cat([to_carry, centroids]))
+
+    def draft(self, gpu: Gpu | None, stream: Stream, out: DraftOutput) -> Tensor:
+        both, stream = normed_linear(gpu, stream, self._norm, self._to_carry_and_scores)
+        width = len(self._norm)
+        draft_from_clusters(gpu, both[:, width:], stream.hidden, self._norm, self._table, out)
+        return both[:, :width]

@@ -1,0 +1,65 @@
+"""Chooses how many drafts each step checks: the length that yields the most tokens a second at the present load.
+
+Both sides of that ratio are measured on the running engine. Neither can be measured for a length that is not in use,
+so a fixed small share of the time goes to trying the others.
+"""
+
+import statistics
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+_PROBE_SHARE = 0.01  # Of the time: the most that trying other lengths is expected to lose.
+_LEAST_PROBE_LOSS = 0.1  # Of a step. Lengths that nearly tie would otherwise be tried without pause.
+_TIMINGS_KEPT = 3  # Their median ignores one slow step.
+_CHECKS_REMEMBERED = 128
+_MOST_STEP_WEIGHT = 0.5
+
+
+class DraftLength:
+    """`lengths` are the choices, rising from zero."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self._lengths = lengths
+        self._rates = [1.0] * lengths[-1]  # For each position, the recent share of drafts that stood.
+        self._num_checks = [0] * lengths[-1]
+        self._timings_s: defaultdict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS_KEPT))
+        self._step_s: dict[tuple[int, int], float] = {}  # Like the timings, by load and length.
+        self._probe_credit = 0.0  # In tokens of one sequence.
+        self._num_probes = 0
+
+    def choose(self, num_sequences: int) -> int:
+        load = _load(num_sequences)
+        for length in reversed(self._lengths):
+            if (load, length) not in self._step_s:
+                return length
+        speeds = {length: (1 + sum(self._rates[:length])) / self._step_s[load, length] for length in self._lengths}
+        best = max(speeds, key=speeds.__getitem__)
+
+        others = [length for length in self._lengths if length != best]
+        probe = others[self._num_probes % len(others)]
+        loss = max(speeds[best] / speeds[probe] - 1, _LEAST_PROBE_LOSS) * (1 + sum(self._rates[:probe]))
+        self._probe_credit += _PROBE_SHARE * (1 + sum(self._rates[:best]))
+        if self._probe_credit < loss:
+            return best
+        self._probe_credit, self._num_probes = 0.0, self._num_probes + 1
+        return probe
+
+    def observe(self, num_drafts: int, yields: Sequence[int], step_s: float | None) -> None:
+        """Takes the count of tokens that each decode of a step yielded, and its time unless prompts shared in that."""
+        for index in range(num_drafts):
+            self._num_checks[index] += len(yields)
+            weight = len(yields) / min(
+                self._num_checks[index], max(_CHECKS_REMEMBERED, len(yields) / _MOST_STEP_WEIGHT)
+            )
+            self._rates[index] += weight * (sum(size > index + 1 for size in yields) / len(yields) - self._rates[index])
+        for index in range(max(num_drafts, 1), len(self._rates)):
+            self._rates[index] = min(self._rates[index], self._rates[index - 1])
+        if step_s is not None:
+            key = _load(len(yields)), num_drafts
+            self._timings_s[key].append(step_s)
+            self._step_s[key] = statistics.median_low(self._timings_s[key])
+
+
+def _load(num_sequences: int) -> int:
+    """Counts whose steps take about as long: those up to each power of two, and from 32 on those up to each 16 more."""
+    return 1 << (num_sequences - 1).bit_length() if num_sequences <= 32 else -(-num_sequences // 16) * 16

@@ -1,0 +1,142 @@
+"""The kernels that make, judge and penalise drafts, against their twins and against cases worked out by hand."""
+
+import pytest
+import torch
+
+from culet.kernels.batch import PADDING, TOKEN, SlotProgress
+from culet.kernels.drafts import (
+    ClusteredTable,
+    DraftOutput,
+    begin_drafts,
+    draft_from_clusters,
+    draft_from_history,
+    draft_from_logits,
+)
+from culet.kernels.penalties import encode_penalties, penalise
+from culet.kernels.sampling import NO_TOKEN, RESULT_WIDTH, decode_result, encode_settings, sample
+from culet.kernels.verdict import REJECTED, accept_drafts
+from culet.request import Sampling
+from tests.kernels.checks import noise, norm_weight
+
+
+def ints(values):
+    return torch.tensor(values).int()
+
+
+def drafted(search):
+    """The tokens that a search drafts for two rows and one of padding."""
+    rows = ints([(1, 4, 0, 0), (PADDING, 0, 0, 0), (0, 2, 0, 0)])
+    history = torch.zeros(2, 9).int()
+    for index in (0, 1):
+        search(DraftOutput(rows, history, index))
+    first, padding, second = rows[:, TOKEN].tolist()
+    assert history.tolist() == [[0] * 4 + [second] * 2 + [0] * 3, [0] * 6 + [first] * 2 + [0]] and padding == 0
+    return first, second
+
+
+def test_begin_drafts(gpu):
+    progress, states = SlotProgress(ints([5, 131071]), ints([70, 71])), noise(2, 5376)
+    results = []
+    for device in (gpu, None):
+        rows = ints([(1, 0, 0, 0), (0, 0, 0, 0), (PADDING, 0, 0, 0)])
+        results.append((*begin_drafts(device, rows, progress, states, 10000 ** -torch.linspace(0, 1, 400)), rows))
+    torch.testing.assert_close(*results)
+    assert rows.tolist() == [[1, 131070, 71, 0], [0, 4, 70, 0], [PADDING, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("vocab_size", [1001, 262144])
+def test_the_dense_head_drafts_the_first_of_the_best(gpu, vocab_size):
+    logits = torch.randn(3, vocab_size) - 20
+    logits[0, -1] = logits[2, 700] = logits[2, -9] = -1
+    assert drafted(lambda out: draft_from_logits(gpu, logits, out)) == (vocab_size - 1, 700)
+
+
+@pytest.mark.parametrize(("clusters", "tokens", "width", "searched"), [(2048, 128, 256, 32), (20, 7, 272, 20)])
+def test_the_centroid_head(gpu, clusters, tokens, width, searched):
+    order = torch.randperm(clusters * tokens).int().view(clusters, tokens)
+    table = ClusteredTable(noise(clusters, 1, width) + noise(1, tokens, width), order, searched)
+    scores, hidden, norm = noise(3, 16 + clusters)[:, 16:], noise(3, width), norm_weight(width)
+    scores[2] = (2 * scores[2]).round() - 8.25  # Negative, and tied across the last place searched.
+    # The best token of all lies in the last cluster searched for one row, and in the first left out for the other.
+    ranks = scores.argsort(dim=1, descending=True, stable=True)
+    table.values[ranks[0, searched - 1], -1] = 4 * hidden[0]
+    table.values[ranks[2, searched % clusters], 0] = 4 * hidden[2]
+    ours, twins = (
+        drafted(lambda out, device=device: draft_from_clusters(device, scores, hidden, norm, table, out))
+        for device in (gpu, None)
+    )
+    assert ours == twins and ours[0] == order[ranks[0, searched - 1], -1]
+
+
+LOOKUPS = {
+    "the longest match": ([1, 2, 3, 7, 8, 9, 2, 3, 4, 1, 2, 3], [7, 8, 9]),
+    "the latest of equals": ([2, 3, 7, 2, 3, 8, 9, 4, 2, 3], [8, 9, 4]),
+    "no longer than the limit": ([5, 1, 2, 3, 7, 6, 1, 2, 3, 8, 5, 1, 2, 3], [8, 5, 1]),
+    "a short cycle": ([4, 5, 4, 5], [4, 5, 4]),
+    "too short a match": ([3, 7, 8, 3], [3, 3, 3]),
+    "far back": ([1, 2, 7, 8, 9, *range(10, 3000), 1, 2], [7, 8, 9]),
+}
+
+
+@pytest.mark.parametrize(("tokens", "drafts"), LOOKUPS.values(), ids=LOOKUPS)
+def test_prompt_lookup(gpu, tokens, drafts):
+    for device in (gpu, None):
+        history = ints([[0] * (len(tokens) + 3), tokens[:-1] + [0] * 4])
+        progress = SlotProgress(ints([0, len(tokens) - 1]), ints([0, tokens[-1]]))
+        draft_from_history(device, ints([(1, 0, 0, 0), (PADDING, 0, 0, 0)]), progress, history, range(2, 4), 3)
+        assert history.tolist() == [[0] * (len(tokens) + 3), tokens + drafts]
+
+
+def judge(gpu, sequences, synthetic_rates=None):
+    """Each sequence is its rows' tokens and the tokens that they picked, from position 10. Slots count down."""
+    count = len(sequences)
+    rows = [(count - 1 - at, 10 + i, token, 0) for at, (fed, _) in enumerate(sequences) for i, token in enumerate(fed)]
+    results = ints([token for _, picked in sequences for token in picked])[:, None].repeat(1, RESULT_WIDTH)
+    hidden = torch.arange(len(rows))[:, None].repeat(1, 5376).bfloat16()
+    progress, states = SlotProgress(*torch.zeros(2, count).int()), torch.empty(count, 5376).bfloat16()
+    accept_drafts(gpu, ints(rows), results, progress, hidden, states, synthetic_rates)
+    slots = zip(progress.lengths.tolist(), progress.last_tokens.tolist(), states.float().mean(1).tolist(), strict=True)
+    return results[:, 0].tolist(), list(slots)[::-1]
+
+
+def test_drafts_stand_up_to_the_first_that_differs(gpu):
+    sequences = [
+        ([1, 2, 3, 4], [2, 3, 4, 5]),
+        ([5, 2, 3, 4], [9, 3, 4, 5]),
+        ([1, 2, 3, 4], [2, 9, 4, 5]),
+        ([1], [1]),
+        ([1, 2, 3], [2, NO_TOKEN, 4]),
+    ]
+    no = REJECTED
+    tokens = [2, 3, 4, 5, 9, no, no, no, 2, 9, no, no, 1, 2, NO_TOKEN, no]
+    slots = [(14, 5, 3), (11, 9, 4), (12, 9, 9), (11, 1, 12), (12, 0, 14)]
+    assert judge(gpu, sequences) == judge(None, sequences) == (tokens, slots)
+
+
+def test_the_synthetic_verdict_matches_its_twin(gpu):
+    sequences, rates = [([token, 1, 2, 3], [7, 7, 7, 7]) for token in range(24)], torch.tensor([0.8, 0.5, 0.2])
+    verdict = judge(gpu, sequences, rates)
+    assert verdict == judge(None, sequences, rates)
+    assert {length for length, _, _ in verdict[1]} == {11, 12, 13, 14}
+
+
+def test_penalties_count_the_tokens_up_to_each_row(gpu):
+    penalised = Sampling(presence_penalty=0.5, frequency_penalty=0.25, repetition_penalty=2)
+    table = ints([encode_penalties(Sampling(), 1), encode_penalties(penalised, 2)])
+    history, rows = ints(2 * [[3, 4, 4, 5000, 5000]]), ints([(1, 3, 0, 0), (1, 4, 0, 0), (0, 4, 0, 0)])
+    logits = torch.ones(3, 5001)
+    logits[:, 3] = -1
+    expected = logits.clone()
+    expected[:2, [3, 4, 5000]] = torch.tensor([[-2, -0.25, -0.25], [-2, -0.25, -0.5]])
+    for device in (gpu, None):
+        assert penalise(device, logits, rows, table, history).equal(expected)
+
+
+def test_logprobs_come_from_before_the_penalties(gpu):
+    logits, results = torch.randn(1, 1001), torch.zeros(1, RESULT_WIDTH).int()
+    settings = ints([encode_settings(Sampling(logprobs=1))])
+    sample(gpu, logits, ints([(0, 3, 0, 0)]), settings, None, results, penalised=-logits)
+    token, logprobs = decode_result(results[0].cpu().numpy(), 1)
+    expected = logits[0].log_softmax(0)
+    assert (token, logprobs.logprob) == (logits.argmin(), pytest.approx(expected.min().item(), abs=1e-4))
+    assert logprobs.top == [(logits.argmax(), pytest.approx(expected.max().item(), abs=1e-4))]
