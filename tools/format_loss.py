@@ -26,12 +26,9 @@ FORMATS = {
     "NVFP4": formats.NVFP4,
     "W4A16, groups of 32": formats.w4a16(32, torch.bfloat16, has_zero_points=False),
     "W4A16, groups of 128": formats.w4a16(128, torch.bfloat16, has_zero_points=False),
-    "Q8_0": formats.Q8_0,
     "Q6_K": formats.Q6_K,
     "Q5_K": formats.Q5_K,
-    "Q5_0": formats.Q5_0,
     "Q4_K": formats.Q4_K,
-    "Q4_0": formats.Q4_0,
 }
 PASSAGE_TOKENS = 512
 

@@ -22,7 +22,7 @@ def quantize(matrix: Tensor, form: Format) -> Fp8 | Packed:
 
     minimums = minimum_factors = None
     if form.minimum_dtype is None:
-        steps = groups.abs().amax(dim=3) / _LARGEST_CODES.get(form.code, form.zero - 1)
+        steps = groups.abs().amax(dim=3) / _LARGEST_CODES.get(form.code, form.zero - 0.5)
     else:
         minimums, minimum_factors = _store(-groups.amin(dim=3).clamp_max(0), form.minimum_dtype)
         groups = groups + (minimums.float() * minimum_factors)[..., None]
