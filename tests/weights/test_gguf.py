@@ -40,9 +40,10 @@ def test_blocks_convert_without_rounding(name):
     assert np.array_equal(packed.widen(torch.float32), gguf.dequantize(data, kind))
 
 
-def test_tables_and_the_head_stay_quantised_and_the_flag_takes_the_rest(model, tmp_path):
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_tables_and_the_head_stay_quantised_and_the_flag_takes_the_rest(model, tmp_path, load_format):
     file = write_gguf(tmp_path / "m.gguf", model, lambda name: Type.F16 if name == UP else Type.Q8_0)
-    weights = load(file, quantization="fp8")
+    weights = load(file, quantization="fp8", load_format=load_format)
     assert weights.table("embed_tokens", 512, 128).format == weights.matrix("lm_head", 512, 128).format == formats.Q8_0
     parts = weights.stack({"layers.0.mlp.gate_proj": 192, "layers.0.mlp.up_proj": 192}, 128).parts
     assert [part.format for part in parts] == [formats.Q8_0, formats.FP8]

@@ -18,7 +18,7 @@ def read_config(path: Path) -> Fields:
     if not path.is_file():
         return Fields.read(path / "config.json")
     file = GgufFile.read(path)
-    architecture = file.fields.choice("general.architecture", ("gemma4", "llama"))
+    architecture = file.fields.choice("general.architecture", ("gemma4", "gemma4-assistant", "llama"))
     prefix = f"{architecture}."
     own = {key.removeprefix(prefix): value for key, value in file.fields.values.items() if key.startswith(prefix)}
     model = Fields(own, path, prefix)
@@ -34,8 +34,12 @@ def read_config(path: Path) -> Fields:
         "max_position_embeddings": model.integer("context_length"),
         "tie_word_embeddings": "output.weight" not in file.tensors,
     }
-    family = _llama(file, model) if architecture == "llama" else _gemma(file, model)
-    return Fields(common | family | _generation(file.fields), path)
+    config = common | (_llama(file, model) if architecture == "llama" else _gemma(file, model))
+    if architecture == "gemma4-assistant":
+        # llama.cpp's converter drops the centroids, which leaves the drafter a dense head.
+        width = model.integer("embedding_length_out")
+        return Fields({"model_type": "gemma4_assistant", "backbone_hidden_size": width, "text_config": config}, path)
+    return Fields(config | _generation(file.fields), path)
 
 
 def _llama(file: GgufFile, model: Fields) -> dict[str, Any]:

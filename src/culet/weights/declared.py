@@ -1,4 +1,4 @@
-"""The formats that a folder's configs declare. Only dummy weights go by them: real ones are told from their tensors."""
+"""The formats that a model's metadata declares. Only dummy weights go by them: real ones are told from their tensors."""
 
 import fnmatch
 import re
@@ -7,9 +7,11 @@ from pathlib import Path
 import torch
 
 from culet.config.fields import Fields
-from culet.config.gguf_config import read_config
+from culet.config.gguf_file import GgufFile
 from culet.kernels.packed import BLOCK_WEIGHTS, Format
 from culet.weights.formats import FP8, FP8_BLOCK, NVFP4, w4a16
+from culet.weights.gguf_blocks import BLOCK_TYPES
+from culet.weights.gguf_names import gguf_name
 from culet.weights.selection import Selection
 
 _Rule = tuple[re.Pattern[str], Format | None]  # The first whose pattern matches the start of a module's name decides.
@@ -25,7 +27,9 @@ _EVERY_LINEAR = re.compile("")
 
 
 def selected_by_config(path: Path) -> Selection:
-    root = read_config(path)
+    if path.is_file():
+        return _stored_types(GgufFile.read(path))
+    root = Fields.read(path / "config.json")
     rules = _rules(root, path / "hf_quant_config.json")
     prefix = "model.language_model." if "text_config" in root else "model."
 
@@ -47,6 +51,14 @@ def declared_group_sizes(folder: Path) -> set[int]:
         for scheme in schemes
         if (scheme.values.get("type"), scheme.values.get("strategy")) == ("int", "group")
     }
+
+
+def _stored_types(file: GgufFile) -> Selection:
+    def selected(module: str, inputs: int) -> Format | None:
+        tensor = file.tensors.get(gguf_name(module, file.fields.values["general.architecture"]) + ".weight")
+        return BLOCK_TYPES[tensor.type][0] if tensor and tensor.type in BLOCK_TYPES else None
+
+    return selected
 
 
 def _rules(root: Fields, modelopt_file: Path) -> list[_Rule]:

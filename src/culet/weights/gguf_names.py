@@ -7,6 +7,8 @@ _OUTSIDE_LAYERS = {
     "embed_tokens_per_layer": "per_layer_token_embd",
     "per_layer_model_projection": "per_layer_model_proj",
     "per_layer_projection_norm": "per_layer_proj_norm",
+    "pre_projection": "nextn.pre_projection",
+    "post_projection": "nextn.post_projection",
 }
 _IN_LAYERS = {
     "input_layernorm": "attn_norm",
