@@ -27,16 +27,19 @@ def random_k_blocks(kind, rows, inputs, deviation=1.0):
 def write_gguf(path, model, type_of=lambda name: Type.F32, *, text_folder=None, edit=None, **options):
     """Writes a transformers model, and gives it the values that the file means. `edit` may change the tensors."""
     config, is_llama = model.config, model.config.model_type == "llama"
-    writer = gguf.GGUFWriter(path, "llama" if is_llama else "gemma4", **options)
+    writer = gguf.GGUFWriter(path, config.model_type.removesuffix("_text").replace("_", "-"), **options)
+    if config.model_type == "gemma4_assistant":
+        writer.add_embedding_length_out(config.backbone_hidden_size)
     tensors = {"rope_freqs.weight": (_add_settings(writer, model).numpy(), Type.F32)}
     if text_folder is not None:
         add_vocabulary(writer, text_folder, "smollm" if is_llama else None)
     architecture = gguf.MODEL_ARCH.LLAMA if is_llama else gguf.MODEL_ARCH.GEMMA4
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(architecture, len(model.model.layers))
     for key, weight in model.state_dict().items():
         if key == "lm_head.weight" and config.tie_word_embeddings:
             continue
-        name = names.get_name(key.removesuffix(".weight")) + ".weight"
+        is_drafters = key in ("pre_projection.weight", "post_projection.weight")
+        name = f"nextn.{key}" if is_drafters else names.get_name(key.removesuffix(".weight")) + ".weight"
         kind = type_of(name) if weight.ndim == 2 else Type.F32
         order = torch.arange(len(weight))
         if is_llama and key.endswith(("q_proj.weight", "k_proj.weight")):
@@ -80,7 +83,7 @@ def add_vocabulary(writer, folder, splitter):
 
 def _add_settings(writer, model):
     """Returns the divisors of the RoPE frequencies."""
-    config, layers = model.config, model.model.layers
+    config, layers = model.config.get_text_config(), model.model.layers
     widths = [layer.mlp.intermediate_size for layer in layers]
     writer.add_block_count(len(layers))
     writer.add_context_length(config.max_position_embeddings)

@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from culet import LLM, SamplingParams
-from tests.checkpoints import FULL, SLIDING, edit_tensors, tiny_gemma, tiny_llama
+from culet.model.drafter import Drafter
+from tests.checkpoints import FULL, SLIDING, edit_tensors, tiny_drafter, tiny_gemma, tiny_llama
 from tests.gguf_files import write_gguf
 from tests.model.test_against_transformers import E2B_LIKE, LLAMA3_SCALING, assert_matches
 from tests.quantized_files import compress, export_with_modelopt
@@ -111,6 +112,25 @@ def test_a_llama3_gguf(tmp_path, fused):
 
     model = tiny_llama(tmp_path / "source", rope_parameters=LLAMA3_SCALING | {"rope_theta": 5e5})
     check(write_gguf(tmp_path / "model.gguf", model, lambda name: Type.Q8_0, edit=fuse if fused else None), model)
+
+
+def test_a_gguf_drafter_computes_what_its_source_does(gemma_folder, tmp_path, monkeypatch):
+    drafter = tiny_drafter(tmp_path / "source", centroids=None)
+    file = write_gguf(tmp_path / "drafter.gguf", drafter, lambda name: Type.Q8_0)
+    drafter.save_pretrained(tmp_path / "dequantised")
+    draft = Drafter.draft
+
+    def carries(path):
+        seen = []
+        monkeypatch.setattr(Drafter, "draft", lambda *arguments: seen.append(draft(*arguments)) or seen[-1])
+        speculation = {"model": str(path), "num_speculative_tokens": 2}
+        llm = LLM(
+            gemma_folder, device="cpu", max_model_len=64, skip_tokenizer_init=True, speculative_config=speculation
+        )
+        llm.generate([{"prompt_token_ids": list(range(30))}], SamplingParams(temperature=0, max_tokens=4))
+        return torch.cat(seen)
+
+    torch.testing.assert_close(carries(file), carries(tmp_path / "dequantised"))
 
 
 @pytest.mark.skipif(shutil.which("llama-quantize") is None, reason="needs llama.cpp's llama-quantize on PATH")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from culet.config.fields import Fields
+from culet.config.gguf_config import read_config
 from culet.config.model import AttentionKind, ModelConfig
 from culet.config.parse import parse_gemma
 from culet.errors import ConfigError
@@ -25,8 +26,8 @@ class DrafterConfig:
     clusters: Clusters | None  # None for a dense head.
 
 
-def read_drafter_config(folder: Path, target: ModelConfig) -> DrafterConfig:
-    root = Fields.read(folder / "config.json")
+def read_drafter_config(path: Path, target: ModelConfig) -> DrafterConfig:
+    root = read_config(path)
     root.choice("model_type", ("gemma4_assistant", "gemma4_unified_assistant"))
     if "text_config" not in root:
         root.refuse("text_config", "it must describe the drafter's layers")

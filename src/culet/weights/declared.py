@@ -1,4 +1,4 @@
-"""The formats that a model's metadata declares. Only dummy weights go by them: real ones are told from their tensors."""
+"""The formats that a model's metadata declares. Dummy weights go by them; real ones are told from their tensors."""
 
 import fnmatch
 import re
