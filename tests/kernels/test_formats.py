@@ -43,7 +43,7 @@ def test_product(gpu, form, tokens):
 def test_product_by_warpgroups(gpu, monkeypatch, form):
     if not gpu.target.has_warpgroup_products:
         pytest.skip("warpgroup products need Hopper")
-    monkeypatch.setattr(product, "choose_tiles", lambda *_: Tiles(70, 64, 4, 1, 256, 2, warpgroups=True))
+    monkeypatch.setattr(product, "choose_tiles", lambda *_: Tiles(70, 70, 64, 4, 1, 256, 2, 2, warpgroups=True))
     x, matrix = noise(37, 1088), random_packed(72, 1088, form)
     assert_matches(linear_sums(gpu, x, matrix)[0], multiply_twin(x, matrix), ROUNDED_WEIGHTS)
 

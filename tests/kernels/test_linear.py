@@ -37,16 +37,17 @@ def test_product_on_ragged_edges(gpu, tokens, fp8):
 @pytest.mark.parametrize(
     "tiles",
     [
-        Tiles(156, 8, 5, 2, 128, 4, ahead=2),
-        Tiles(20, 2, 1, 4, 256, 2, splits=3, late=True),
-        Tiles(32, 8, 1, 4, 1280, 1, splits=4),
-        Tiles(78, 32, 4, 2, 256, 2, splits=2, warpgroups=True),
+        Tiles(156, 156, 8, 5, 2, 128, 4, 4),
+        Tiles(78, 16, 2, 1, 4, 256, 3, 2, splits=3, resident=True, late=True),
+        Tiles(78, 16, 8, 1, 10, 1280, 2, 1, resident=True, bulk=True),
+        Tiles(78, 78, 32, 4, 2, 256, 2, 2, splits=2, bulk=True, warpgroups=True),
+        Tiles(78, 64, 32, 4, 1, 640, 2, 2, splits=2, resident=True, warpgroups=True),
     ],
     ids=str,
 )
 def test_any_tiles_give_the_same_product(gpu, monkeypatch, tiles, fp8):
-    if tiles.warpgroups and not gpu.target.has_warpgroup_products:
-        pytest.skip("warpgroup products need Hopper")
+    if (tiles.warpgroups or tiles.bulk) and not gpu.target.has_warpgroup_products:
+        pytest.skip("these tiles need Hopper")
     monkeypatch.setattr(product, "choose_tiles", lambda *_: tiles)
     x, matrix = noise(5, 2560), random_matrix(168, 2560, fp8)
     assert_matches(total(linear_sums(gpu, x, matrix)), multiply_twin(x, matrix))

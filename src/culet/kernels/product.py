@@ -1,5 +1,7 @@
 """Launches product.cu, our own product for steps with few rows."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -96,12 +98,16 @@ def _launch(
         SLICE_BYTES=tiles.slice_bytes,
         STAGES=tiles.stages,
         SPLITS=tiles.splits,
-        AHEAD=tiles.ahead,
+        PASS_ROWS=tiles.pass_rows,
+        IN_FLIGHT=tiles.in_flight,
+        RESIDENT=tiles.resident,
+        BULK=tiles.bulk,
         LATE=tiles.late,
         WARPGROUPS=tiles.warpgroups,
         **format_constants(matrix),
         **constants,
     )
+    kernel = replace(kernel, extra_threads=32 * tiles.fetch_warps)
     tokens, outputs = out.shape[-2:]
     blocks = -(-tokens // tiles.tokens) * -(-problem.weight_rows // tiles.rows) * tiles.splits
     sizes = {"tokens": tokens, "outputs": outputs, "out_stride": out.stride(-2)}

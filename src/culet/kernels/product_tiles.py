@@ -31,19 +31,26 @@ class Problem(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Tiles:
     rows: int  # Of the weight, for each block.
+    pass_rows: int  # Of those, in one stage of the ring.
     tokens: int  # For each block.
-    warps_n: int  # Warps that divide those rows.
-    warps_k: int  # Warps that divide a slice's columns.
-    slice_bytes: int  # Of each row's codes, in one stage of the ring.
+    warps_n: int  # Warps that divide a stage's rows.
+    warps_k: int  # Warps that divide its columns.
+    slice_bytes: int  # Of each row's codes, in one stage.
     stages: int
+    in_flight: int  # The most stages being filled at once.
     splits: int = 1  # Blocks that divide the columns, each leaving partial sums.
-    ahead: int = 0  # Slices beyond the ring to ask L2 for, before the wait.
-    late: bool = False  # The next kernel starts only once the last has ended, and so finds every SM alike.
+    resident: bool = False  # The block keeps its part of x whole, instead of streaming it.
+    bulk: bool = False  # Weights come by one bulk copy a row.
     warpgroups: bool = False
+    late: bool = False  # The next kernel starts only once the last has ended, and so finds every SM alike.
 
     @property
     def threads(self) -> int:
         return 32 * self.warps_n * self.warps_k
+
+    @property
+    def fetch_warps(self) -> int:
+        return 1 if self.bulk and self.resident else 4
 
     def slice_inputs(self, problem: Problem) -> int:
         return self.slice_bytes * 8 // problem.format.code.bits
@@ -51,20 +58,24 @@ class Tiles:
     def num_slices(self, problem: Problem) -> int:
         return -(-problem.inputs // (self.slice_inputs(problem) * self.splits))
 
+    def num_turns(self, problem: Problem) -> int:
+        return self.num_slices(problem) * -(-self.rows // self.pass_rows)
+
     def shared_bytes(self, problem: Problem) -> int:
         """The size of `struct Shared`, which the kernel checks."""
         form, slice_inputs = problem.format, self.slice_inputs(problem)
         padding = 0 if self.warpgroups else 32 if form.code == Code.BF16 else 8
-        if problem.normed:
+        if self.resident:
             x_values = self.num_slices(problem) * slice_inputs + padding
         else:
             x_values = self.stages * (slice_inputs + padding)
-        codes = self.stages * self.rows * (self.slice_bytes + 16 * self.warpgroups)
-        trailer_pieces = slice_inputs // BLOCK_WEIGHTS * (form.block_bytes - form.offsets[0]) // 16
-        trailers = 16 * (trailer_pieces | 1) * (self.stages * self.rows if trailer_pieces else 1)
+        stored = self.slice_bytes + slice_inputs // BLOCK_WEIGHTS * (form.block_bytes - form.offsets[0])
+        row_stride = stored | 16 if self.warpgroups else _round_up(stored - 64, 128) + 64
+        ring = 2 * self.tokens * x_values + self.stages * self.pass_rows * row_stride
         sums = 4 * self.warps_k * self.tokens * (_round_up(self.rows, 8) + 4)
+        both = max(ring, sums) + 16 if self.tokens > 8 and self.pass_rows >= self.rows else ring + sums
         factors = 2 * self.rows * (self.tokens if problem.finish == Finish.GATE_FACTOR else 1)
-        return _round_up(max(2 * self.tokens * x_values + codes + trailers, sums) + 4 * self.rows + factors, 16)
+        return _round_up(both + 24 * self.stages + 4 * self.rows + factors, 16)
 
 
 def even_rows(problem: Problem, row_blocks: int) -> int:
@@ -74,34 +85,56 @@ def even_rows(problem: Problem, row_blocks: int) -> int:
 
 @functools.cache
 def choose_tiles(problem: Problem, target: Target) -> Tiles:
-    form = problem.format
-    row_bytes = problem.inputs * form.code.bits // 8
-    least_slice = form.offsets[0] if form.scale_dtype else 128
-    warpgroups = target.has_warpgroup_products and problem.tokens % 32 == 0 and problem.weight_rows > 256
-    tokens = min(problem.tokens, 128 if warpgroups else 64 if problem.weight_rows > 1024 else 8)
-    token_blocks = -(-problem.tokens // tokens)
-    splits = 4 if problem.may_split and problem.tokens > 4 and row_bytes >= 1024 else 1
-    rows = even_rows(problem, max(1, target.num_sms // (splits * token_blocks)))
+    tiles = _few_tokens(problem, target) if problem.tokens <= 8 else _many_tokens(problem, target)
+    while tiles.shared_bytes(problem) > target.dynamic_shared_bytes and tiles.stages > 2:
+        tiles = replace(tiles, stages=tiles.stages - 1)
+    if tiles.shared_bytes(problem) > target.dynamic_shared_bytes:
+        tiles = Tiles(32, 32, min(problem.tokens, 64), 2, 2, _least_slice(problem), 2, 2, resident=problem.normed)
+    stages = min(tiles.stages, tiles.num_turns(problem))
+    return replace(tiles, stages=stages, in_flight=min(tiles.in_flight, stages))
+
+
+def _few_tokens(problem: Problem, target: Target) -> Tiles:
+    unit = _least_slice(problem)
+    units = -(-problem.inputs * problem.format.code.bits // (8 * unit))
+    splits = 4 if problem.may_split and problem.inputs * problem.tokens > 16384 and units % 4 == 0 else 1
+    rows = even_rows(problem, max(1, target.num_sms // splits))
+    rows = 128 if rows > 256 else rows
+    pass_rows = rows if rows <= 32 else 16
+    units //= splits
+    slice_units = max(n for n in range(1, units + 1) if units % n == 0 and (n == 1 or n * unit * pass_rows <= 32768))
+    slice_bytes = slice_units * unit
+    warps_k = max(n for n in range(1, 11) if slice_bytes // 64 % n == 0)
+    warps_n = max(1, -(-rows // (32 * warps_k)), 4 // warps_k)
+    stages = max(2, 84000 // (slice_bytes * pass_rows))
+    whole = problem.format.scale_dtype is not None or problem.inputs * problem.format.code.bits % (8 * unit) == 0
+    bulk = target.has_bulk_copies and whole
+    return Tiles(
+        rows, pass_rows, problem.tokens, warps_n, warps_k, slice_bytes, stages, 2, splits, True, bulk, late=rows > 19
+    )
+
+
+def _many_tokens(problem: Problem, target: Target) -> Tiles:
+    small = problem.weight_rows * problem.inputs < 1 << 20
+    warpgroups = target.has_warpgroup_products and problem.tokens % 32 == 0 and not small
+    tokens = min(problem.tokens, 128 if warpgroups else 16 if small else 64)
+    if not problem.may_split and problem.weight_rows < 8192 and tokens > 64:
+        tokens = 64
+    splits = 4 if problem.may_split and not small else 1
+    rows = even_rows(problem, max(1, target.num_sms // (splits * -(-problem.tokens // tokens))))
     rows = 128 if rows > 192 else rows
     if warpgroups:
         groups = -(-rows // 64)
-        tiles = Tiles(
-            rows, tokens, 4 * groups, 2 if groups == 1 else 1, 256 if groups == 1 else 128, 3, splits, 0, True, True
-        )
-    elif rows > 48:
-        tiles = Tiles(rows, tokens, -(-rows // 32), 2, 128, 4, splits, 0, True)
+        warps_n, warps_k, slice_bytes = 4 * groups, 2 if groups == 1 else 1, 256 if groups == 1 else 128
     else:
-        tiles = Tiles(rows, tokens, 1, 8, 512, 5, splits, 0, True)
-    tiles = replace(tiles, slice_bytes=max(tiles.slice_bytes, least_slice))
-    tiles = replace(tiles, stages=min(tiles.stages, tiles.num_slices(problem)))
-    while tiles.shared_bytes(problem) > target.dynamic_shared_bytes:
-        if tiles.stages > 2:
-            tiles = replace(tiles, stages=tiles.stages - 1)
-        elif tiles.slice_bytes > least_slice:
-            tiles = replace(tiles, warps_k=max(1, tiles.warps_k // 2), slice_bytes=tiles.slice_bytes // 2, stages=2)
-        else:
-            tiles = Tiles(32, min(tokens, 64), 2, 2, least_slice, 2, splits)
-    return tiles
+        warps_n = -(-rows // 32)
+        warps_k, slice_bytes = (2, 128) if rows > 48 else (8, 512)
+    slice_bytes = max(slice_bytes, _least_slice(problem))
+    return Tiles(rows, rows, tokens, warps_n, warps_k, slice_bytes, 4, 4, splits, warpgroups=warpgroups, late=True)
+
+
+def _least_slice(problem: Problem) -> int:
+    return problem.format.offsets[0] if problem.format.scale_dtype else 128
 
 
 def _round_up(count: int, unit: int) -> int:

@@ -26,18 +26,21 @@ struct Fiber { jmp_buf resume; bool started, finished; };
 struct Barrier { int arrived; unsigned generation; };
 
 static Fiber fibers[MAX_THREADS];
-static Barrier block_barrier, warp_barriers[MAX_THREADS / 32];
+static Barrier block_barrier, workers_barrier, warp_barriers[MAX_THREADS / 32];
 static jmp_buf scheduler;
 static long progress;
 static unsigned char* shared_memory;
 static void (*thread_body)();
 
+static void yield() {
+  if (!_setjmp(fibers[threadIdx.x].resume)) _longjmp(scheduler, 1);
+}
+
 static void wait(Barrier& barrier, int count) {
   const unsigned generation = barrier.generation;
   progress++;
   if (++barrier.arrived == count) barrier = {0, generation + 1};
-  while (barrier.generation == generation)
-    if (!_setjmp(fibers[threadIdx.x].resume)) _longjmp(scheduler, 1);
+  while (barrier.generation == generation) yield();
 }
 
 static void enter() {
@@ -65,7 +68,7 @@ static void resume(int thread, char* stacks) {
 static bool run_block(int threads, char* stacks, bool backwards) {
   memset(fibers, 0, threads * sizeof(Fiber));
   memset(warp_barriers, 0, sizeof warp_barriers);
-  block_barrier = {};
+  block_barrier = workers_barrier = {};
   for (;;) {
     const long at_start = progress;
     bool finished = true;
@@ -119,7 +122,7 @@ static To bit_cast(From value) {
 
 }  // namespace emulator
 
-static void __syncthreads() { emulator::wait(emulator::block_barrier, THREADS); }
+static void __syncthreads() { emulator::wait(emulator::block_barrier, BLOCK_THREADS); }
 static void __syncwarp() { emulator::wait(emulator::warp_barriers[threadIdx.x / 32], 32); }
 
 template <class T>

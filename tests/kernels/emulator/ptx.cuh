@@ -13,7 +13,7 @@ using u64 = unsigned long long;
   extern "C" bool launch(const Args* args, unsigned x, unsigned y, unsigned z) {                           \
     static const Args* current;                                                                            \
     current = args;                                                                                        \
-    return emulator::run_grid({x, y, z}, THREADS, SHARED_BYTES, [] { emulator::forget_copies(), name(*current); }); \
+    return emulator::run_grid({x, y, z}, BLOCK_THREADS, SHARED_BYTES, [] { emulator::forget_copies(), name(*current); }); \
   }                                                                                                        \
   static void name(const Args& args)
 
@@ -22,7 +22,7 @@ namespace emulator {
 // An asynchronous copy lands as late as it may, and until then its target holds NaN.
 struct Copy { void* to; uint4 value; int bytes, group; };
 struct CopyQueue { Copy copies[512]; int size, group; };
-static CopyQueue copy_queues[THREADS];
+static CopyQueue copy_queues[BLOCK_THREADS];
 
 static void forget_copies() { copy_queues[threadIdx.x].size = 0; }
 
@@ -90,6 +90,34 @@ DEVICE void wait_copies() {
   queue.size = kept;
 }
 
+DEVICE void sync_workers() { emulator::wait(emulator::workers_barrier, THREADS); }
+
+struct alignas(8) Barrier {
+  int bytes;
+  u16 pending, arrivals : 15, parity : 1;
+
+  void prepare(int count) { *this = {0, u16(count), u16(count), 0}; }
+  void arrive() { pending--, settle(); }
+  void arrive_after_copies() { commit_copies(), wait_copies<0>(), arrive(); }
+  void arrive_expecting(int count) { bytes += count, arrive(); }
+
+  void wait(u32 awaited) {
+    while (parity == awaited) emulator::yield();
+    emulator::progress++;
+  }
+
+  void settle() {
+    if (!pending && !bytes) pending = arrivals, parity ^= 1;
+    emulator::progress++;
+  }
+};
+
+DEVICE void copy_bulk(void* shared, const void* global, int bytes, Barrier& landed, u64) {
+  emulator::require_aligned(shared), emulator::require_aligned(global);
+  memcpy(shared, global, bytes);
+  landed.bytes -= bytes, landed.settle();
+}
+
 struct MatrixRow { u16 values[8]; };
 
 DEVICE const MatrixRow* exchange_rows(const void* shared) {
@@ -123,7 +151,9 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 
 DEVICE void publish_to_warpgroups() {}
 DEVICE void begin_warpgroup_products() {}
-DEVICE void finish_warpgroup_products() {}
+DEVICE void commit_warpgroup_products() {}
+template <int PENDING>
+DEVICE void wait_warpgroup_products() {}
 template <class T>
 DEVICE void hold(T&) {}
 

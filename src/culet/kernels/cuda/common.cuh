@@ -42,15 +42,16 @@ DEVICE void store(void* pointer, const Packed<N>& packed) {
   *static_cast<Packed<N>*>(pointer) = packed;
 }
 
-// Deals the cells of a HEIGHT by WIDTH grid out to the block's threads, adjacent cells to adjacent threads.
-template <int HEIGHT, int WIDTH, class Visit>
-DEVICE void for_each_piece(Visit visit) {
+// Deals the cells of a HEIGHT by WIDTH grid out to a team of threads, adjacent cells to adjacent members.
+template <int HEIGHT, int WIDTH, int TEAM = THREADS, class Visit>
+DEVICE void for_each_piece(Visit visit, u32 member = threadIdx.x) {
 #pragma unroll
-  for (int first = 0; first < HEIGHT * WIDTH; first += THREADS) {
-    const u32 cell = first + threadIdx.x;
-    if (first + THREADS > HEIGHT * WIDTH && cell >= HEIGHT * WIDTH) break;
-    // Spelled so that the compiler sees a thread's column stay fixed, when it does.
-    if (THREADS % WIDTH == 0) visit(int(first / WIDTH + threadIdx.x / WIDTH), int(threadIdx.x % WIDTH));
+  for (int first = 0; first < HEIGHT * WIDTH; first += TEAM) {
+    const u32 cell = first + member;
+    if (first + TEAM > HEIGHT * WIDTH && cell >= HEIGHT * WIDTH) break;
+    // Spelled so that the compiler sees a member's column, or a round's row, stay fixed when it does.
+    if (TEAM % WIDTH == 0) visit(int(first / WIDTH + member / WIDTH), int(member % WIDTH));
+    else if (WIDTH % TEAM == 0) visit(first / WIDTH, int(first % WIDTH + member));
     else visit(int(cell / WIDTH), int(cell % WIDTH));
   }
 }
@@ -79,7 +80,7 @@ DEVICE void reduce_block(float (&values)[N], float (&scratch)[N][WARPS], Op op) 
     const float of_warp = reduce_lanes<32>(values[i], op);
     if (threadIdx.x % 32 == 0) scratch[i][threadIdx.x / 32] = of_warp;
   }
-  __syncthreads();
+  sync_workers();
 #pragma unroll
   for (int i = 0; i < N; i++) {
     values[i] = scratch[i][0];

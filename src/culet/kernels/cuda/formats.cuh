@@ -21,7 +21,10 @@ static_assert(CODE != E2M1 || (SCALE_TYPE == SCALE_E4M3 && GROUP == 16 && !MINIM
 constexpr u32 BF16_ONES = 0x3F803F80u, BF16_MINUS_ZEROS = 0x80008000u, BF16_128S = 0x43004300u;
 
 // Where the code of a row's byte `code_byte` lies, counting the trailers of the blocks before it.
-DEVICE int stored_byte(u32 code_byte) { return code_byte + code_byte / CODE_BYTES * TRAILER_BYTES; }
+__host__ __device__ constexpr u32 stored_byte(u32 code_byte) { return code_byte + code_byte / CODE_BYTES * TRAILER_BYTES; }
+
+DEVICE const u8* codes_at(const u8* row, u32 input) { return row + stored_byte(input / 8 * CODE_BITS); }
+DEVICE const u8* trailer_at(const u8* row, u32 input) { return row + input / BLOCK_WEIGHTS * BLOCK_BYTES + CODE_BYTES; }
 
 // Codes 2 * p and 2 * p + 1 of `words`, less ZERO, as a pair of bfloat16. Exact.
 DEVICE u32 code_pair(const u32* words, int p) {
@@ -96,8 +99,8 @@ struct PieceScales {
 // Eight weights of a matrix in global memory, from a column that is a multiple of eight, with no rounding to bfloat16.
 DEVICE void read_weights(float (&weights)[8], const void* matrix, const float* row_scales, int row, int column) {
   const u8* stored = static_cast<const u8*>(matrix) + u64(row) * ROW_BYTES;
-  const Packed<CODE_BITS / 2> codes = load<CODE_BITS / 2>(stored + stored_byte(column * CODE_BITS / 8));
-  const float2 affine = group_affine(stored + column / BLOCK_WEIGHTS * BLOCK_BYTES + CODE_BYTES, column % BLOCK_WEIGHTS);
+  const Packed<CODE_BITS / 2> codes = load<CODE_BITS / 2>(codes_at(stored, column));
+  const float2 affine = group_affine(trailer_at(stored, column), column % BLOCK_WEIGHTS);
   const float row_scale = ROW_SCALED ? row_scales[row] * ROW_GAIN : 1.f;
 #pragma unroll
   for (int p = 0; p < 4; p++) {

@@ -1,7 +1,7 @@
 // out[tokens, outputs] = x[tokens, INPUTS] @ weight[outputs, INPUTS]^T for up to a few hundred tokens.
 //
-// A block owns ROWS rows of the weight and streams them, a slice of columns at a time, through a ring in shared memory.
-// It fills the ring before it waits for the previous kernel, which keeps DRAM busy across the gap between the two.
+// A block owns ROWS rows of the weight. Extra warps stream them through a ring in shared memory, starting before the
+// previous kernel has ended, which keeps DRAM busy across the gap between the two. The others multiply what arrives.
 #include <formats.cuh>
 #include <residual.cuh>
 
@@ -29,102 +29,119 @@ struct Args {
 #include <product_ring.cuh>
 #include <product_sums.cuh>
 
+// With many tokens the sums are large, and take the ring's place once it is done with.
+constexpr bool SUMS_IN_RING = TOKENS > 8 && PASSES == 1;
+
 struct Shared {
   union {
     Ring ring;
-    SharedSums sums;
+    float spent_ring[SUMS_IN_RING ? sizeof(SharedSums) / 4 : 4];
   };
+  float own_sums[SUMS_IN_RING ? 4 : sizeof(SharedSums) / 4];
+  Signals signals;
   float scales[ROWS];
   Packed<2> factors[FINISH == GATE_FACTOR ? TOKENS : 1][ROWS / 2];
+
+  DEVICE SharedSums& sums() { return *reinterpret_cast<SharedSums*>(SUMS_IN_RING ? spent_ring : own_sums); }
 };
 static_assert(sizeof(Shared) == SHARED_BYTES && ROWS <= THREADS);
 
 DEVICE void fetch_factors(const Block& block, Shared& shared) {
   for_each_piece<TOKENS, COLUMNS / 2>([&](int token, int pair) {
-    const int output = min(block.first_output + 2 * pair, block.args.outputs - 2);
-    copy_word_async(&shared.factors[token][pair], block.args.factor + block.token_row(token) * block.args.factor_stride + output);
+    const bf16* row = block.args.factor + block.token_row(token) * block.args.factor_stride;
+    copy_word_async(&shared.factors[token][pair], row + min(block.first_output + 2 * pair, block.args.outputs - 2));
   });
 }
 
 // Of two adjacent rows.
-DEVICE float2 total(const Shared& shared, int token, int row) {
-  float2 sum = {0.f, 0.f};
+DEVICE float2 total(Shared& shared, int token, int row) {
+  float2 sum = {-0.f, -0.f};
 #pragma unroll
   for (int part = 0; part < WARPS_K; part++) {
-    const float2 sums = *reinterpret_cast<const float2*>(&shared.sums[part][token][row]);
+    const float2 sums = *reinterpret_cast<const float2*>(&shared.sums()[part][token][row]);
     sum.x += sums.x, sum.y += sums.y;
   }
   const float2 scales = ROW_SCALED ? *reinterpret_cast<const float2*>(&shared.scales[row]) : float2{1.f, 1.f};
   return {sum.x * scales.x, sum.y * scales.y};
 }
 
-DEVICE void finish(const Block& block, const Shared& shared) {
+DEVICE float2 finished(const Args& args, Shared& shared, int token, int column) {
+  const float2 sum = total(shared, token, column);
+  if (FINISH == SUMS || (FINISH == LOGITS && !args.logit_cap)) return sum;
+  const float cap = args.logit_cap;
+  if (FINISH == LOGITS) return {cap * tanhf(__fdividef(sum.x, cap)), cap * tanhf(__fdividef(sum.y, cap))};
+  const Packed<2>& given = shared.factors[FINISH == GATE_FACTOR ? token : 0][column / 2];
+  const float2 factor = FINISH == GATE_UP ? total(shared, token, column + ROWS - COLUMNS) : float2{given[0], given[1]};
+  return {activate<GELU>(sum.x) * factor.x, activate<GELU>(sum.y) * factor.y};
+}
+
+// A thread takes two columns of every STRIDE-th token. Each split writes its own partial sums.
+DEVICE void write_outputs(const Block& block, Shared& shared) {
+  constexpr int STRIDE = THREADS / (COLUMNS / 2), BATCH = smaller(ceil_div(TOKENS, STRIDE), 4);
   const Args& args = block.args;
-#pragma unroll 2
-  for (u32 cell = threadIdx.x; cell < TOKENS * COLUMNS / 2; cell += THREADS) {
-    const int token = cell / (COLUMNS / 2), column = cell % (COLUMNS / 2) * 2, output = block.first_output + column;
-    if (block.first_token + token >= args.tokens || output >= args.outputs) continue;
-    const u64 at = u64(block.split * args.tokens + block.first_token + token) * args.out_stride + output;
-    const float2 sum = total(shared, token, column);
-    float2 factor = {};
-    if (FINISH == GATE_UP) factor = total(shared, token, column + ROWS - COLUMNS);
-    if (FINISH == GATE_FACTOR) factor = {shared.factors[token][column / 2][0], shared.factors[token][column / 2][1]};
-    if (FINISH == LOGITS) {
-      const auto capped = [&](float x) { return args.logit_cap ? args.logit_cap * tanhf(__fdividef(x, args.logit_cap)) : x; };
-      static_cast<float*>(args.out)[at] = capped(sum.x);
-      if (output + 1 < args.outputs) static_cast<float*>(args.out)[at + 1] = capped(sum.y);
-    } else {
-      const float values[2] = {FINISH == SUMS ? sum.x : activate<GELU>(sum.x) * factor.x,
-                               FINISH == SUMS ? sum.y : activate<GELU>(sum.y) * factor.y};
-      store(static_cast<bf16*>(args.out) + at, pack(values));
+  const int column = threadIdx.x % (COLUMNS / 2) * 2, output = block.first_output + column;
+  const int num_tokens = min(TOKENS, args.tokens - block.first_token);
+  if (threadIdx.x >= STRIDE * (COLUMNS / 2) || output >= args.outputs) return;
+  const u64 corner = u64(block.split * args.tokens + block.first_token) * args.out_stride + output;
+#pragma unroll 1
+  for (int first = threadIdx.x / (COLUMNS / 2); first < num_tokens; first += BATCH * STRIDE) {
+    float2 values[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) values[i] = finished(args, shared, min(first + i * STRIDE, TOKENS - 1), column);
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+      if (first + i * STRIDE >= num_tokens) break;
+      const u64 at = corner + (first + i * STRIDE) * args.out_stride;
+      if (FINISH != LOGITS) store(static_cast<bf16*>(args.out) + at, Packed<2>{{pack_bf16(values[i].x, values[i].y)}});
+      if (FINISH == LOGITS) static_cast<float*>(args.out)[at] = values[i].x;
+      if (FINISH == LOGITS && output + 1 < args.outputs) static_cast<float*>(args.out)[at + 1] = values[i].y;
     }
   }
 }
 
-// Each split writes its own partial sums. product_tiles.py explains LATE, and why some blocks have no outputs.
+// product_tiles.py explains LATE, and `Target.whole_waves` why some blocks have no outputs.
 KERNEL(product) {
   if (!LATE) launch_dependents();
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
-  const Block block = {args, shared.ring};
-  const u64 policy = evict_first_policy();
+  Signals& signals = shared.signals;
+  const Block block = {args, shared.ring, signals};
+  signals.prepare();
+  if (threadIdx.x >= THREADS) return block.fetch_all();
 
   NormWeights norm_weights;
   if (NORMED) norm_weights.fetch(args.branch_norm, args.norm);
   const bool holds_scale = ROW_SCALED && threadIdx.x < ROWS;
   const float scale = holds_scale ? load_early(args.weight_scales + block.weight_row(threadIdx.x)) : 1.f;
-#pragma unroll 1
-  for (int slice = 0; slice < STAGES; slice++) block.fetch_weights(slice, policy);
-  if (AHEAD) block.prefetch_weights();
 
   wait_for_inputs();
   if (LATE) launch_dependents();
   if (FINISH == GATE_FACTOR) fetch_factors(block, shared);
   if (NORMED) block.compute_x(norm_weights);
-  for (int slice = 0; slice < STAGES; slice++) {
-    if (!NORMED) block.fetch_x(slice);
-    commit_copies();
-  }
+  else if (RESIDENT) block.fetch_x<RESIDENT ? SLICES : 1, THREADS>(0, threadIdx.x);
+  commit_copies();
+  wait_copies<0>();
+  if (WARPGROUPS) publish_to_warpgroups();
+  if (RESIDENT) sync_workers();
 
-  Sums sums;
 #pragma unroll 1
-  for (int slice = 0; slice < SLICES; slice++) {
-    if (slice == 0) wait_copies<STAGES - 1>();
-    else wait_copies<(STAGES > 2 ? STAGES - 2 : 0)>();
-    if (WARPGROUPS) publish_to_warpgroups();
-    __syncthreads();  // This slice is in, and the last one's place is free.
-    if (slice > 0) {
-      if (const int next = slice - 1 + STAGES; next < SLICES) {
-        block.fetch_weights(next, policy);
-        if (!NORMED) block.fetch_x(next);
+  for (int pass = 0; pass < PASSES; pass++) {
+    Sums sums;
+#pragma unroll(SLICES <= 2 && !WARPGROUPS ? 2 : 1)
+    for (int slice = 0; slice < SLICES; slice++) {
+      const u32 turn = pass * SLICES + slice;
+      Signals::wait(signals.weights_in, turn);
+      if (!RESIDENT) Signals::wait(signals.x_in, turn);
+      if (!RESIDENT && WARPGROUPS) publish_to_warpgroups();
+      sums.add(shared.ring, turn, slice);
+      if (STAGES < PASSES * SLICES) {
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) signals.stage_free[turn % STAGES].arrive();
       }
-      commit_copies();
     }
-    sums.add(shared.ring, slice);
+    if (SUMS_IN_RING) sync_workers();
+    sums.share(shared.sums(), pass);
   }
-
-  __syncthreads();
-  sums.share(shared.sums);
   if (holds_scale) shared.scales[threadIdx.x] = scale * ROW_GAIN;
-  __syncthreads();
-  finish(block, shared);
+  sync_workers();
+  write_outputs(block, shared);
 }

@@ -1,100 +1,135 @@
 // A product block's part of the matrices, and the ring in shared memory through which it streams them.
+//
+// The block takes its ROWS in passes of PASS_ROWS, and each pass in slices of columns: one slice of one pass fills one
+// stage. DRAM is fastest on long runs, so with few tokens a pass is short and a slice wide, and x stays RESIDENT. With
+// many there is one pass, and x goes through the ring too.
 #pragma once
 
 // What becomes of the sums. Under GATE_UP the weight is `outputs` rows of gate and then as many of up.
 enum Finish { SUMS, GATE_UP, GATE_FACTOR, LOGITS };
 
-constexpr int COLUMNS = FINISH == GATE_UP ? ROWS / 2 : ROWS;     // Of the output, for each block.
-constexpr int SLICE_INPUTS = SLICE_BYTES * 8 / CODE_BITS;        // SLICE_BYTES counts codes, not their trailers.
-constexpr int SLICES = ceil_div(INPUTS, SLICE_INPUTS * SPLITS);  // For each block.
-constexpr bool RAGGED = SLICES * SPLITS * SLICE_INPUTS != INPUTS;
-constexpr int TRAILER_PIECES = SLICE_INPUTS / BLOCK_WEIGHTS * TRAILER_BYTES / 16;  // Of a row, in a slice.
-constexpr int X_STRIDE = (NORMED ? SLICES : 1) * SLICE_INPUTS + (WARPGROUPS ? 0 : CODE == BF16 ? 32 : 8);
+constexpr int COLUMNS = FINISH == GATE_UP ? ROWS / 2 : ROWS;  // Of the output, for each block.
+constexpr int PASSES = ceil_div(ROWS, PASS_ROWS);
+constexpr int SLICE_INPUTS = SLICE_BYTES * 8 / CODE_BITS;  // SLICE_BYTES counts codes, not their trailers.
+constexpr int SLICES = ceil_div(INPUTS, SLICE_INPUTS * SPLITS);
+constexpr int STORED_SLICE_BYTES = stored_byte(SLICE_BYTES);
+constexpr bool RAGGED_X = SLICES * SPLITS * SLICE_INPUTS != INPUTS;
+constexpr bool RAGGED_ROWS = SLICES * SPLITS * STORED_SLICE_BYTES != ROW_BYTES;
+constexpr int FETCHERS = BLOCK_THREADS - THREADS;
+
+// The strides are padded so that the lanes that read together use different banks.
+constexpr int ROW_STRIDE = WARPGROUPS ? STORED_SLICE_BYTES | 16 : (STORED_SLICE_BYTES + 63) / 128 * 128 + 64;
+constexpr int X_STRIDE = (RESIDENT ? SLICES : 1) * SLICE_INPUTS + (WARPGROUPS ? 0 : CODE == BF16 ? 32 : 8);
 
 static_assert(SLICE_BYTES % 128 == 0 && (!TRAILER_BYTES || SLICE_INPUTS % BLOCK_WEIGHTS == 0));
-static_assert(INPUTS % 16 == 0 && COLUMNS % 2 == 0 && STAGES <= SLICES && (STAGES >= 2 || SLICES == 1));
-static_assert(SPLITS == 1 || (FINISH == SUMS && !NORMED));
+static_assert(INPUTS % 16 == 0 && COLUMNS % 2 == 0 && STAGES <= PASSES * SLICES && IN_FLIGHT <= STAGES);
+static_assert((SPLITS == 1 || (FINISH == SUMS && !NORMED)) && (RESIDENT || (PASSES == 1 && !NORMED)));
+static_assert(!(BULK && RAGGED_ROWS), "a bulk copy cannot fill with zeros");
 
-// Every stride here is padded, or its pieces permuted, so that the lanes that read together use different banks.
+// A turn is one slice of one pass. They are numbered in order and take the stages in rotation.
 struct Ring {
-  bf16 xs[NORMED ? 1 : STAGES][TOKENS * X_STRIDE];  // With NORMED, all of x at once.
-  uint4 codes[STAGES][ROWS][SLICE_BYTES / 16 + WARPGROUPS];
-  uint4 trailers[TRAILER_PIECES ? STAGES * ROWS : 1][TRAILER_PIECES | 1];
-
-  DEVICE uint4* piece(int slice, int row, int index) {
-    return &codes[slice % STAGES][row][WARPGROUPS ? index : index ^ row % 2 * 4];
-  }
-
-  DEVICE uint4* trailers_of(int slice, int row) { return trailers[TRAILER_PIECES ? slice % STAGES * ROWS + row : 0]; }
-
-  // That of the block in which a slice's weight `input` lies.
-  DEVICE const u8* trailer(int slice, int row, u32 input) {
-    return reinterpret_cast<u8*>(trailers_of(slice, row)) + input / BLOCK_WEIGHTS * TRAILER_BYTES;
-  }
+  bf16 xs[RESIDENT ? 1 : STAGES][TOKENS * X_STRIDE];
+  alignas(16) u8 rows[STAGES][PASS_ROWS][ROW_STRIDE];
 
   DEVICE bf16* x(int slice, int token, u32 input) {
-    bf16* stage = NORMED ? xs[0] + slice * SLICE_INPUTS : xs[slice % STAGES];
+    bf16* stage = RESIDENT ? xs[0] + slice * SLICE_INPUTS * (WARPGROUPS ? TOKENS : 1) : xs[slice % STAGES];
     if (WARPGROUPS) return stage + (input / 64 * TOKENS + token) * 64 + (input % 64 ^ token % 8 * 8);
     // Beside 4-bit weights a lane reads 64 bytes of x, so every other pair of lanes takes them in another order.
     return stage + token * X_STRIDE + (CODE_BITS == 4 ? input ^ (input >> 2 & 16) : input);
   }
 };
 
+struct Signals {
+  Barrier weights_in[STAGES], x_in[STAGES], stage_free[STAGES];
+
+  DEVICE void prepare() {
+    if (threadIdx.x < STAGES) {
+      weights_in[threadIdx.x].prepare(BULK ? 1 : FETCHERS);
+      x_in[threadIdx.x].prepare(FETCHERS);
+      stage_free[threadIdx.x].prepare(WARPS);
+    }
+    __syncthreads();
+  }
+
+  static DEVICE void wait(Barrier (&barriers)[STAGES], u32 turn) { barriers[turn % STAGES].wait(turn / STAGES % 2); }
+};
+
 // Rows and tokens past the end repeat the last, and their sums are dropped.
 struct Block {
   const Args& args;
   Ring& ring;
-  const int token_blocks = ceil_div(args.tokens, TOKENS);
+  Signals& signals;
+  const u32 token_blocks = TOKENS < 8 && NORMED ? 1 : ceil_div(args.tokens, TOKENS);
   const int first_token = blockIdx.x % token_blocks * TOKENS;
   const int split = blockIdx.x / token_blocks % SPLITS;
   const int first_output = blockIdx.x / token_blocks / SPLITS * COLUMNS;
-  const int first_slice = split * SLICES;
 
   DEVICE u64 token_row(int token) const { return min(first_token + token, args.tokens - 1); }
 
-  DEVICE int weight_row(int row) const {
-    return min(first_output + row % COLUMNS, args.outputs - 1) + row / COLUMNS * args.outputs;
+  DEVICE int weight_row(u32 row) const {
+    return min(first_output + int(row % COLUMNS), args.outputs - 1) + (FINISH == GATE_UP && row >= COLUMNS) * args.outputs;
   }
 
-  DEVICE const u8* weight_at(int row, int byte) const {
-    return static_cast<const u8*>(args.weight) + u64(weight_row(row)) * ROW_BYTES + byte;
+  // The work of the block's extra warps. They stay only IN_FLIGHT turns ahead of what has arrived: that is enough to
+  // keep DRAM busy, and a longer queue would hold up the loads of the earlier kernels that are still running.
+  DEVICE void fetch_all() const {
+    const u64 policy = evict_first_policy();
+#pragma unroll 1
+    for (int turn = 0; turn < PASSES * SLICES + 1; turn++) {
+      if (turn == STAGES) {  // The ring is full, and nothing more can happen before the previous kernel has ended.
+        wait_for_inputs();
+        if (LATE) launch_dependents();
+#pragma unroll 1
+        for (int slice = 0; !RESIDENT && slice < STAGES; slice++) stream_x(slice);
+      }
+      if (turn == PASSES * SLICES) break;
+      if (turn >= STAGES) Signals::wait(signals.stage_free, turn - STAGES);
+      if (IN_FLIGHT < STAGES && turn >= IN_FLIGHT) Signals::wait(signals.weights_in, turn - IN_FLIGHT);
+      if (!RESIDENT && turn >= STAGES) stream_x(turn);
+      fetch_weights(turn, policy);
+    }
+    commit_copies();
+    wait_copies<0>();
   }
 
-  DEVICE void fetch_weights(int slice, u64 policy) const {
-    const int start = (first_slice + slice) * stored_byte(SLICE_BYTES);
-    const auto fetch = [&](uint4* target, int row, int byte) {
-      copy_async(target, weight_at(row, start + byte), !RAGGED || start + byte < ROW_BYTES, policy);
-    };
-    for_each_piece<ROWS, SLICE_BYTES / 16>(
-        [&](int row, int piece) { fetch(ring.piece(slice, row, piece), row, stored_byte(16 * piece)); });
-    if (TRAILER_PIECES)
-      for_each_piece<ROWS, TRAILER_PIECES + !TRAILER_PIECES>([&](int row, int piece) {
-        const int blocks_before = 16 * piece / (TRAILER_BYTES + !TRAILER_BYTES);
-        fetch(ring.trailers_of(slice, row) + piece, row, (blocks_before + 1) * CODE_BYTES + 16 * piece);
-      });
+  DEVICE void fetch_weights(u32 turn, u64 policy) const {
+    const int fetcher = threadIdx.x - THREADS, first_row = PASSES == 1 ? 0 : turn / SLICES * PASS_ROWS;
+    const int start = (split * SLICES + turn % SLICES) * STORED_SLICE_BYTES;
+    const auto source = [&](int row) { return static_cast<const u8*>(args.weight) + u64(weight_row(first_row + row)) * ROW_BYTES + start; };
+    auto& stage = ring.rows[turn % STAGES];
+    Barrier& landed = signals.weights_in[turn % STAGES];
+    if (BULK) {
+      const int rows = min(PASS_ROWS, ROWS - first_row);
+      if (fetcher == 0) landed.arrive_expecting(rows * STORED_SLICE_BYTES);
+      for (int row = fetcher % 32 * (FETCHERS / 32) + fetcher / 32; row < rows; row += FETCHERS)
+        copy_bulk(stage[row], source(row), STORED_SLICE_BYTES, landed, policy);
+    } else {
+      for_each_piece<PASS_ROWS, STORED_SLICE_BYTES / 16, FETCHERS>([&](int row, int piece) {
+        const bool valid = (ROWS % PASS_ROWS == 0 || first_row + row < ROWS) && (!RAGGED_ROWS || start + 16 * piece < ROW_BYTES);
+        copy_async(stage[row] + 16 * piece, source(row) + 16 * piece, valid, policy);
+      }, fetcher);
+      landed.arrive_after_copies();
+    }
   }
 
-  // The slices that the ring has no room for yet can wait in L2.
-  DEVICE void prefetch_weights() const {
-    const int byte = stored_byte((first_slice + STAGES) * SLICE_BYTES);
-    const int bytes = min(stored_byte(smaller(AHEAD, SLICES - STAGES) * SLICE_BYTES), ROW_BYTES - byte);
-    if (bytes <= 0 || first_token > 0) return;
-    for (int row = threadIdx.x % 32 * WARPS + threadIdx.x / 32; row < ROWS; row += THREADS)
-      prefetch_l2(weight_at(row, byte), bytes);
+  DEVICE void stream_x(int slice) const {
+    fetch_x<1, FETCHERS>(slice, threadIdx.x - THREADS);
+    signals.x_in[slice % STAGES].arrive_after_copies();
   }
 
-  DEVICE void fetch_x(int slice) const {
-    for_each_piece<TOKENS, SLICE_INPUTS / 8>([&](int token, int piece) {
-      const int input = (first_slice + slice) * SLICE_INPUTS + 8 * piece;
-      copy_async(ring.x(slice, token, 8 * piece), args.x + token_row(token) * INPUTS + input, !RAGGED || input < INPUTS);
-    });
+  template <int NUM_SLICES, int TEAM>
+  DEVICE void fetch_x(int slice, int member) const {
+    for_each_piece<TOKENS, NUM_SLICES * SLICE_INPUTS / 8, TEAM>([&](int token, int piece) {
+      const int input = (split * SLICES + slice) * SLICE_INPUTS + 8 * piece;
+      copy_async(ring.x(slice, token, 8 * piece), args.x + token_row(token) * INPUTS + input, !RAGGED_X || input < INPUTS);
+    }, member);
   }
 
   // Every block repeats the norm: for a few tokens that is quicker than one more kernel.
   DEVICE void compute_x(const NormWeights& weights) const {
     constexpr int COUNT = NORMED ? TOKENS : 1;
     float x[COUNT][VECTORS][8];
-    add_norm(x, args, weights, first_token, first_output == 0);
+    add_norm(x, args, weights, 0, first_output == 0);
 #pragma unroll
     for (int token = 0; token < COUNT; token++) {
 #pragma unroll

@@ -2,8 +2,8 @@
 // so up to eight tokens cost the same, and every layout takes the same path.
 #pragma once
 
-constexpr int WARPS_N = WARPS / WARPS_K;             // Warps divide a slice both ways.
-constexpr int TILES = ceil_div(ROWS, 16 * WARPS_N);  // Of 16 weight rows, for each warp.
+constexpr int WARPS_N = WARPS / WARPS_K;                  // Warps divide a slice both ways.
+constexpr int TILES = ceil_div(PASS_ROWS, 16 * WARPS_N);  // Of 16 weight rows, for each warp.
 constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
 // With so few accumulators, two sets keep one mma from waiting on the last.
 constexpr int CHAINS = TILES * TOKEN_TILES <= 2 ? 2 : 1;
@@ -14,32 +14,37 @@ static_assert(WARPGROUPS ? WARPS_N % 4 == 0 && TOKENS % 32 == 0 && SLICE_INPUTS 
 // Each warp's part of the result, for the threads that finish it.
 using SharedSums = float[WARPS_K][TOKENS][ceil_div(ROWS, 8) * 8 + 4];
 
+// One pass.
 struct Sums {
   float values[CHAINS][TILES][4 * TOKEN_TILES] = {};
   const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
-  // Through a shuffle, so that the compiler knows it to be the same across the warp.
-  const int warp_k = WARPS_K == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / 32 / WARPS_N, 0);
+  // Through a shuffle, the compiler knows it to be the same across the warp, as warpgroup products would like.
+  const int warp_k = WARPS_K == 1 ? 0 : WARPGROUPS ? __shfl_sync(~0u, threadIdx.x / 32 / WARPS_N, 0) : threadIdx.x / 32 / WARPS_N;
   const int first_row = threadIdx.x / 32 % WARPS_N * TILES * 16 + g;
 
-  // This lane's row in the warp's i-th set of eight.
-  DEVICE int row(int i) const { return ROWS == 16 * TILES * WARPS_N ? first_row + 8 * i : min(first_row + 8 * i, ROWS - 1); }
-
-  DEVICE void add(Ring& ring, int slice) { WARPGROUPS ? add_by_warpgroups(ring, slice) : add_by_warps(ring, slice); }
+  DEVICE void add(Ring& ring, u32 turn, int slice) {
+    const u8* rows[2 * TILES];  // This lane's, in each of the warp's sets of eight.
+#pragma unroll
+    for (int i = 0; i < 2 * TILES; i++) rows[i] = ring.rows[turn % STAGES][min(first_row + 8 * i, PASS_ROWS - 1)];
+    WARPGROUPS ? add_by_warpgroups(ring, rows, slice) : add_by_warps(ring, rows, slice);
+  }
 
   // A dot product does not care about the order of its terms. So each lane takes 16 adjacent bytes of a weight row and
   // the matching run of x, whichever columns the instruction believes them to be, and nothing needs shuffling.
-  DEVICE void add_by_warps(Ring& ring, int slice) {
+  DEVICE void add_by_warps(Ring& ring, const u8* (&rows)[2 * TILES], int slice) {
 #pragma unroll
     for (int step = 0; step < SLICE_BYTES / 64 / WARPS_K; step++) {
-      const u32 piece = 4 * (step * WARPS_K + warp_k) + q, input = piece * PIECE_WEIGHTS;
+      const u32 input = (4 * (step * WARPS_K + warp_k) + q) * PIECE_WEIGHTS;
       Packed<8> codes[2 * TILES];
       PieceScales scales[2 * TILES];
 #pragma unroll
       for (int i = 0; i < 2 * TILES; i++) {
-        codes[i] = load<8>(ring.piece(slice, row(i), piece));
-        scales[i].read(ring.trailer(slice, row(i), input), input % BLOCK_WEIGHTS);
+        codes[i] = load<8>(codes_at(rows[i], input));
+        scales[i].read(trailer_at(rows[i], input), input % BLOCK_WEIGHTS);
       }
-      const auto pair = [&](int i, int p) { return 8 * i < ROWS ? scales[i].apply(code_pair(codes[i].pairs, p), 2 * p) : 0; };
+      const auto pair = [&](int i, int p) {
+        return 8 * i < PASS_ROWS ? scales[i].apply(code_pair(codes[i].pairs, p), 2 * p) : 0;
+      };
 #pragma unroll
       for (int run = 0; run < PIECE_WEIGHTS / 8; run++) {
         Packed<8> x[TOKEN_TILES] = {};
@@ -61,46 +66,52 @@ struct Sums {
   }
 
   // Hopper's tensor cores read x from shared memory themselves, once for four warps, which is what many tokens need.
-  // They take it in its own order, so here a lane picks its pair out of every eight weights.
-  DEVICE void add_by_warpgroups(Ring& ring, int slice) {
+  // They take it in its own order, so here a lane picks its pair out of every eight weights. Each run of 64 columns is
+  // widened while the one before is multiplied.
+  DEVICE void add_by_warpgroups(Ring& ring, const u8* (&rows)[2 * TILES], int slice) {
     constexpr int WIDTH = TOKENS % 64 ? 32 : 64;  // Tokens in one instruction.
+    u32 widened[2][TILES][4][4];
 #pragma unroll
     for (int step = 0; step < SLICE_INPUTS / 64 / WARPS_K; step++) {
       const u32 first = 64 * (step * WARPS_K + warp_k);
-      u32 a[TILES][4][4];
+      auto& a = widened[step % 2];
+      if (step >= 2) wait_warpgroup_products<1>(), hold(a);
 #pragma unroll
       for (int i = 0; i < 2 * TILES; i++) {
-        const u8* codes = reinterpret_cast<u8*>(ring.piece(slice, row(i), first / PIECE_WEIGHTS));
         PieceScales scales;
 #pragma unroll
         for (int input = 0; input < 64; input += 8) {
-          if (input % smaller(PieceScales::SPAN, 64) == 0)
-            scales.read(ring.trailer(slice, row(i), first), (first + input) % BLOCK_WEIGHTS);
-          a[i / 2][input / 16][input / 8 % 2 * 2 + i % 2] =
-              scales.apply(load_pair(codes + input * CODE_BITS / 8, q), input % PieceScales::SPAN);
+          if (input % PieceScales::SPAN == 0) scales.read(trailer_at(rows[i], first), first % BLOCK_WEIGHTS + input);
+          const u32 pair = load_pair(codes_at(rows[i], first) + input * CODE_BITS / 8, q);
+          a[i / 2][input / 16][input / 8 % 2 * 2 + i % 2] = scales.apply(pair, input % PieceScales::SPAN);
         }
       }
       const bf16* x = ring.x(slice, 0, first);
-      hold(values[0]), hold(a);
+      if (step == 0) hold(values[0]);
+      hold(a);
       begin_warpgroup_products();
 #pragma unroll
       for (int n = 0; n < 4 * TILES; n++)
 #pragma unroll
-        for (int token = 0; token < TOKENS / WIDTH * WIDTH; token += WIDTH)
+        for (int token = 0; token + WIDTH <= TOKENS; token += WIDTH)
           warpgroup_mma<WIDTH>(&values[0][n % TILES][token / 2], a[n % TILES][n / TILES], x, 128 * token + n / TILES * 32);
-      finish_warpgroup_products();
-      hold(values[0]), hold(a);
+      commit_warpgroup_products();
     }
+    wait_warpgroup_products<0>();
+    hold(values[0]);
   }
 
-  DEVICE void share(SharedSums& shared) const {
+  DEVICE void share(SharedSums& shared, int pass) const {
 #pragma unroll
-    for (int tile = 0; tile < TILES; tile++)
+    for (int i = 0; i < 2 * TILES; i++) {
+      const int row = first_row + 8 * i;
+      if (row >= PASS_ROWS || pass * PASS_ROWS + row >= ROWS) break;
 #pragma unroll
-      for (int i = 0; i < 4 * TOKEN_TILES; i++) {
-        const int token = i / 4 * 8 + 2 * q + i % 2, row = first_row + 16 * tile + i % 4 / 2 * 8;
-        const float sum = values[0][tile][i] + (CHAINS == 2 ? values[CHAINS - 1][tile][i] : 0.f);
-        if ((TOKENS >= 8 || token < TOKENS) && row < ROWS) shared[warp_k][token][row] = sum;
+      for (int j = 0; j < 2 * TOKEN_TILES; j++) {
+        const int token = j / 2 * 8 + 2 * q + j % 2, at = j / 2 * 4 + i % 2 * 2 + j % 2;
+        const float sum = values[0][i / 2][at] + (CHAINS == 2 ? values[CHAINS - 1][i / 2][at] : -0.f);
+        if (TOKENS >= 8 || token < TOKENS) shared[warp_k][token][pass * PASS_ROWS + row] = sum;
       }
+    }
   }
 };

@@ -8,7 +8,7 @@ using u64 = unsigned long long;
 
 #define DEVICE __device__ __forceinline__
 // A kernel takes one `struct Args`, which the launcher fills by field name.
-#define KERNEL(name) extern "C" __global__ void __launch_bounds__(THREADS) name(const __grid_constant__ Args args)
+#define KERNEL(name) extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) name(const __grid_constant__ Args args)
 
 DEVICE u8* dynamic_shared() {
   extern __shared__ __align__(1024) u8 memory[];
@@ -89,6 +89,58 @@ DEVICE void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+// A barrier for the block's first THREADS threads, which is all of them unless it has extra warps.
+DEVICE void sync_workers() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+
+// In shared memory. A phase ends with the last of a set count of arrivals, once any bytes expected have landed.
+struct alignas(8) Barrier {
+  u64 state;
+
+  DEVICE void prepare(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+  }
+
+  DEVICE void arrive() {
+    asm volatile("{ .reg .b64 old; mbarrier.arrive.shared.b64 old, [%0]; }" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Arrives once every `copy_async` that this thread has started has landed.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // For `copy_bulk`.
+  DEVICE void arrive_expecting(int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+#endif
+  }
+
+  // Until the latest phase of this parity has ended. The first phase is even.
+  DEVICE void wait(u32 parity) {
+#if __CUDA_ARCH__ >= 900
+#define POLL "mbarrier.try_wait"
+#else
+#define POLL "mbarrier.test_wait"
+#endif
+    asm volatile("{ .reg .pred done; again: " POLL ".parity.shared.b64 done, [%0], %1; @!done bra again; }"
+                 ::"r"(shared_address(this)), "r"(parity) : "memory");
+#undef POLL
+  }
+};
+
+// From sm_90 on. The copy engine does it, so it is not in the queue in which other loads of this SM wait their turn.
+DEVICE void copy_bulk(void* shared, const void* global, int bytes, Barrier& landed, u64 policy) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
+               : "memory");
+#endif
+}
+
 // Four 8x8 matrices of 16-bit values. Lane 8 * i + r gives the address of row r of matrix i.
 DEVICE void load_matrices(u32 (&m)[4], const void* shared) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -121,9 +173,11 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 // Between this thread's writes to shared memory and the barrier after which the tensor cores read it.
 DEVICE void publish_to_warpgroups() { ON_HOPPER("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void begin_warpgroup_products() { ON_HOPPER("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_warpgroup_products() { ON_HOPPER("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-DEVICE void finish_warpgroup_products() {
-  ON_HOPPER("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+template <int PENDING>
+DEVICE void wait_warpgroup_products() {
+  ON_HOPPER("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
 // Keeps the compiler from moving work on these registers across this point: the products use them asynchronously.

@@ -47,7 +47,7 @@ class CudaGpu:
 
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
-        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads + kernel.extra_threads, 1, 1
         config.sharedMemBytes = kernel.shared_bytes
         config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
         config.attrs, config.numAttrs = self._attributes, len(self._attributes)

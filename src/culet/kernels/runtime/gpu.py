@@ -31,6 +31,10 @@ class Target:
         return self.arch >= 90
 
     @property
+    def has_bulk_copies(self) -> bool:
+        return self.arch >= 90
+
+    @property
     def has_warpgroup_products(self) -> bool:
         return self.arch == 90
 
@@ -52,6 +56,7 @@ class Kernel:
     threads: int
     shared_bytes: int
     constants: tuple[tuple[str, int], ...]
+    extra_threads: int = 0  # After the others, with a job of their own. The source's THREADS leaves them out.
 
     @staticmethod
     def of(name: str, threads: int, shared_bytes: int = 0, **constants: int) -> "Kernel":

@@ -25,7 +25,8 @@ def read_source(file_name: str) -> str:
 
 def program_text(kernel: Kernel) -> str:
     """The kernel's source behind the constants that specialise it."""
-    constants = (("THREADS", kernel.threads), ("SHARED_BYTES", kernel.shared_bytes), *kernel.constants)
+    threads = ("THREADS", kernel.threads), ("BLOCK_THREADS", kernel.threads + kernel.extra_threads)
+    constants = (*threads, ("SHARED_BYTES", kernel.shared_bytes), *kernel.constants)
     preamble = "".join(f"constexpr int {name} = {value};\n" for name, value in constants)
     return f'{preamble}#line 1 "{kernel.name}.cu"\n{read_source(f"{kernel.name}.cu")}'
 
