@@ -135,3 +135,9 @@ def test_an_fp8_cache_has_pages_of_half_the_size():
     plain, fp8 = (plan(20, kv_cache_dtype=dtype) for dtype in ("auto", "fp8"))
     assert [2 * kind.page_bytes for kind in fp8.arena.kinds] == [kind.page_bytes for kind in plain.arena.kinds]
     assert fp8.limits.max_model_len >= 2 * plain.limits.max_model_len
+
+
+def test_drafts_count_as_rows():
+    drafting = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
+    assert plan(**drafting).scratch_bytes - plan().scratch_bytes >= 3 * 128 * E4B.vocab_size * 4
+    assert plan(max_num_batched_tokens=100, **drafting).limits == Limits(131_072, 25, 100, decode_tokens=4)

@@ -55,3 +55,9 @@ def test_logprobs_have_the_legacy_shape(smol):
     streamed = [chunk.choices[0].logprobs for chunk in complete(smol, PROMPTS[1], logprobs=0, stream=True)]
     assert [offset for each in streamed for offset in each.text_offset] == choice.logprobs.text_offset
     assert [list(top) for each in streamed for top in each.top_logprobs] == [[token] for token in tokens]
+
+
+@pytest.mark.parametrize("penalty", [{"frequency_penalty": 2}, {"repetition_penalty": 9}])
+def test_a_penalty_thins_out_the_commas_of_a_count(smol, penalty):
+    plain, penalised = (complete(smol, PROMPTS[0], max_tokens=24, extra_body=extra) for extra in ({}, penalty))
+    assert plain.choices[0].text.count(",") > penalised.choices[0].text.count(",")

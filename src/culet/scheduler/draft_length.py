@@ -11,6 +11,7 @@ from collections.abc import Sequence
 _PROBE_SHARE = 0.01  # Of the time: the most that trying other lengths is expected to lose.
 _LEAST_PROBE_LOSS = 0.1  # Of a step. Lengths that nearly tie would otherwise be tried without pause.
 _TIMINGS_KEPT = 3  # Their median ignores one slow step.
+_PRIOR_RATE, _PRIOR_CHECKS = 0.6, 8  # A start that the bad luck of a few first checks cannot write off.
 _CHECKS_REMEMBERED = 128
 _MOST_STEP_WEIGHT = 0.5
 
@@ -20,8 +21,9 @@ class DraftLength:
 
     def __init__(self, lengths: Sequence[int]) -> None:
         self._lengths = lengths
-        self._rates = [1.0] * lengths[-1]  # For each position, the recent share of drafts that stood.
-        self._num_checks = [0] * lengths[-1]
+        # For each position, the recent share of drafts that stood.
+        self._rates = [_PRIOR_RATE**position for position in range(1, lengths[-1] + 1)]
+        self._num_checks = [_PRIOR_CHECKS] * lengths[-1]
         self._timings_s: defaultdict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS_KEPT))
         self._step_s: dict[tuple[int, int], float] = {}  # Like the timings, by load and length.
         self._probe_credit = 0.0  # In tokens of one sequence.
@@ -57,7 +59,8 @@ class DraftLength:
         if step_s is not None:
             key = _load(len(yields)), num_drafts
             self._timings_s[key].append(step_s)
-            self._step_s[key] = statistics.median_low(self._timings_s[key])
+            if len(self._timings_s[key]) > 1:  # A graph's first replay is slow.
+                self._step_s[key] = statistics.median_low(self._timings_s[key])
 
 
 def _load(num_sequences: int) -> int:
