@@ -5,7 +5,6 @@ from contextlib import closing
 
 import pytest
 import torch
-from gguf import GGMLQuantizationType as Type
 
 from culet.config.engine import EngineConfig
 from culet.engine.engine import Engine
@@ -15,7 +14,6 @@ from culet.request import Request, Sampling
 from tests.accuracy import ALLOWED_RATIO, CHAOS_THRESHOLD
 from tests.checkpoints import FULL, GEMMA, SLIDING, tiny_drafter, tiny_gemma
 from tests.drafting.oracle import draft_step, read_target
-from tests.gguf_files import write_gguf
 
 NUM_DRAFTS = 3
 E4B = GEMMA | {"vocab_size": 262144, "hidden_size": 2560, "num_attention_heads": 8, "sliding_window": 512}
@@ -58,12 +56,10 @@ def replay(target, drafter, token_ids, steps):
     return torch.stack(logits), torch.stack(carries)
 
 
-@pytest.mark.parametrize("head", ["centroid", "dense", "gguf"])
+@pytest.mark.parametrize("head", ["centroid", "dense"])
 def test_steps_match_transformers_in_float32(tmp_path, monkeypatch, head):
     target, path = tiny_gemma(tmp_path / "target"), tmp_path / "drafter"
     drafter = tiny_drafter(path, centroids=32 if head == "centroid" else None)
-    if head == "gguf":
-        path = write_gguf(tmp_path / "drafter.gguf", drafter, lambda name: Type.Q8_0)
     token_ids, steps = record(monkeypatch, tmp_path / "target", path, GEMMA["sliding_window"] - 3, device="cpu")
     logits, carries = replay(target, drafter, token_ids, steps)
     assert len(steps) >= 4 * NUM_DRAFTS

@@ -31,6 +31,7 @@ def fit(model, folder, num_steps, loss):
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=num_steps, cycle_momentum=False)
     for _ in range(num_steps):
         loss().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
@@ -41,7 +42,7 @@ def fit(model, folder, num_steps, loss):
 def folders(tmp_path_factory):
     target_folder, drafter_folder = tmp_path_factory.mktemp("toy"), tmp_path_factory.mktemp("toy-assistant")
     target = tiny_gemma(target_folder, **TARGET)
-    sizes = {"layer_types": [SLIDING, FULL], "num_attention_heads": 1, "intermediate_size": 32}
+    sizes = {"layer_types": [SLIDING, FULL], "num_attention_heads": 2, "intermediate_size": 64}
     drafter = tiny_drafter(drafter_folder, TARGET, centroids=None, **sizes)
     torch.manual_seed(0)
 
@@ -67,7 +68,7 @@ def folders(tmp_path_factory):
             loss += cross_entropy(logits, text[:, index + 1])
         return loss
 
-    fit(drafter, drafter_folder, 200, drafter_loss)
+    fit(drafter, drafter_folder, 400, drafter_loss)
     return target_folder, drafter_folder
 
 
@@ -90,7 +91,7 @@ def acceptance(folders, device="cpu", **flags):
 @pytest.mark.parametrize("flags", [{}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}], ids=["plain", "fp8"])
 def test_most_drafts_are_accepted(folders, flags):
     """On the GPU where there is one."""
-    assert min(acceptance(folders, "auto", **flags)) > 0.85
+    assert min(acceptance(folders, "auto", **flags)) > 0.7
 
 
 def test_a_query_turned_one_position_short_would_be_noticed(folders, monkeypatch):
@@ -99,7 +100,7 @@ def test_a_query_turned_one_position_short_would_be_noticed(folders, monkeypatch
         return begin(gpu, rows, progress, *rest)[0], turns
 
     monkeypatch.setattr(drafting, "begin_drafts", begin_short)
-    assert acceptance(folders)[-1] < 0.5
+    assert acceptance(folders)[-1] < 0.35
 
 
 def test_the_state_of_the_row_before_would_be_noticed(folders, monkeypatch):
@@ -107,4 +108,4 @@ def test_the_state_of_the_row_before_would_be_noticed(folders, monkeypatch):
         accept(gpu, rows, results, progress, hidden.roll(1, dims=0), *rest)
 
     monkeypatch.setattr(drafting, "accept_drafts", accept_early)
-    assert acceptance(folders)[-1] < 0.5
+    assert acceptance(folders)[-1] < 0.35

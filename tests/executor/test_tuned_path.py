@@ -91,13 +91,15 @@ def test_the_head_is_screened_unless_a_sampled_slot_needs_its_whole_row(llama_fo
         assert screened.logits.isinf().any() == is_screened
 
 
-@pytest.mark.parametrize("num_drafts", [3, 9])  # Nine and the token before them overflow an attention tile.
-def test_drafted_steps_match_the_twins(gemma_folder, drafter_folder, num_drafts, monkeypatch):
-    speculation = {"model": str(drafter_folder), "num_speculative_tokens": num_drafts}
+# Nine drafts and the token before them overflow an attention tile.
+@pytest.mark.parametrize(("model", "num_drafts"), [("gemma_folder", 3), ("llama_folder", 9)])
+def test_drafted_steps_match_the_twins(model, num_drafts, drafter_folder, request, monkeypatch):
+    folder, speculation = str(request.getfixturevalue(model)), {"num_speculative_tokens": num_drafts}
+    speculation |= {"model": str(drafter_folder)} if model == "gemma_folder" else {"method": "ngram"}
     limits = {"max_model_len": PAGES_EACH * PAGE_TOKENS, "max_num_seqs": 4}
-    config = EngineConfig(str(gemma_folder), device="cpu", dtype="bfloat16", speculative_config=speculation, **limits)
+    config = EngineConfig(folder, device="cpu", dtype="bfloat16", speculative_config=speculation, **limits)
     twins, tuned = Executor(config), tuned_executor(config, monkeypatch)
-    for executor in twins, tuned:  # A random drafter is never right.
+    for executor in twins, tuned:  # A random model accepts no drafts.
         executor._runner.drafting._synthetic_rates = torch.linspace(0.9, 0.1, num_drafts, device=executor.device)
     ours, theirs, agreements = twins._runner.tables, tuned._runner.tables, []
 

@@ -8,12 +8,11 @@ import statistics
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-_PROBE_SHARE = 0.01  # Of the time: the most that trying other lengths is expected to lose.
+_PROBE_SHARE = 0.01  # Of the tokens: the most that trying other lengths is expected to lose.
 _LEAST_PROBE_LOSS = 0.1  # Of a step. Lengths that nearly tie would otherwise be tried without pause.
 _TIMINGS_KEPT = 3  # Their median ignores one slow step.
-_PRIOR_RATE, _PRIOR_CHECKS = 0.6, 8  # A start that the bad luck of a few first checks cannot write off.
-_CHECKS_REMEMBERED = 128
-_MOST_STEP_WEIGHT = 0.5
+_DECAY = 0.99  # Of the evidence on acceptance, at each step.
+_PRIOR_RATE, _PRIOR_CHECKS = 0.6, 0.5  # What is believed of a position that no draft has reached lately.
 
 
 class DraftLength:
@@ -21,9 +20,8 @@ class DraftLength:
 
     def __init__(self, lengths: Sequence[int]) -> None:
         self._lengths = lengths
-        # For each position, the recent share of drafts that stood.
-        self._rates = [_PRIOR_RATE**position for position in range(1, lengths[-1] + 1)]
-        self._num_checks = [_PRIOR_CHECKS] * lengths[-1]
+        # For each position: the drafts whose forerunners all stood, and those of them that stood too.
+        self._reached, self._stood = [0.0] * lengths[-1], [0.0] * lengths[-1]
         self._timings_s: defaultdict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS_KEPT))
         self._step_s: dict[tuple[int, int], float] = {}  # Like the timings, by load and length.
         self._probe_credit = 0.0  # In tokens of one sequence.
@@ -34,33 +32,37 @@ class DraftLength:
         for length in reversed(self._lengths):
             if (load, length) not in self._step_s:
                 return length
-        speeds = {length: (1 + sum(self._rates[:length])) / self._step_s[load, length] for length in self._lengths}
+        tokens = self._expected_tokens()
+        speeds = {length: tokens[length] / self._step_s[load, length] for length in self._lengths}
         best = max(speeds, key=speeds.__getitem__)
 
         others = [length for length in self._lengths if length != best]
         probe = others[self._num_probes % len(others)]
-        loss = max(speeds[best] / speeds[probe] - 1, _LEAST_PROBE_LOSS) * (1 + sum(self._rates[:probe]))
-        self._probe_credit += _PROBE_SHARE * (1 + sum(self._rates[:best]))
-        if self._probe_credit < loss:
+        self._probe_credit += _PROBE_SHARE * tokens[best]
+        if self._probe_credit < max(speeds[best] / speeds[probe] - 1, _LEAST_PROBE_LOSS) * tokens[probe]:
             return best
         self._probe_credit, self._num_probes = 0.0, self._num_probes + 1
         return probe
 
     def observe(self, num_drafts: int, yields: Sequence[int], step_s: float | None) -> None:
         """Takes the count of tokens that each decode of a step yielded, and its time unless prompts shared in that."""
+        self._reached, self._stood = ([_DECAY * count for count in counts] for counts in (self._reached, self._stood))
         for index in range(num_drafts):
-            self._num_checks[index] += len(yields)
-            weight = len(yields) / min(
-                self._num_checks[index], max(_CHECKS_REMEMBERED, len(yields) / _MOST_STEP_WEIGHT)
-            )
-            self._rates[index] += weight * (sum(size > index + 1 for size in yields) / len(yields) - self._rates[index])
-        for index in range(max(num_drafts, 1), len(self._rates)):
-            self._rates[index] = min(self._rates[index], self._rates[index - 1])
+            self._reached[index] += sum(size > index for size in yields)
+            self._stood[index] += sum(size > index + 1 for size in yields)
         if step_s is not None:
             key = _load(len(yields)), num_drafts
             self._timings_s[key].append(step_s)
             if len(self._timings_s[key]) > 1:  # A graph's first replay is slow.
                 self._step_s[key] = statistics.median_low(self._timings_s[key])
+
+    def _expected_tokens(self) -> list[float]:
+        """From one decode, for each count of drafts."""
+        tokens, chance = [1.0], 1.0
+        for reached, stood in zip(self._reached, self._stood, strict=True):
+            chance *= (stood + _PRIOR_RATE * _PRIOR_CHECKS) / (reached + _PRIOR_CHECKS)
+            tokens.append(tokens[-1] + chance)
+        return tokens
 
 
 def _load(num_sequences: int) -> int:
