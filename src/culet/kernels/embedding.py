@@ -1,5 +1,7 @@
 """Token embeddings, and Gemma 4's per-layer embeddings."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -33,7 +35,7 @@ def embed_per_layer_twin(
     shape = len(rows), -1, len(norm)
     looked_up = table.rows(rows[:, TOKEN]).widen(torch.float32).view(shape) * table_scale
     normed = rms_norm(projected.float().view(shape) * projected_scale, norm, eps)
-    return ((looked_up + normed) * 0.5**0.5).to(norm.dtype)
+    return ((looked_up + normed) * math.sqrt(0.5)).to(norm.dtype)
 
 
 def embed_per_layer(

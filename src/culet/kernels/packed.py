@@ -1,7 +1,7 @@
 """The layout of weights with a scale for each small group: every 4-bit and 8-bit format lands in it without loss.
 
 A row is a run of blocks of 256 weights, the last padded with zeros. A block holds all that is needed to read it, so a
-kernel streams one array. Its parts, each starting on 16 bytes:
+kernel streams one array. Its parts start on 8 bytes, and it is padded to 16:
 
     codes | a scale for each group | a minimum for each group | the block's float32 factors for those two
 
@@ -54,14 +54,14 @@ class Format:
         scales = BLOCK_WEIGHTS * self.code.bits // 8
         minimums = scales + self._part_bytes(self.scale_dtype)
         factors = minimums + self._part_bytes(self.minimum_dtype)
-        return scales, minimums, factors, factors + 16 * self.has_factors
+        return scales, minimums, factors, -(-(factors + 8 * self.has_factors) // 16) * 16
 
     @property
     def block_bytes(self) -> int:
         return self.offsets[-1]
 
     def _part_bytes(self, dtype: torch.dtype | None) -> int:
-        return 0 if dtype is None else -(-BLOCK_WEIGHTS // self.group * dtype.itemsize // 16) * 16
+        return 0 if dtype is None else -(-BLOCK_WEIGHTS // self.group * dtype.itemsize // 8) * 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,17 +104,18 @@ class Packed:
         for tensor, dtype, count, part_bytes in (
             (scales, form.scale_dtype, BLOCK_WEIGHTS // form.group, at_minimums - at_scales),
             (minimums, form.minimum_dtype, BLOCK_WEIGHTS // form.group, at_factors - at_minimums),
-            (factors, torch.float32 if form.has_factors else None, 2, end - at_factors),
+            (factors, torch.float32 if form.has_factors else None, 2, 8),
         ):
             assert (None if tensor is None else tensor.dtype) == dtype
             if tensor is not None:
                 parts.append(part(tensor, count * tensor.element_size(), part_bytes))
         if row_scales is None:
             row_scales = torch.ones(outputs, dtype=torch.float32, device=codes.device)
-        return Packed(torch.cat(parts, dim=2).flatten(1), row_scales, form, inputs)
+        blocks = torch.cat(parts, dim=2)
+        return Packed(functional.pad(blocks, (0, end - blocks.shape[2])).flatten(1), row_scales, form, inputs)
 
     def widen(self, dtype: torch.dtype) -> Tensor:
-        form, blocks = self.format, self.values.unflatten(1, (-1, self.format.block_bytes))
+        form, blocks = self.format, torch.unflatten(self.values, 1, (-1, self.format.block_bytes))
         at_scales, at_minimums, at_factors, _ = form.offsets
 
         def per_group(start: int, stored: torch.dtype, which: int) -> Tensor:
@@ -124,7 +125,7 @@ class Packed:
                 values = values * blocks[..., at_factors:].view(torch.float32)[..., which, None]
             return values[..., None]
 
-        weights = _code_values(blocks[..., :at_scales], form.code).unflatten(2, (-1, form.group))
+        weights = torch.unflatten(_code_values(blocks[..., :at_scales], form.code), 2, (-1, form.group))
         if form.minimum_dtype is None:
             weights = weights - form.zero
         if form.scale_dtype is not None:
@@ -137,6 +138,6 @@ class Packed:
 def _code_values(stored: Tensor, code: Code) -> Tensor:
     if code.bits == 8:
         return stored.view(torch.float8_e4m3fn if code == Code.E4M3 else torch.int8).float()
-    words = stored.unflatten(-1, (-1, 2, 2)).transpose(-1, -2)  # Byte, half.
+    words = torch.unflatten(stored, -1, (-1, 2, 2)).transpose(-1, -2)  # Byte, half.
     codes = torch.stack([words & 15, words >> 4], dim=-2).flatten(2)
     return codes.float() if code == Code.UINT4 else torch.tensor(E2M1_VALUES, device=codes.device)[codes.int()]
