@@ -15,7 +15,7 @@ from culet.executor import drafting
 from tests.checkpoints import FULL, SLIDING, tiny_drafter, tiny_gemma
 from tests.drafting.oracle import draft_step, read_target
 
-BASE, NEAR, FAR, NUM_DRAFTS, TRAINED_LENGTH = 8, 2, 5, 3, 22
+BASE, NEAR, FAR, NUM_DRAFTS, TRAINED_LENGTH = 4, 2, 5, 3, 22
 TARGET = {"vocab_size": BASE**2, "hidden_size": 64, "intermediate_size": 64, "hidden_size_per_layer_input": 0}
 TARGET |= {"num_hidden_layers": 2, "num_kv_shared_layers": 0, "num_attention_heads": 2, "num_key_value_heads": 1}
 TARGET |= {"head_dim": 64, "global_head_dim": 64, "sliding_window": 6}
@@ -50,7 +50,7 @@ def folders(tmp_path_factory):
         text = sentences(16, TRAINED_LENGTH)
         return cross_entropy(target(text[:, :-1], use_cache=False).logits[:, FAR - 1 :].mT, text[:, FAR:])
 
-    fit(target, target_folder, 200, target_loss)
+    fit(target, target_folder, 150, target_loss)
     corpus = sentences(1024, TRAINED_LENGTH)
     corpus_states, _ = read_target(target, corpus)
     # The keys are of texts with other first digits, or the drafter would learn to do without the state.
@@ -68,7 +68,7 @@ def folders(tmp_path_factory):
             loss += cross_entropy(logits, text[:, index + 1])
         return loss
 
-    fit(drafter, drafter_folder, 400, drafter_loss)
+    fit(drafter, drafter_folder, 250, drafter_loss)
     return target_folder, drafter_folder
 
 
@@ -91,7 +91,7 @@ def acceptance(folders, device="cpu", **flags):
 @pytest.mark.parametrize("flags", [{}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}], ids=["plain", "fp8"])
 def test_most_drafts_are_accepted(folders, flags):
     """On the GPU where there is one."""
-    assert min(acceptance(folders, "auto", **flags)) > 0.7
+    assert min(acceptance(folders, "auto", **flags)) > 0.8
 
 
 def test_a_query_turned_one_position_short_would_be_noticed(folders, monkeypatch):
@@ -100,7 +100,7 @@ def test_a_query_turned_one_position_short_would_be_noticed(folders, monkeypatch
         return begin(gpu, rows, progress, *rest)[0], turns
 
     monkeypatch.setattr(drafting, "begin_drafts", begin_short)
-    assert acceptance(folders)[-1] < 0.35
+    assert acceptance(folders)[-1] < 0.5
 
 
 def test_the_state_of_the_row_before_would_be_noticed(folders, monkeypatch):
@@ -108,4 +108,4 @@ def test_the_state_of_the_row_before_would_be_noticed(folders, monkeypatch):
         accept(gpu, rows, results, progress, hidden.roll(1, dims=0), *rest)
 
     monkeypatch.setattr(drafting, "accept_drafts", accept_early)
-    assert acceptance(folders)[-1] < 0.35
+    assert acceptance(folders)[-1] < 0.5

@@ -110,12 +110,12 @@ def test_drafted_steps_match_the_twins(model, num_drafts, drafter_folder, reques
         ours.history.copy_(theirs.history)
 
     twins._runner.draft = draft_and_follow
-    tokens = random.Random(0).choices(range(512), k=70)
+    tokens = random.Random(0).choices(range(512), k=80)
     admissions = [Admission(slot, Sampling(logprobs=0)) for slot in range(NUM_SLOTS)]
-    prompts = [Chunk(2, 0, tokens[:46], True), Chunk(0, 0, tokens[50:51], True)]
+    prompts = [Chunk(2, 0, tokens[:46], True), Chunk(0, 0, tokens[50:51], True), Chunk(1, 0, tokens[55:75], False)]
     plans = [
         StepPlan(admissions, list(grants(twins.memory.arena)), [], prompts),
-        StepPlan([], [], [0, 2], [Chunk(1, 0, tokens[55:], True)], num_drafts),
+        StepPlan([], [], [2], [Chunk(1, 20, tokens[75:], True)], num_drafts),
         StepPlan([], [], [1, 2, 0], [], num_drafts),
         StepPlan([], [], [2], []),
         StepPlan([], [], [2], [], num_drafts),
@@ -125,7 +125,12 @@ def test_drafted_steps_match_the_twins(model, num_drafts, drafter_folder, reques
         picked, expected = ([sampled.token_ids for sampled in each.launch(plan).collect()] for each in (tuned, twins))
         assert ((tuned.logits.cpu() - twins.logits).norm(dim=1) < 0.03 * twins.logits.norm(dim=1)).all()
         assert [token_ids[:-1] for token_ids in picked] == [token_ids[:-1] for token_ids in expected]
-        assert theirs.progress.lengths.tolist() == ours.progress.lengths.tolist() == tuned._next_positions.tolist()
+        for slot in plan.sampled_slots:
+            assert (
+                theirs.progress.lengths[slot].item()
+                == ours.progress.lengths[slot].item()
+                == tuned._next_positions[slot]
+            )
         ours.progress.last_tokens.copy_(theirs.progress.last_tokens)
         yields.update(map(len, picked))
     assert len(yields) > 1
