@@ -19,9 +19,7 @@ class Sampling:
     logprobs: int | None = None  # How many alternatives to report beside the picked token's logprob.
     presence_penalty: float = 0.0  # Taken from the logit of each token that the reply already holds.
     frequency_penalty: float = 0.0  # Likewise, once for each time that it does.
-    repetition_penalty: float = (
-        1.0  # For tokens of the prompt or the reply: divides a logit, or multiplies one below 0.
-    )
+    repetition_penalty: float = 1.0  # Divides the logit of a token seen so far, or multiplies one below zero.
 
     @property
     def is_penalised(self) -> bool:
