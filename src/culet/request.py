@@ -33,6 +33,7 @@ class Request:
     sampling: Sampling
     max_tokens: int
     stop_token_ids: frozenset[int] = frozenset()
+    cache_salt: str | None = None  # Cached prefixes are shared only among requests with the same salt.
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,3 +53,4 @@ class Update:
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     error: str | None = None  # Set when `finish_reason` is "error".
+    num_cached_tokens: int | None = None  # Of the prompt, found in the prefix cache. Set on the first update alone.

@@ -26,6 +26,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-num-batched-tokens", type=_size, metavar="TOKENS", help="the most tokens in one step")
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help="of the GPU's memory (default: %(default)s)")
     add("--kv-cache-memory-bytes", type=_size, metavar="BYTES", help="a fixed size for the KV cache, such as 4G")
+    add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="reuse prefixes (default: on)")
     add("--enforce-eager", action=argparse.BooleanOptionalAction, help="run without CUDA graphs")
     add("--speculative-config", type=_json, metavar="JSON", help='how to draft, such as {"method": "ngram"}')
     add("--draft", choices=get_args(hints["draft"]), help="none leaves out the drafter that a hub model would get")

@@ -32,6 +32,7 @@ class EngineConfig:
     max_num_batched_tokens: int | None = None
     gpu_memory_utilization: float = 0.9
     kv_cache_memory_bytes: int | None = None
+    enable_prefix_caching: bool = True
     enforce_eager: bool = False
     speculative_config: dict[str, Any] | None = None
     draft: Literal["auto", "none"] = "auto"  # Without `speculative_config`: whether to look for a hub model's drafter.
@@ -57,8 +58,9 @@ class EngineConfig:
         share = self.gpu_memory_utilization
         if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
             self._refuse("gpu_memory_utilization", "above 0 and at most 1")
-        if not isinstance(self.enforce_eager, bool):
-            self._refuse("enforce_eager", "True or False")
+        for name in ("enable_prefix_caching", "enforce_eager"):
+            if not isinstance(getattr(self, name), bool):
+                self._refuse(name, "True or False")
         if type(self.seed) is not int or not 0 <= self.seed < 2**64:
             self._refuse("seed", "an integer from 0 to 2**64 - 1")
         if self.speculation and self.draft == "none":
