@@ -5,8 +5,10 @@ import gc
 import ipaddress
 import logging
 import signal
+from collections.abc import Mapping
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import uvloop
 from aiohttp import web
@@ -28,6 +30,12 @@ class ServerConfig:
     port: int  # Zero takes any free port.
     model_names: tuple[str, ...]
     api_key: str | None
+    allowed_origins: tuple[str, ...] = ("*",)  # Pages from these origins may call the server from a browser.
+    allowed_methods: tuple[str, ...] = ("*",)
+    allowed_headers: tuple[str, ...] = ("*",)
+    allow_credentials: bool = False
+    chat_template: str | None = None  # Jinja source, or the path of a file of it, in place of the checkpoint's.
+    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # A request's own win.
 
 
 def run_server(engine_config: EngineConfig, config: ServerConfig) -> None:
