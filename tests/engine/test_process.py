@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from culet.config.engine import EngineConfig
+from culet.config.setup import Setup
 from culet.engine.messages import Add, Cancel, Command, Failed, FrameReader, Ready, Report, Start, Stepped, frame
 from culet.engine.process import EngineProcess, Inbox
 from culet.engine.worker import run_worker
@@ -25,6 +26,7 @@ class CountingEngine:
 
     limits = Limits(max_model_len=64, max_num_seqs=4, max_step_tokens=64)
     model_config = SimpleNamespace(vocab_size=10)
+    setup = Setup("Abacus", "bf16", None)
 
     def __init__(self):
         self.tokens_left = {}
@@ -83,7 +85,7 @@ def test_the_engine_runs_on_while_nobody_reads():
     with worker(lambda config: engine) as child:
         child.send(Add([request(1, num_steps)]))
         assert engine.has_finished_one.wait(PATIENCE_SECONDS)
-        assert next(child.reports) == Ready(engine.limits, vocab_size=10)
+        assert next(child.reports) == Ready(engine.limits, 10, engine.setup)
         tokens = [next(child.reports).updates[0].token_ids[0] for _ in range(num_steps)]
         assert tokens == list(range(num_steps, 0, -1))
     assert (child.status.result(), engine.is_closed) == (0, True)

@@ -99,6 +99,7 @@ def test_unknown_models_and_routes_get_errors_of_the_same_shape(smol_server):
 def test_models_lists_every_name(smol, smollm2):
     cards = [(card.id, card.root, card.max_model_len) for card in smol.models.list()]
     assert cards == [("smol", str(smollm2), 512), ("alias", str(smollm2), 512)]
+    assert smol.models.list().data[0].meta == {"device": "CPU", "weight_format": "float32", "draft_method": None}
 
 
 def test_the_api_key_guards_all_but_health(gemma_server, gemma):

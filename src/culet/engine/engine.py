@@ -1,6 +1,7 @@
 """The loop's one turn: plan a step, launch it, collect the one before."""
 
 from culet.config.engine import EngineConfig
+from culet.config.setup import Setup
 from culet.engine.drafts import DraftControl
 from culet.errors import EngineError
 from culet.executor.executor import Executor
@@ -30,6 +31,10 @@ class Engine:
     @property
     def busy(self) -> bool:
         return self._scheduler.busy
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(self.device_name, self.weight_format, self.speculation.method if self.speculation else None)
 
     @property
     def acceptance(self) -> Acceptance:

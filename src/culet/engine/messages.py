@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from culet.config.engine import EngineConfig
+from culet.config.setup import Setup
 from culet.request import Request, Update
 from culet.scheduler.step import Limits
 
@@ -29,6 +30,7 @@ class Cancel(_Message, frozen=True):
 class Ready(_Message, frozen=True):
     limits: Limits
     vocab_size: int
+    setup: Setup
 
 
 class Stepped(_Message, frozen=True):

@@ -74,7 +74,7 @@ def run_worker(connection: socket.socket, load_engine: Callable[[EngineConfig], 
         start = channel.receive(wait=True)
         assert isinstance(start, Start)
         with closing(load_engine(start.config)) as engine:
-            channel.send(Ready(engine.limits, engine.model_config.vocab_size))
+            channel.send(Ready(engine.limits, engine.model_config.vocab_size, engine.setup))
             _serve(engine, channel)
     except (BrokenPipeError, ConnectionResetError):
         return 0

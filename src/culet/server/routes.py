@@ -76,6 +76,7 @@ class Api:
             "owned_by": "culet",
             "root": self._model,
             "max_model_len": self._running_service().limits.max_model_len,
+            "meta": self._running_service().setup,
         }
         return _json({"object": "list", "data": [{"id": name, **card} for name in self._model_names]})
 

@@ -49,6 +49,7 @@ class Service:
     ) -> None:
         self.engine = engine
         self.limits = ready.limits
+        self.setup = ready.setup
         self.tokenizer = tokenizer
         self._vocab_size = ready.vocab_size
         self._defaults = defaults
