@@ -5,12 +5,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from culet.llm import LLM
+    from culet.text.grammar_answer import StructuredOutputsParams
     from culet.text.params import SamplingParams
 
-__all__ = ["LLM", "SamplingParams"]
+__all__ = ["LLM", "SamplingParams", "StructuredOutputsParams"]
 
 # Imported on first use: torch takes seconds, and the HTTP process and `--help` have no need of it.
-_HOMES = {"LLM": "culet.llm", "SamplingParams": "culet.text.params"}
+_HOMES = {
+    "LLM": "culet.llm",
+    "SamplingParams": "culet.text.params",
+    "StructuredOutputsParams": "culet.text.grammar_answer",
+}
 
 
 def __getattr__(name: str) -> object:

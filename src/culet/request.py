@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 MAX_LOGPROBS = 20
+MAX_BIASED_TOKENS = 1280  # In one request's `logit_bias` and `held_back_ids` together.
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -20,10 +21,39 @@ class Sampling:
     presence_penalty: float = 0.0  # Taken from the logit of each token that the reply already holds.
     frequency_penalty: float = 0.0  # Likewise, once for each time that it does.
     repetition_penalty: float = 1.0  # Divides the logit of a token seen so far, or multiplies one below zero.
+    min_p: float = 0.0  # Drops the tokens that are less likely than this share of the likeliest.
+    logit_bias: tuple[tuple[int, float], ...] = ()  # Token id and what is added to its logit. No id comes twice.
+    min_tokens: int = 0
+    held_back_ids: tuple[
+        int, ...
+    ] = ()  # Not picked until the reply has `min_tokens`, unless a grammar leaves no other.
+    prompt_logprobs: int | None = None  # As `logprobs`, for the prompt's tokens.
 
     @property
     def is_penalised(self) -> bool:
         return (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0, 0, 1)
+
+    @property
+    def adjusts_logits(self) -> bool:
+        return self.is_penalised or bool(self.logit_bias or self.held_back_ids)
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    """What the answer must look like. When it is complete, only the model's stop tokens can follow."""
+
+    source: str  # In llguidance's own format.
+    param: str  # The field to blame if llguidance cannot use it.
+
+
+@dataclass(frozen=True, slots=True)
+class Thinking:
+    """The reply may start with a thought, which no grammar binds."""
+
+    open_id: int
+    close_id: int
+    is_open: bool  # The prompt ends inside the thought.
+    budget: int | None = None  # After this many tokens of thought, the next is `close_id`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +63,8 @@ class Request:
     sampling: Sampling
     max_tokens: int
     stop_token_ids: frozenset[int] = frozenset()
+    grammar: Grammar | None = None
+    thinking: Thinking | None = None  # Only with a grammar or a budget.
     cache_salt: str | None = None  # Cached prefixes are shared only among requests with the same salt.
 
 
@@ -54,3 +86,6 @@ class Update:
     finish_reason: FinishReason | None = None
     error: str | None = None  # Set when `finish_reason` is "error".
     num_cached_tokens: int | None = None  # Of the prompt, found in the prefix cache. Set on the first update alone.
+    faulty_param: str | None = None  # With `error`, if the request is to blame and not the engine: the field at fault.
+    # In the first update, if asked for: one for each token of the prompt but its first, which nothing predicts.
+    prompt_logprobs: list[TokenLogprobs] | None = None

@@ -103,7 +103,8 @@ def _obey(command: Command, engine: "Engine", channel: _Channel) -> None:
                 try:
                     engine.add(request)
                 except InvalidRequestError as error:
-                    channel.send(Stepped([Update(request.id, [], finish_reason="error", error=str(error))]))
+                    refusal = Update(request.id, [], None, "error", str(error), faulty_param=error.param)
+                    channel.send(Stepped([refusal]))
         case Cancel(request_ids):
             for request_id in request_ids:
                 engine.cancel(request_id)

@@ -29,6 +29,11 @@ def check_request(request: Request, limits: Limits, vocab_size: int) -> None:
             f"of {context_tokens} tokens; ask for at most {context_tokens - len(prompt)} or shorten the prompt.",
             "max_tokens",
         )
+    if (biased := max((token_id for token_id, _ in request.sampling.logit_bias), default=0)) >= vocab_size:
+        raise InvalidRequestError(
+            f"token id {biased} in logit_bias is outside the vocabulary, whose ids run from 0 to {vocab_size - 1}.",
+            "logit_bias",
+        )
     if min(prompt) < 0 or max(prompt) >= vocab_size:
         position = next(i for i, token_id in enumerate(prompt) if not 0 <= token_id < vocab_size)
         raise InvalidRequestError(

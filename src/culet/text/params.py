@@ -1,15 +1,18 @@
 """What a caller may ask of one reply, and how that becomes the engine's request."""
 
+import math
 import random
 import reprlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
 from culet.config.generation import GenerationDefaults
 from culet.errors import InvalidRequestError
-from culet.request import MAX_LOGPROBS, Request, Sampling
+from culet.request import MAX_BIASED_TOKENS, MAX_LOGPROBS, Request, Sampling
+from culet.text.grammar import Turn, build_grammar, build_thinking
+from culet.text.grammar_answer import StructuredOutputsParams
 
 _INT32_MAX = 2**31 - 1
 _INT64_MAX = 2**63 - 1
@@ -18,6 +21,8 @@ _GREEDY_BELOW = 1e-5  # Dividing logits by less could overflow float32.
 _MIN_TOP_P = 1e-6  # Below the likeliest token's share of any vocabulary, yet far from rounding to zero in float32.
 _MAX_STOP_STRINGS = 64
 _MAX_STOP_CHARS = 1024
+_MAX_LOGIT_BIASES = 1024
+_MAX_BIAS = 100
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,16 +32,22 @@ class SamplingParams:
     temperature: float | None = None  # None takes the checkpoint's default, as for `top_k` and `top_p`.
     top_k: int | None = None  # 0 or -1 keeps every token.
     top_p: float | None = None
+    min_p: float = 0.0
+    logit_bias: Mapping[int, float] | None = None  # By token id. Values are clamped to [-100, 100].
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     seed: int | None = None  # None or -1 draws one.
     max_tokens: int | None = 16  # None takes the room left in the context.
+    min_tokens: int = 0  # No stop token is picked before the reply has this many.
     logprobs: int | None = None  # How many alternatives to report for each token.
+    prompt_logprobs: int | None = None  # Likewise for the prompt's.
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = None  # None or -1 sets no limit.
 
     def __post_init__(self) -> None:
         if self.temperature is not None and not (
@@ -45,6 +56,17 @@ class SamplingParams:
             raise _refusal("temperature", f"a number from 0 to {_MAX_TEMPERATURE}", self.temperature)
         if self.top_p is not None and not (_is_number(self.top_p) and 0 < self.top_p <= 1):
             raise _refusal("top_p", "a number above 0 and at most 1", self.top_p)
+        if not (_is_number(self.min_p) and 0 <= self.min_p <= 1):
+            raise _refusal("min_p", "a number from 0 to 1", self.min_p)
+        if self.logit_bias is not None and not (
+            isinstance(self.logit_bias, Mapping)
+            and len(self.logit_bias) <= _MAX_LOGIT_BIASES
+            and all(_is_integer(token_id, 0, _INT32_MAX) for token_id in self.logit_bias)
+            and all(_is_number(bias) and -math.inf <= bias <= math.inf for bias in self.logit_bias.values())
+        ):
+            raise _refusal("logit_bias", f"a map from up to {_MAX_LOGIT_BIASES} token ids to numbers", self.logit_bias)
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise _refusal("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
         for name in ("presence_penalty", "frequency_penalty"):
             if not (_is_number(value := getattr(self, name)) and -2 <= value <= 2):
                 raise _refusal(name, "a number from -2 to 2", value)
@@ -55,10 +77,14 @@ class SamplingParams:
             ("seed", -(2**63), 2**64 - 1),
             ("max_tokens", 1, _INT32_MAX),
             ("logprobs", 0, MAX_LOGPROBS),
+            ("prompt_logprobs", 0, MAX_LOGPROBS),
+            ("thinking_token_budget", -1, _INT32_MAX),
         ):
             value = getattr(self, name)
             if value is not None and not _is_integer(value, lowest, highest):
                 raise _refusal(name, f"an integer from {lowest} to {highest}", value)
+        if not _is_integer(self.min_tokens, 0, most := self.max_tokens or _INT32_MAX):
+            raise _refusal("min_tokens", f"an integer from 0 to max_tokens ({most})", self.min_tokens)
         for name in ("ignore_eos", "skip_special_tokens"):
             if not isinstance(getattr(self, name), bool):
                 raise _refusal(name, "true or false", getattr(self, name))
@@ -86,8 +112,25 @@ def build_request(
     defaults: GenerationDefaults,
     max_model_len: int,
     rng: random.Random,
+    turn: Turn | None = None,
 ) -> Request:
-    """Fills in every default. Whether the request fits the engine is for `check_request` to say."""
+    """Fills in every default. Whether the request fits the engine is for `check_request` to say.
+
+    Without a `turn`, the reply has neither thoughts nor tool calls to steer. A grammar is only written here. The
+    engine compiles it, and if that fails, the request's first update has `faulty_param` set.
+    """
+    # At least one, so that a prompt which fills the context is refused for its own length.
+    max_tokens = max(1, max_model_len - len(prompt_ids)) if params.max_tokens is None else int(params.max_tokens)
+    grammar = build_grammar(params.structured_outputs, turn)
+    stop_token_ids = frozenset(map(int, params.stop_token_ids or ()))
+    if grammar or not params.ignore_eos:  # Nothing but a stop token can follow a grammar's end.
+        stop_token_ids |= defaults.stop_token_ids
+    biases = {int(token): float(min(max(b, -_MAX_BIAS), _MAX_BIAS)) for token, b in (params.logit_bias or {}).items()}
+    biases |= dict.fromkeys(turn.banned_ids if turn else (), -math.inf)
+    held_back_ids = tuple(sorted(stop_token_ids)) if params.min_tokens else ()
+    if len(held_back_ids) > (room := MAX_BIASED_TOKENS - len(biases)):
+        raise _refusal("stop_token_ids", f"at most {room} ids when min_tokens is set", params.stop_token_ids)
+
     temperature = defaults.temperature if params.temperature is None else params.temperature
     top_k = defaults.top_k if params.top_k is None else params.top_k
     top_p = defaults.top_p if params.top_p is None else params.top_p
@@ -100,17 +143,15 @@ def build_request(
         presence_penalty=float(params.presence_penalty),
         frequency_penalty=float(params.frequency_penalty),
         repetition_penalty=float(params.repetition_penalty),
+        min_p=float(params.min_p),
+        logit_bias=tuple(biases.items()),
+        min_tokens=int(params.min_tokens),
+        held_back_ids=held_back_ids,
+        prompt_logprobs=None if params.prompt_logprobs is None else int(params.prompt_logprobs),
     )
-    # At least one, so that a prompt which fills the context is refused for its own length.
-    room_tokens = max(1, max_model_len - len(prompt_ids))
-    stop_token_ids = frozenset(map(int, params.stop_token_ids or ()))
-    return Request(
-        id=request_id,
-        prompt=prompt_ids,
-        sampling=sampling,
-        max_tokens=room_tokens if params.max_tokens is None else int(params.max_tokens),
-        stop_token_ids=stop_token_ids if params.ignore_eos else stop_token_ids.union(defaults.stop_token_ids),
-    )
+    budget = None if params.thinking_token_budget in (None, -1) else int(params.thinking_token_budget or 0)
+    thinking = build_thinking(turn, budget, max_tokens) if turn and (grammar or budget is not None) else None
+    return Request(request_id, prompt_ids, sampling, max_tokens, stop_token_ids, grammar, thinking)
 
 
 def _is_number(value: object) -> bool:

@@ -1,0 +1,89 @@
+"""What steers a reply, as the engine takes it: one grammar for the answer and tool calls, and a thought's limits."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from culet.errors import InvalidRequestError
+from culet.request import Grammar, Thinking
+from culet.text.grammar_answer import StructuredOutputsParams, answer_grammar
+from culet.text.grammar_calls import CallMarkers, call_rules
+from culet.text.tokenizer import Tokenizer
+
+_OPEN_CALL = "<|tool_call>"
+_LABEL_TOKENS = 2  # "thought" and a newline follow the marker that opens a thought.
+_MAX_KEPT_FOR_ANSWER = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class ToolChoice:
+    """A named tool is "required", with that tool alone and `parallel` off."""
+
+    schemas: Mapping[str, Mapping[str, Any] | None]  # Each tool's parameters, by its name.
+    mode: Literal["auto", "none", "required"] = "auto"
+    parallel: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """The state that the prompt leaves, and what the reply may hold beside an answer."""
+
+    tokenizer: Tokenizer
+    may_think: bool = False  # The reply may open a thought with its first token.
+    in_thought: bool = False  # The prompt has opened one.
+    tools: ToolChoice | None = None
+
+    @property
+    def banned_ids(self) -> list[int]:
+        return self.marker_ids(_OPEN_CALL) if self.tools and self.tools.mode == "none" else []
+
+    def marker_ids(self, *markers: str) -> list[int]:
+        """Empty unless the vocabulary has them all."""
+        ids = {self.tokenizer.token_text(token_id): token_id for token_id in self.tokenizer.special_ids}
+        return [ids[marker] for marker in markers] if ids.keys() >= set(markers) else []
+
+
+def build_grammar(structured: StructuredOutputsParams | None, turn: Turn | None) -> Grammar | None:
+    """None if the reply is free. Calls that the model may choose to make are bound only if something else is."""
+    calls = _calls(turn, structured is not None) if turn else None
+    if turn and turn.tools and calls:
+        some_calls = "call+" if turn.tools.parallel else "call"
+        if turn.tools.mode == "required":
+            return _grammar("tools", {"lark_grammar": f"start: {some_calls}\n{calls}"})
+        if structured is None:
+            return _grammar("tools", {"lark_grammar": f"start: TEXT? {some_calls}?\n{calls}"})
+        either = {"lark_grammar": f"start: @answer | {some_calls}\n{calls}"}
+        return _grammar(structured.param, either, {"name": "answer", **answer_grammar(structured)})
+    return _grammar(structured.param, answer_grammar(structured)) if structured else None
+
+
+def build_thinking(turn: Turn, budget: int | None, max_tokens: int) -> Thinking | None:
+    """The budget is lowered if need be, to leave the answer a quarter of `max_tokens`, up to 1,024 tokens."""
+    if not (turn.may_think or turn.in_thought) or not (ids := turn.marker_ids("<|channel>", "<channel|>")):
+        return None
+    if budget is not None:
+        label_tokens, num_markers = (0, 1) if turn.in_thought else (_LABEL_TOKENS, 2)
+        room = max_tokens - min(max_tokens // 4, _MAX_KEPT_FOR_ANSWER) - num_markers - label_tokens
+        budget = label_tokens + max(min(budget, room), 0)
+    return Thinking(ids[0], ids[1], turn.in_thought, budget)
+
+
+def _calls(turn: Turn, answer_is_bound: bool) -> str | None:
+    tools = turn.tools
+    if tools is None or tools.mode == "none" or (tools.mode == "auto" and tools.parallel and not answer_is_bound):
+        return None
+    ids = turn.marker_ids(_OPEN_CALL, "<tool_call|>", '<|"|>')
+    if ids and tools.schemas:
+        return call_rules(tools.schemas, CallMarkers(*ids))
+    if tools.mode == "required":
+        lack = "tools is empty" if ids else "this model lacks Gemma 4's tokens for tool calls"
+        raise InvalidRequestError(f"tool_choice asks for a call, but {lack}.", "tool_choice")
+    return None
+
+
+def _grammar(param: str, *parts: dict[str, Any]) -> Grammar:
+    try:
+        return Grammar(json.dumps({"grammars": parts}, allow_nan=False), param)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{param} is not valid JSON: {error}.", param) from None
