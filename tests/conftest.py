@@ -1,5 +1,6 @@
 """Model folders that tests share. They are built once a run, so copy one before changing it."""
 
+import json
 import lzma
 import os
 import shutil
@@ -73,4 +74,21 @@ def gemma_text_files(shared, tmp_path_factory):
     for name in ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"):
         shutil.copyfile(configs / "gemma-4-E4B-it" / name, folder / name)
     (folder / "tokenizer.json").write_bytes(lzma.decompress((configs / "tokenizer/tokenizer.json.xz").read_bytes()))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def small_e4b(gemma_text_files, tmp_path_factory):
+    """E4B's own tokenizer, template and defaults with tiny sizes, for `--load-format dummy`."""
+    folder = shutil.copytree(gemma_text_files, tmp_path_factory.mktemp("served") / "gemma")
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"] |= {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "hidden_size_per_layer_input": 8,
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
     return folder

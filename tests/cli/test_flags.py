@@ -3,7 +3,7 @@ import dataclasses
 
 import pytest
 
-from culet.cli.flags import add_engine_flags, engine_config
+from culet.cli.flags import add_engine_flags, engine_arguments, engine_config
 from culet.config.engine import EngineConfig
 
 
@@ -27,6 +27,7 @@ def test_every_setting_has_a_flag():
     unset = [field.name for field in dataclasses.fields(config) if getattr(config, field.name) == field.default]
     assert unset == ["draft"] and parse("model --draft none").draft == "none"  # It excludes --speculative-config.
     assert (config.max_model_len, config.max_num_batched_tokens, config.kv_cache_memory_bytes) == (65536, 1500, 2**31)
+    assert parse(" ".join(word.replace(" ", "") for word in engine_arguments(config))) == config
 
 
 @pytest.mark.parametrize("flag", ["--max-model-len 1.5", "--max-model-len lots", "--dtype int8"])

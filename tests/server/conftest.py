@@ -1,6 +1,3 @@
-import json
-import shutil
-
 import pytest
 
 from tests.server.harness import Server
@@ -14,21 +11,10 @@ def smol_server(smollm2):
 
 
 @pytest.fixture(scope="session")
-def gemma_server(gemma_text_files, tmp_path_factory):
-    """E4B's own tokenizer, template and defaults on a tiny random model, with one slot and the key "secret"."""
-    folder = shutil.copytree(gemma_text_files, tmp_path_factory.mktemp("served") / "gemma")
-    config = json.loads((folder / "config.json").read_text())
-    config["text_config"] |= {
-        "hidden_size": 32,
-        "intermediate_size": 64,
-        "hidden_size_per_layer_input": 8,
-        "num_hidden_layers": 4,
-        "num_kv_shared_layers": 2,
-        "layer_types": ["sliding_attention", "full_attention"] * 2,
-    }
-    (folder / "config.json").write_text(json.dumps(config))
+def gemma_server(small_e4b):
+    """A tiny random model with one slot and the key "secret"."""
     flags = "--served-model-name gemma --api-key secret --load-format dummy --device cpu --max-num-seqs 1"
-    with Server(folder, *flags.split(), "--max-model-len", "128K") as server:
+    with Server(small_e4b, *flags.split(), "--max-model-len", "128K") as server:
         yield server.wait_ready()
     assert "Traceback" not in server.log
 

@@ -1,24 +1,34 @@
-"""`culet bench`: measure the engine on fixed workloads."""
+"""`culet bench`: measure the engine on fixed workloads, or a server on a data set."""
 
 import argparse
 import random
 from contextlib import closing
 from pathlib import Path
 
+from culet.bench.http_workloads import HTTP_WORKLOADS, HttpWorkload, PromptWriter
 from culet.bench.results import Run, merge_results, model_name, read_results, source_commit, variant_name
-from culet.bench.workloads import WORKLOAD_NAMES, select_workloads
-from culet.cli.flags import add_engine_flags, engine_config
+from culet.bench.server_process import serving
+from culet.bench.workloads import WORKLOAD_NAMES, Figures, Workload, select_workloads
+from culet.cli import bench_serve
+from culet.cli.flags import add_engine_flags, engine_arguments, engine_config
+from culet.config.engine import EngineConfig
+from culet.config.model import ModelConfig
+from culet.config.parse import read_model_config
+from culet.config.setup import Setup
+from culet.text.tokenizer import Tokenizer
+from culet.weights.hub import fetch_metadata
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     targets = parser.add_subparsers(dest="target", required=True)
-    engine = targets.add_parser("engine", help="time the engine on random token ids, without HTTP or a tokenizer")
+    bench_serve.add_arguments(targets.add_parser("serve", help="time any OpenAI-compatible server on a data set"))
+    engine = targets.add_parser("engine", help="time the engine on fixed workloads of random prompts")
     engine.add_argument(
         "--workload",
         nargs="+",
         action="extend",
         required=True,
-        choices=WORKLOAD_NAMES,
+        choices=(*WORKLOAD_NAMES, *HTTP_WORKLOADS),
         metavar="NAME",
         help="any of %(choices)s",
     )
@@ -29,36 +39,66 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.target == "serve":
+        bench_serve.run(args)
+        return 0
+    config, names = engine_config(args), dict.fromkeys(args.workload)
+    # The server goes first, while this process holds nothing on the GPU.
+    if over_http := [HTTP_WORKLOADS[name] for name in names if name in HTTP_WORKLOADS]:
+        _measure_over_http(args, config, over_http)
+    if direct := select_workloads(name for name in names if name not in HTTP_WORKLOADS):
+        _measure_directly(args, config, direct)
+    return 0
+
+
+def _measure_over_http(args: argparse.Namespace, config: EngineConfig, workloads: list[HttpWorkload]) -> None:
+    files = fetch_metadata(config)
+    model_config, writer = read_model_config(files), PromptWriter(Tokenizer(files))
+    with serving(engine_arguments(config)) as server:
+        for workload in workloads:
+            workload.shape.check_fits(server.max_model_len)
+        measured = _begin_run(args, config, model_config, server.setup)
+        rng = random.Random(config.seed)
+        for workload in workloads:
+            _report(args, measured, workload.measure(server.endpoint, writer, rng))
+
+
+def _measure_directly(args: argparse.Namespace, config: EngineConfig, workloads: list[Workload]) -> None:
     from culet.engine.engine import Engine  # Brings in torch, which `--help` should not wait for.
 
-    config, workloads = engine_config(args), select_workloads(args.workload)
     with closing(Engine(config)) as engine:
-        method = engine.speculation.method if engine.speculation else None
-        measured = Run(
-            variant=args.variant or variant_name(config.model, engine.model_config, engine.weight_format, method),
-            model=model_name(config.model),
-            gpu=engine.device_name,
-            commit=args.commit or source_commit(),
-            random_weights=config.load_format == "dummy",
-            simulated_acceptance=bool(engine.speculation and engine.speculation.synthetic_acceptance_rates),
-        )
         # Refuse now what would otherwise fail after minutes of measuring.
         for workload in workloads:
             workload.check_fits(engine.limits.max_model_len)
-        if args.json:
-            read_results(args.json, measured.gpu)
-
-        caveats = ", with random weights" * measured.random_weights
-        caveats += " and simulated draft acceptance" * measured.simulated_acceptance
-        print(f"{measured.variant} on {measured.gpu}{caveats}")
+        measured = _begin_run(args, config, engine.model_config, engine.setup)
         rng = random.Random(config.seed)
         for workload in workloads:
             earlier = engine.acceptance
             figures = workload.measure(engine, engine.model_config.vocab_size, rng)
             for position, rate in enumerate(engine.acceptance.rates_since(earlier), start=1):
                 figures[f"{workload.name}_acceptance_{position}"] = round(rate, 3)
-            for name, value in figures.items():
-                print(f"  {name:<24}{value:>10,}", flush=True)
-            if args.json:
-                merge_results(args.json, measured, figures)
-    return 0
+            _report(args, measured, figures)
+
+
+def _begin_run(args: argparse.Namespace, config: EngineConfig, model_config: ModelConfig, setup: Setup) -> Run:
+    measured = Run(
+        variant=args.variant or variant_name(config.model, model_config, setup.weight_format, setup.draft_method),
+        model=model_name(config.model),
+        gpu=setup.device,
+        commit=args.commit or source_commit(),
+        random_weights=config.load_format == "dummy",
+        simulated_acceptance=bool(config.speculation and config.speculation.synthetic_acceptance_rates),
+    )
+    if args.json:
+        read_results(args.json, measured.gpu)  # Refuses a file that the figures could not join.
+    caveats = ", with random weights" * measured.random_weights
+    caveats += " and simulated draft acceptance" * measured.simulated_acceptance
+    print(f"{measured.variant} on {measured.gpu}{caveats}")
+    return measured
+
+
+def _report(args: argparse.Namespace, measured: Run, figures: Figures) -> None:
+    for name, value in figures.items():
+        print(f"  {name:<28}{value:>10,}", flush=True)
+    if args.json:
+        merge_results(args.json, measured, figures)

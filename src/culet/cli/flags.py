@@ -39,6 +39,20 @@ def engine_config(args: argparse.Namespace) -> EngineConfig:
     return EngineConfig(**{field.name: getattr(args, field.name) for field in dataclasses.fields(EngineConfig)})
 
 
+def engine_arguments(config: EngineConfig) -> list[str]:
+    """The command line that `engine_config` turns back into `config`."""
+    words = [config.model]
+    for field in dataclasses.fields(config):
+        name, value = field.name.replace("_", "-"), getattr(config, field.name)
+        if name == "model" or value == field.default:
+            continue
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        else:
+            words.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else value}")
+    return words
+
+
 def _json(text: str) -> object:
     try:
         return json.loads(text)

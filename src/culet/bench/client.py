@@ -1,0 +1,158 @@
+"""Keeps a fixed number of streamed chat requests open at an OpenAI-compatible server, and times them."""
+
+import asyncio
+import json
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import aiohttp
+import msgspec
+import uvloop
+
+_PATIENCE = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=600)
+_MAX_ERROR_CHARS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    base_url: str  # With or without its "/v1".
+    model: str
+    api_key: str | None = field(default=None, repr=False)
+
+    @property
+    def url(self) -> str:
+        return f"{self.base_url.rstrip('/').removesuffix('/v1')}/v1/chat/completions"
+
+
+class Ask(NamedTuple):
+    prompt: str
+    max_tokens: int
+    extras: Mapping[str, Any] = {}  # More fields for the request's body.
+
+
+class Reply(NamedTuple):
+    """Times are seconds from the start of the run."""
+
+    sent_s: float
+    first_token_s: float
+    last_token_s: float
+    prompt_tokens: int
+    completion_tokens: int
+    content: str
+
+
+class Outcome(NamedTuple):
+    duration_s: float
+    replies: list[Reply]
+    errors: list[str]
+
+
+class _Delta(msgspec.Struct, gc=False):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Any = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    delta: _Delta | None = None
+
+
+class _Usage(msgspec.Struct, gc=False):
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+
+
+class _BadReplyError(Exception):
+    pass
+
+
+def run_load(
+    endpoint: Endpoint,
+    asks: Sequence[Ask],
+    concurrency: int,
+    max_seconds: float = math.inf,
+    on_progress: Callable[[Outcome], None] = lambda so_far: None,
+) -> Outcome:
+    """Sends `asks` in order. None starts after `max_seconds`, and those then in flight count."""
+    unsent = iter(asks)
+    replies: list[Reply] = []
+    errors: list[str] = []
+    start_s = time.perf_counter()
+
+    def clock() -> float:
+        return time.perf_counter() - start_s
+
+    async def keep_one_open(session: aiohttp.ClientSession) -> None:
+        while clock() < max_seconds and (ask := next(unsent, None)):
+            try:
+                replies.append(await _exchange(session, endpoint, ask, clock))
+            except (_BadReplyError, aiohttp.ClientError, TimeoutError, msgspec.DecodeError, UnicodeError) as error:
+                errors.append(_printable(str(error) or type(error).__name__))
+            on_progress(Outcome(clock(), replies, errors))
+
+    async def run() -> Outcome:
+        headers = {"Content-Type": "application/json"}
+        if endpoint.api_key:
+            headers["Authorization"] = f"Bearer {endpoint.api_key}"
+        connector = aiohttp.TCPConnector(limit=concurrency)
+        async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=_PATIENCE) as session:
+            await asyncio.gather(*(keep_one_open(session) for _ in range(min(concurrency, len(asks)))))
+            return Outcome(clock(), replies, errors)
+
+    return uvloop.run(run())
+
+
+async def _exchange(session: aiohttp.ClientSession, endpoint: Endpoint, ask: Ask, clock: Callable[[], float]) -> Reply:
+    body = {
+        "model": endpoint.model,
+        "messages": [{"role": "user", "content": ask.prompt}],
+        "temperature": 0,
+        "max_tokens": ask.max_tokens,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        **ask.extras,
+    }
+    data, sent_s = json.dumps(body).encode(), clock()
+    first_token_s = last_token_s = usage = None
+    pieces, unfinished_line = [], b""
+    async with session.post(endpoint.url, data=data, allow_redirects=False) as response:
+        if response.status != 200:
+            raise _BadReplyError(f"HTTP {response.status}: {(await response.read()).decode(errors='replace')}")
+        async for block in response.content.iter_any():
+            *lines, unfinished_line = (unfinished_line + block).split(b"\n")
+            now_s = clock()
+            for line in lines:
+                if not line.startswith(b"data:") or (payload := line[5:].strip()) in (b"[DONE]", b""):
+                    continue
+                chunk = _decode_chunk(payload)
+                if chunk.error:
+                    raise _BadReplyError(f"The stream failed: {chunk.error}")
+                usage = chunk.usage or usage
+                # Many servers open with a chunk that has only the role, before they have a token.
+                delta = chunk.choices[0].delta if chunk.choices else None
+                if delta and (delta.content or delta.reasoning or delta.reasoning_content or delta.tool_calls):
+                    first_token_s, last_token_s = first_token_s or now_s, now_s
+                    pieces.append(delta.content or "")
+    if usage is None:
+        raise _BadReplyError("The reply had no usage, so its tokens cannot be counted.")
+    end_s = clock()  # For a reply whose only token ends the turn, and so has no text.
+    times_s = sent_s, first_token_s or end_s, last_token_s or end_s
+    return Reply(*times_s, usage.prompt_tokens, usage.completion_tokens, "".join(pieces))
+
+
+def _printable(message: str) -> str:
+    """A server's words go to a terminal, which would obey their control characters."""
+    return "".join(char if char.isprintable() else " " for char in message[:_MAX_ERROR_CHARS]).strip()

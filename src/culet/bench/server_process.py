@@ -1,0 +1,67 @@
+"""A `culet serve` of our own on loopback, for as long as a benchmark needs it."""
+
+import http.client
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import NamedTuple
+
+import msgspec
+
+from culet.bench.client import Endpoint
+from culet.config.setup import Setup
+from culet.errors import EngineError
+
+_HOST = "127.0.0.1"
+_POLL_SECONDS = 0.05
+_PATIENCE_SECONDS = 30
+
+
+class Served(NamedTuple):
+    endpoint: Endpoint
+    setup: Setup
+    max_model_len: int
+
+
+class _Card(msgspec.Struct):
+    id: str
+    max_model_len: int
+    meta: Setup
+
+
+class _Cards(msgspec.Struct):
+    data: list[_Card]
+
+
+@contextmanager
+def serving(engine_arguments: Sequence[str]) -> Iterator[Served]:
+    """The server logs to our standard error, and has given its GPU back when the block ends."""
+    with socket.create_server((_HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "culet", "serve", *engine_arguments, f"--host={_HOST}", f"--port={port}"]
+    environment = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment) as process:
+        try:
+            while (card := _fetch_card(port)) is None:
+                if process.poll() is not None:
+                    raise EngineError("The server ended before it was ready; its log is above.")
+                time.sleep(_POLL_SECONDS)
+            yield Served(Endpoint(f"http://{_HOST}:{port}", card.id), card.meta, card.max_model_len)
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_PATIENCE_SECONDS)
+            process.kill()
+
+
+def _fetch_card(port: int) -> _Card | None:
+    """None until the model has loaded."""
+    with suppress(OSError), closing(http.client.HTTPConnection(_HOST, port, timeout=_PATIENCE_SECONDS)) as connection:
+        connection.request("GET", "/v1/models")
+        if (response := connection.getresponse()).status == 200:
+            return msgspec.json.decode(response.read(), type=_Cards).data[0]
+    return None

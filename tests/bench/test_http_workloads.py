@@ -1,0 +1,60 @@
+import json
+import random
+from dataclasses import replace
+
+import pytest
+
+from culet.bench.client import Endpoint
+from culet.bench.http_workloads import HTTP_WORKLOADS, PromptWriter
+from culet.bench.workloads import Load
+from culet.cli.main import main
+from culet.errors import EngineError
+from culet.text.tokenizer import Tokenizer
+from tests.bench.mock_server import delta, mock_server, usage
+
+
+@pytest.fixture(scope="module")
+def tokenizer(gemma_text_files):
+    return Tokenizer(gemma_text_files)
+
+
+def shortened(name):
+    shape = replace(
+        HTTP_WORKLOADS[name].shape, warm_up=Load([(12, 2)], 1), load=Load([(20, 24), (30, 24), (40, 24)], 3)
+    )
+    return replace(HTTP_WORKLOADS[name], shape=shape)
+
+
+def test_prompts_come_to_the_lengths_of_chat32(tokenizer):
+    writer, rng = PromptWriter(tokenizer), random.Random(0)
+    wanted = [prompt_tokens for prompt_tokens, _ in HTTP_WORKLOADS["http_chat32"].shape.load.lengths]
+    conversations = ([{"role": "user", "content": writer.write(length, rng)}] for length in wanted)
+    assert [len(tokenizer.encode_chat(messages)) for messages in conversations] == wanted
+
+
+@pytest.mark.parametrize(
+    ("answer", "complaint"),
+    [
+        (lambda body: 400, "failed, the first on HTTP 400"),
+        (lambda body: [delta(content="{"), usage(1, 1)], "ended early"),
+        (lambda body: [delta(content="Sure"), usage(1, body["max_tokens"])], "not JSON"),
+    ],
+)
+def test_a_server_that_does_less_than_was_asked_gets_no_figure(answer, complaint, tokenizer):
+    with mock_server(answer) as server, pytest.raises(EngineError, match=complaint):
+        shortened("http_json32").measure(Endpoint(server.url, "m"), PromptWriter(tokenizer), random.Random(0))
+
+
+def test_one_real_server_runs_the_workloads(small_e4b, monkeypatch, tmp_path, capfd):
+    names = ["http_chat32"]
+    for name in names:
+        monkeypatch.setitem(HTTP_WORKLOADS, name, shortened(name))
+    monkeypatch.setenv("VLLM_API_KEY", "for another server")
+    flags = f"--load-format dummy --device cpu --max-model-len 128 --json {tmp_path}/results.json"
+    assert main(["bench", "engine", str(small_e4b), "--workload", *names, *flags.split()]) == 0
+
+    results = json.loads((tmp_path / "results.json").read_text())
+    figures = results["figures"]["gemma+float32"]
+    assert all(figures[name] > 0 and figures[f"{name}_prompt_tokens"] == 30 for name in names)
+    assert results["gpu"] == "CPU"
+    assert capfd.readouterr().err.count("Ready at") == 1
