@@ -7,14 +7,16 @@ if TYPE_CHECKING:
     from culet.llm import LLM
     from culet.text.grammar_answer import StructuredOutputsParams
     from culet.text.params import SamplingParams
+    from culet.text.parser import parse_reply
 
-__all__ = ["LLM", "SamplingParams", "StructuredOutputsParams"]
+__all__ = ["LLM", "SamplingParams", "StructuredOutputsParams", "parse_reply"]
 
 # Imported on first use: torch takes seconds, and the HTTP process and `--help` have no need of it.
 _HOMES = {
     "LLM": "culet.llm",
     "SamplingParams": "culet.text.params",
     "StructuredOutputsParams": "culet.text.grammar_answer",
+    "parse_reply": "culet.text.parser",
 }
 
 

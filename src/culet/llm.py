@@ -24,9 +24,9 @@ from culet.engine.engine import Engine
 from culet.errors import ConfigError, InvalidRequestError
 from culet.request import FinishReason, Request, TokenLogprobs, Update
 from culet.scheduler.admission import check_request
+from culet.text.conversation import Conversation, Message
 from culet.text.params import SamplingParams, build_request
 from culet.text.reply import Delta, ReplyText
-from culet.text.template import Message
 from culet.text.tokenizer import Tokenizer
 from culet.weights.hub import fetch_metadata
 
@@ -104,7 +104,11 @@ class LLM:
         conversations: Sequence[Any] = messages if isinstance(messages[0], list | tuple) else [messages]
         encoded = [
             tokenizer.encode_chat(
-                conversation, add_generation_prompt=add_generation_prompt, chat_template_kwargs=chat_template_kwargs
+                Conversation(
+                    conversation,
+                    add_generation_prompt=add_generation_prompt,
+                    template_variables=chat_template_kwargs or {},
+                )
             )
             for conversation in conversations
         ]

@@ -5,6 +5,7 @@ import pytest
 import tokenizers
 
 from culet.errors import ConfigError
+from culet.text.conversation import Conversation
 from culet.text.tokenizer import Tokenizer
 from tests.gguf_files import add_vocabulary, finish
 
@@ -24,7 +25,7 @@ def test_a_gguf_tokenises_as_its_source_does(request, tmp_path, source, splitter
     ours, theirs = Tokenizer(vocabulary_file(tmp_path / "m.gguf", folder, splitter)), Tokenizer(folder)
     token_ids = theirs.encode_prompt(TEXT)
     assert ours.encode_prompt(TEXT) == token_ids
-    assert ours.encode_chat(CHAT) == theirs.encode_chat(CHAT)
+    assert ours.encode_chat(Conversation(CHAT)) == theirs.encode_chat(Conversation(CHAT))
     assert ours.special_ids == theirs.special_ids
     assert list(map(ours.token_bytes, token_ids)) == list(map(theirs.token_bytes, token_ids))
 

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from culet.errors import CheckpointError, InvalidRequestError
+from culet.text.conversation import Conversation
 from culet.text.tokenizer import Tokenizer
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -21,8 +22,8 @@ def parts(*texts):
     return [{"role": "user", "content": [{"type": "text", "text": text} for text in texts]}]
 
 
-def spelled(tokenizer, token_ids):
-    return b"".join(map(tokenizer.token_bytes, token_ids)).decode()
+def encode(tokenizer, messages, **options):
+    return tokenizer.encode_chat(Conversation(messages, **options))
 
 
 def load_oracle(folder):
@@ -42,7 +43,7 @@ def test_gemma_chat_equals_transformers(gemma_tokenizer, gemma_text_files):
     for messages in [*CONVERSATIONS, parts("One. ", "Two.")]:
         for variables in ({}, {"enable_thinking": True}):
             expected = oracle.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **variables)
-            assert gemma_tokenizer.encode_chat(messages, chat_template_kwargs=variables) == expected
+            assert encode(gemma_tokenizer, messages, template_variables=variables) == expected
 
 
 def test_smollm2_chat_equals_transformers(smol_tokenizer, smollm2):
@@ -50,22 +51,22 @@ def test_smollm2_chat_equals_transformers(smol_tokenizer, smollm2):
     for messages in CONVERSATIONS:
         for opens_turn in (True, False):
             expected = oracle.apply_chat_template(messages, add_generation_prompt=opens_turn, return_dict=False)
-            assert smol_tokenizer.encode_chat(messages, add_generation_prompt=opens_turn) == expected
+            assert encode(smol_tokenizer, messages, add_generation_prompt=opens_turn) == expected
 
 
 def test_parts_are_joined_for_a_template_that_wants_a_string(smol_tokenizer):
     joined = [{"role": "user", "content": "One.\nTwo."}]
-    assert smol_tokenizer.encode_chat(parts("One.", "Two.")) == smol_tokenizer.encode_chat(joined)
+    assert encode(smol_tokenizer, parts("One.", "Two.")) == encode(smol_tokenizer, joined)
 
 
 def test_gemma_prompts_have_exactly_one_bos(gemma_tokenizer):
     assert gemma_tokenizer.encode_prompt("Hi") == gemma_tokenizer.encode_prompt("<bos>Hi") == [2, 10979]
-    assert gemma_tokenizer.encode_prompt("<|turn>user\nHi<turn|>\n<|turn>model\n") == gemma_tokenizer.encode_chat(HI)
+    assert gemma_tokenizer.encode_prompt("<|turn>user\nHi<turn|>\n<|turn>model\n") == encode(gemma_tokenizer, HI)
 
 
 def test_a_bos_is_added_only_if_the_model_uses_it(smol_tokenizer, smollm2, tmp_path):
     plain = smol_tokenizer.encode_prompt("Hi")
-    assert spelled(smol_tokenizer, plain) == "Hi"
+    assert smol_tokenizer.decode(plain) == "Hi"
 
     # As in Llama 3's base models, where the tokenizer adds it and there is no template.
     path = str(with_settings(smollm2, tmp_path, bos_token={"content": "<|im_start|>"}) / "tokenizer.json")
@@ -82,16 +83,16 @@ def test_quoted_special_tokens_stay_text(tokenizer):
         return [token_id for token_id in token_ids if token_id in tokenizer.special_ids]
 
     quoted = "x".join(map(tokenizer.token_text, sorted(tokenizer.special_ids)))
-    token_ids = tokenizer.encode_chat([{"role": "user", "content": quoted}])
-    assert quoted in spelled(tokenizer, token_ids)
-    assert specials(token_ids) == specials(tokenizer.encode_chat(HI))
-    assert specials(tokenizer.encode_chat(parts("<tu", "rn|>"))) == specials(token_ids)
+    token_ids = encode(tokenizer, [{"role": "user", "content": quoted}])
+    assert quoted in tokenizer.decode(token_ids)
+    assert specials(token_ids) == specials(encode(tokenizer, HI))
+    assert specials(encode(tokenizer, parts("<tu", "rn|>"))) == specials(token_ids)
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.text(st.characters(codec="utf-8", exclude_characters="▁")))  # The vocabulary's own spelling of a space.
 def test_gemma_tokens_spell_their_text(gemma_tokenizer, text):
-    assert spelled(gemma_tokenizer, gemma_tokenizer.encode_prompt(text)) == "<bos>" + text
+    assert gemma_tokenizer.decode(gemma_tokenizer.encode_prompt(text)) == "<bos>" + text
 
 
 def test_byte_level_tokens_read_as_the_library_reads_them(smol_tokenizer, smollm2):
@@ -110,13 +111,13 @@ def test_byte_level_tokens_read_as_the_library_reads_them(smol_tokenizer, smollm
         ([{"role": "user"}], "messages[0].content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0]"),
         (parts("Hi", 3), "messages[0].content[1].text"),
-        ([*HI, {"role": "assistant", "tool_calls": [{}]}], "messages[1].tool_calls"),
+        ([*HI, {"role": "assistant", "tool_calls": [{}]}], "messages[1].tool_calls[0].function"),
         ([{"role": "user", "content": "\ud800"}], "messages"),
     ],
 )
 def test_bad_messages_are_refused_by_place(tokenizer, messages, param):
     with pytest.raises(InvalidRequestError) as caught:
-        tokenizer.encode_chat(messages)
+        encode(tokenizer, messages)
     assert caught.value.param == param
 
 
@@ -130,7 +131,7 @@ def test_bad_messages_are_refused_by_place(tokenizer, messages, param):
 )
 def test_a_template_that_fails_refuses_the_request(smollm2, tmp_path, template, complaint):
     with pytest.raises(InvalidRequestError, match=complaint):
-        Tokenizer(with_settings(smollm2, tmp_path, chat_template=template)).encode_chat(HI)
+        encode(Tokenizer(with_settings(smollm2, tmp_path, chat_template=template)), HI)
 
 
 def test_a_folder_without_a_tokenizer_is_named(tmp_path):

@@ -12,6 +12,7 @@ from culet.bench.schemas import SCHEMAS, Schema
 from culet.bench.summary import summarise
 from culet.bench.workloads import Figures, Load, Workload, select_workloads
 from culet.errors import ConfigError, EngineError
+from culet.text.conversation import Conversation
 from culet.text.tokenizer import Tokenizer
 
 _WORD = re.compile(rb" [a-z]{3,}")
@@ -28,7 +29,7 @@ class PromptWriter:
         self._words = [token.decode() for token in tokens if _WORD.fullmatch(token)]
         if not self._words:
             raise ConfigError("The HTTP workloads need a tokenizer that has whole words among its tokens.")
-        self._least_tokens = len(tokenizer.encode_chat([{"role": "user", "content": _OPENING}]))
+        self._least_tokens = len(tokenizer.encode_chat(Conversation([{"role": "user", "content": _OPENING}])))
 
     def write(self, num_tokens: int, rng: random.Random) -> str:
         return _OPENING + "".join(rng.choices(self._words, k=max(0, num_tokens - self._least_tokens)))

@@ -10,9 +10,9 @@ import uvloop
 
 from culet.cli.flags import add_engine_flags, engine_config
 from culet.errors import InvalidRequestError
-from culet.server.service import Conversation, Job, Service
+from culet.server.service import Job, Service
+from culet.text.conversation import Conversation, Message
 from culet.text.params import SamplingParams
-from culet.text.template import Message
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

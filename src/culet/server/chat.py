@@ -8,7 +8,8 @@ from culet.errors import InvalidRequestError
 from culet.request import MAX_LOGPROBS
 from culet.server.body import Unsupported, decode_body
 from culet.server.openai import UNSUPPORTED, Body, Exchange, Json, finite_logprob
-from culet.server.service import Conversation, Job
+from culet.server.service import Job
+from culet.text.conversation import Conversation
 from culet.text.reply import Delta
 from culet.text.tokenizer import Tokenizer
 
@@ -54,7 +55,11 @@ class ChatExchange(Exchange):
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
-        conversation = Conversation(body.messages, body.add_generation_prompt, body.chat_template_kwargs)
+        conversation = Conversation(
+            body.messages,
+            add_generation_prompt=body.add_generation_prompt,
+            template_variables=body.chat_template_kwargs,
+        )
         super().__init__(body, Job([conversation], params), tokenizer, default_model)
         self._has_sent_role = False
 

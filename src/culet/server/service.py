@@ -3,9 +3,9 @@
 import asyncio
 import itertools
 import random
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from culet.config.engine import EngineConfig
 from culet.config.generation import GenerationDefaults, read_generation_defaults
@@ -13,19 +13,11 @@ from culet.engine.messages import Ready
 from culet.engine.process import EngineProcess, Inbox
 from culet.request import Request
 from culet.scheduler.admission import check_request
+from culet.text.conversation import Conversation
 from culet.text.params import SamplingParams, build_request
 from culet.text.reply import Delta, ReplyText
-from culet.text.template import Message
 from culet.text.tokenizer import Tokenizer
 from culet.weights.hub import fetch_metadata
-
-
-@dataclass(frozen=True, slots=True)
-class Conversation:
-    messages: Sequence[Message]
-    add_generation_prompt: bool = True
-    template_variables: Mapping[str, Any] = field(default_factory=dict)
-
 
 Prompt = Conversation | str | list[int]
 
@@ -100,10 +92,8 @@ class Service:
 
     def _build(self, prompt: Prompt, params: SamplingParams) -> Request:
         match prompt:
-            case Conversation(messages, add_generation_prompt, variables):
-                prompt_ids = self.tokenizer.encode_chat(
-                    messages, add_generation_prompt=add_generation_prompt, chat_template_kwargs=variables
-                )
+            case Conversation():
+                prompt_ids = self.tokenizer.encode_chat(prompt)
             case str():
                 prompt_ids = self.tokenizer.encode_prompt(prompt)
             case _:

@@ -3,15 +3,18 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from culet.errors import CheckpointError, InvalidRequestError
+from culet.text.conversation import Conversation, tidy_messages
 from culet.text.gguf_vocabulary import read_vocabulary
-from culet.text.template import ChatTemplate, Message
+from culet.text.markers import MARKERS, OPEN_THOUGHT
+from culet.text.template import ChatTemplate
+from culet.text.tools import declare_tools
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -19,8 +22,8 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 class Tokenizer:
     """Safe to share between threads. Encoding releases the GIL."""
 
-    def __init__(self, path: Path) -> None:
-        """From a model's folder or GGUF file."""
+    def __init__(self, path: Path, template_source: str | None = None) -> None:
+        """From a model's folder or GGUF file. `template_source` takes the place of its chat template."""
         if path.is_file():
             self._backend, settings = read_vocabulary(path)
         else:
@@ -38,31 +41,53 @@ class Tokenizer:
         self._special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._quote_mark = f"\ufdd0{secrets.randbits(48)}\ufdd1"
         self._quoting = str.maketrans({text[0]: text[0] + self._quote_mark for text in longest_first})
+        self._end_mark = f"\ufdd2{secrets.randbits(48)}\ufdd3"
+        # Empty unless the model writes thoughts and calls as Gemma 4 does.
+        has_markers = self._special_ids_by_text.keys() >= set(MARKERS)
+        self.markers_by_id = {self._special_ids_by_text[marker]: marker for marker in MARKERS if has_markers}
 
         named_tokens = _named_tokens(settings)
         source = _read_template_source(path, settings)
-        self._template = None if source is None else ChatTemplate(source, named_tokens)
+        self._template = ChatTemplate(chosen, named_tokens) if (chosen := template_source or source) else None
         self._bos_id = self._find_bos_id(named_tokens.get("bos_token"), source or "")
 
-    def encode_prompt(self, text: str) -> list[int]:
+    def encode_prompt(self, text: str, adds_bos: bool = True) -> list[int]:
         """A raw prompt, whose author may spell out special tokens. It starts with one BOS if the model uses one."""
-        return self._encode(text, "prompt")
+        return self._encode(text, "prompt", adds_bos)
 
-    def encode_chat(
-        self,
-        messages: Sequence[Message],
-        *,
-        add_generation_prompt: bool = True,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[int]:
-        """A conversation. Only the template can write special tokens: those in the messages stay text."""
+    def encode_chat(self, conversation: Conversation) -> list[int]:
+        """Only the template can write special tokens: those in the messages and tools stay text."""
         if self._template is None:
             raise InvalidRequestError("This model has no chat template; send it a plain prompt instead.", "messages")
+        messages = tidy_messages(conversation.messages, self._template.reads_parts)
+        tools = declare_tools(conversation.tools)
+        if not self.markers_by_id and (tools or any("tool_calls" in message for message in messages)):
+            param = "tools" if tools else "messages"
+            raise InvalidRequestError(f"Only Gemma 4 models can use tools; leave them out of {param}.", param)
         try:
-            messages, variables = self._quote((messages, chat_template_kwargs or {}))
+            messages, tools, variables = self._quote((messages, tools, conversation.template_variables))
         except RecursionError:
             raise InvalidRequestError("messages or chat_template_kwargs is nested too deeply.", "messages") from None
-        return self._encode(self._template.render(messages, add_generation_prompt, variables), "messages")
+        if not conversation.continue_final_message:
+            text = self._template.render(messages, tools, conversation.add_generation_prompt, variables)
+            return self._encode(text, "messages")
+        # The prompt is cut at a mark, which also keeps the template from trimming the spaces before it.
+        if isinstance(content := messages[-1]["content"], str):
+            messages[-1]["content"] += self._end_mark
+        else:
+            messages[-1]["content"] = "".join(part["text"] for part in content) + self._end_mark
+        text, found, _ = self._template.render(messages, tools, False, variables).partition(self._end_mark)
+        if not found or messages[-1]["role"] == "tool" or "tool_calls" in messages[-1]:
+            raise InvalidRequestError("continue_final_message needs a last message of text.", "continue_final_message")
+        return self._encode(text, "messages")
+
+    def ends_in_thought(self, token_ids: Sequence[int]) -> bool:
+        last_special_id = next((each for each in reversed(token_ids) if each in self.special_ids), -1)
+        return self.markers_by_id.get(last_special_id) == OPEN_THOUGHT
+
+    def decode(self, token_ids: Iterable[int]) -> str:
+        """With special tokens spelled out."""
+        return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to the UTF-8 text. Nothing, for the rows that pad a model's vocabulary."""
@@ -75,7 +100,7 @@ class Tokenizer:
         """A token on its own, for display. Part of a character reads as U+FFFD."""
         return self.token_bytes(token_id).decode(errors="replace")
 
-    def _encode(self, text: str, param: str) -> list[int]:
+    def _encode(self, text: str, param: str, adds_bos: bool = True) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -87,7 +112,7 @@ class Tokenizer:
         for special, encoding in zip(pieces[1::2], rest, strict=True):
             token_ids.append(self._special_ids_by_text[special])
             token_ids += encoding.ids
-        if self._bos_id is not None and token_ids[:1] != [self._bos_id]:
+        if adds_bos and self._bos_id is not None and token_ids[:1] != [self._bos_id]:
             token_ids.insert(0, self._bos_id)
         return token_ids
 
