@@ -35,6 +35,16 @@ GEMMA = {
     "max_position_embeddings": 1024,
     "final_logit_softcapping": 30.0,
 }
+# 12B in small: no per-layer embeddings or borrowing, and on full layers one projection and 16 query heads to a KV head.
+LIKE_12B = {
+    "hidden_size_per_layer_input": 0,
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 0,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+}
 DRAFTER = {
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -70,7 +80,8 @@ def tiny_gemma(folder, *, device="cpu", seed=0, embedding_length=1, **overrides)
 def tiny_drafter(folder, target=GEMMA, *, centroids=32, searched=4, device="cpu", seed=1, **overrides):
     """Saves a drafter for a `tiny_gemma` of these settings and returns it. Without centroids its head is dense."""
     shared = ("vocab_size", "num_key_value_heads", "head_dim", "global_head_dim", "sliding_window")
-    settings = {key: target[key] for key in shared} | DRAFTER | overrides
+    shared += ("num_global_key_value_heads", "attention_k_eq_v")
+    settings = {key: target[key] for key in shared if key in target} | DRAFTER | overrides
     config = Gemma4AssistantConfig(
         text_config=Gemma4TextConfig(**settings, num_hidden_layers=len(settings["layer_types"])),
         backbone_hidden_size=target["hidden_size"],

@@ -50,6 +50,7 @@ def assert_agrees_with_transformers(folder):
         GEMMA | {"global_head_dim": 128, "num_global_key_value_heads": 1},
         GEMMA | {"num_hidden_layers": 6, "per_layer_config": {"05": {"head_dim": 64, "num_key_value_heads": 1}}},
         GEMMA | {"per_layer_config": {}, "global_head_dim": 128},
+        {"model_type": "gemma4_unified_text", "attention_k_eq_v": True, "num_global_key_value_heads": 1},
         LLAMA,
         LLAMA | {"rope_theta": 1e5, "rope_scaling": None, "num_key_value_heads": 8},
         LLAMA | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e5}},
@@ -60,7 +61,9 @@ def test_defaults_and_spellings_are_those_of_transformers(tmp_path, config):
     assert_agrees_with_transformers(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["gemma-4-E2B-it", "gemma-4-E4B-it", "Llama-3.2-3B-Instruct"])
+@pytest.mark.parametrize(
+    "name", [*(f"gemma-4-{size}-it" for size in ("E2B", "E4B", "12B", "31B")), "Llama-3.2-3B-Instruct"]
+)
 def test_published_configs(shared, tmp_path, name):
     folder = shared / "gemma4" / "configs" / name
     assert_agrees_with_transformers(folder)
@@ -82,7 +85,7 @@ def test_borrowers_read_the_last_owner_of_their_kind(tmp_path):
         ({"model_type": "gemma3"}, "model_type"),
         ({"model_type": "gemma4"}, "text_config"),
         ({"model_type": "gemma4", "text_config": {"enable_moe_block": True}}, "text_config.enable_moe_block"),
-        (GEMMA | {"attention_k_eq_v": True}, "attention_k_eq_v"),
+        (GEMMA | {"attention_k_eq_v": True, "num_global_key_value_heads": 3}, "num_global_key_value_heads"),
         (GEMMA | {"attention_bias": True}, "attention_bias"),
         (GEMMA | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         (GEMMA | {"hidden_size": "2560"}, "hidden_size"),

@@ -12,7 +12,7 @@ from culet.kernels.batch import POSITION, TOKEN
 from culet.model.drafter import Drafter
 from culet.request import Request, Sampling
 from tests.accuracy import ALLOWED_RATIO, CHAOS_THRESHOLD
-from tests.checkpoints import FULL, GEMMA, SLIDING, tiny_drafter, tiny_gemma
+from tests.checkpoints import FULL, GEMMA, LIKE_12B, SLIDING, tiny_drafter, tiny_gemma
 from tests.drafting.oracle import draft_step, read_target
 
 NUM_DRAFTS = 3
@@ -56,10 +56,12 @@ def replay(target, drafter, token_ids, steps):
     return torch.stack(logits), torch.stack(carries)
 
 
-@pytest.mark.parametrize("head", ["centroid", "dense"])
-def test_steps_match_transformers_in_float32(tmp_path, monkeypatch, head):
-    target, path = tiny_gemma(tmp_path / "target"), tmp_path / "drafter"
-    drafter = tiny_drafter(path, centroids=32 if head == "centroid" else None)
+@pytest.mark.parametrize(
+    ("settings", "centroids"), [({}, 32), ({}, None), (LIKE_12B, None)], ids=["centroid", "dense", "like 12B"]
+)
+def test_steps_match_transformers_in_float32(tmp_path, monkeypatch, settings, centroids):
+    target, path = tiny_gemma(tmp_path / "target", **settings), tmp_path / "drafter"
+    drafter = tiny_drafter(path, GEMMA | settings, centroids=centroids, num_attention_heads=4 if settings else 2)
     token_ids, steps = record(monkeypatch, tmp_path / "target", path, GEMMA["sliding_window"] - 3, device="cpu")
     logits, carries = replay(target, drafter, token_ids, steps)
     assert len(steps) >= 4 * NUM_DRAFTS

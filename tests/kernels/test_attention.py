@@ -24,12 +24,13 @@ GEOMETRIES = {
     "smollm2": (64, 9, 3, None, False),
 }
 GEOMETRIES |= {f"{name}-fp8": (*GEOMETRIES[name], True) for name in ("sliding", "full", "llama", "smollm2")}
+GEOMETRIES |= {"12b": (512, 16, 1, None, True, False, True), "26b-fp8": (512, 16, 2, None, True, True, True)}
 FP8_SCALES = CacheScales(keys=0.03, values=0.7)
 
 
-def make_layer(head_dim, num_heads, num_kv_heads, window, normed, fp8_cache=False):
+def make_layer(head_dim, num_heads, num_kv_heads, window, normed, fp8_cache=False, shares_kv_projection=False):
     norms = (norm_weight(head_dim), norm_weight(head_dim)) if normed else (None, None)
-    kind = AttentionKind(head_dim, num_kv_heads, window, (), fp8_cache)
+    kind = AttentionKind(head_dim, num_kv_heads, window, (), fp8_cache, shares_kv_projection)
     return Attention(kind, num_heads, 2 * head_dim**-0.5, 1e-6, *norms)
 
 
@@ -61,7 +62,8 @@ def make_step(target, layer, decodes, chunks, owns_kv=True, slack=0):
         work_list(PrefillWork(kind, layer.num_heads, len(rows), len(chunks), target), chunk_rows) if chunks else None,
         torch.zeros(4096).int(),
     )
-    return noise(len(rows), (layer.num_heads + 2 * kind.num_kv_heads * owns_kv) * kind.head_dim), batch, cache
+    num_projections = 0 if not owns_kv else 1 if kind.shares_kv_projection else 2
+    return noise(len(rows), (layer.num_heads + num_projections * kind.num_kv_heads) * kind.head_dim), batch, cache
 
 
 def work_list(work, rows):

@@ -7,7 +7,16 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from culet import LLM, SamplingParams
-from tests.checkpoints import FULL, SLIDING, compress_to_fp8, edit_config, make_multimodal, tiny_gemma, tiny_llama
+from tests.checkpoints import (
+    FULL,
+    LIKE_12B,
+    SLIDING,
+    compress_to_fp8,
+    edit_config,
+    make_multimodal,
+    tiny_gemma,
+    tiny_llama,
+)
 
 PROMPT_LENGTHS = (1, 15, 23, 49, 110)  # The window is 24 and a page is 16.
 E2B_LIKE = {
@@ -52,6 +61,7 @@ def assert_matches(folder, model, *, lengths=PROMPT_LENGTHS, max_tokens=12, **fl
     [
         pytest.param({}, id="like E4B"),
         pytest.param(E2B_LIKE, id="like E2B"),
+        pytest.param(LIKE_12B, id="like 12B"),
         pytest.param({"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}, id="plain"),
         pytest.param({"tie_word_embeddings": False, "final_logit_softcapping": None}, id="own head, no cap"),
         pytest.param({"final_logit_softcapping": 2.0}, id="tight cap"),

@@ -28,12 +28,12 @@ class DrafterConfig:
 
 def read_drafter_config(path: Path, target: ModelConfig) -> DrafterConfig:
     root = read_config(path)
-    root.choice("model_type", ("gemma4_assistant", "gemma4_unified_assistant"))
+    model_type = root.choice("model_type", ("gemma4_assistant", "gemma4_unified_assistant"))
     if "text_config" not in root:
         root.refuse("text_config", "it must describe the drafter's layers")
     section = root.section("text_config")
     # Whatever the file says, every layer borrows, and from no layer of this model.
-    text = parse_gemma(replace(section, values=section.values | {"num_kv_shared_layers": 0}))
+    text = parse_gemma(replace(section, values=section.values | {"num_kv_shared_layers": 0}), model_type)
     if text.per_layer_width:
         section.refuse("hidden_size_per_layer_input", "a drafter has no per-layer embeddings")
     _check_fit(text, root.integer("backbone_hidden_size", 1536), target)

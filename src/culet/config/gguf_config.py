@@ -63,6 +63,7 @@ def _gemma(file: GgufFile, model: Fields) -> dict[str, Any]:
     if len(set(widths)) > 1 and widths != [widths[0]] * num_owners + [2 * widths[0]] * num_borrowers:
         model.refuse("feed_forward_length", "it must be the same in all layers, or double in those that borrow")
     per_layer_width = model.integer("embedding_length_per_layer_input", 0, least=0)
+    full_owners = [f"blk.{index}" for index in range(num_owners) if not sliding[index]]
     return {
         "model_type": "gemma4_text",
         "layer_types": ["sliding_attention" if slides else "full_attention" for slides in sliding],
@@ -73,6 +74,11 @@ def _gemma(file: GgufFile, model: Fields) -> dict[str, Any]:
         },
         "sliding_window": model.integer("attention.sliding_window"),
         "num_kv_shared_layers": num_borrowers,
+        # No setting says so: such layers just lack the matrix.
+        "attention_k_eq_v": any(
+            f"{block}.attn_k.weight" in file.tensors and f"{block}.attn_v.weight" not in file.tensors
+            for block in full_owners
+        ),
         "intermediate_size": widths[0],
         "use_double_wide_mlp": widths[-1] != widths[0],
         "hidden_size_per_layer_input": per_layer_width,

@@ -15,6 +15,7 @@ class AttentionKind:
     window: int | None  # How many keys a query sees, counting its own; None for all.
     rope_frequencies: tuple[float, ...]  # Radians a position for each pair (j, j + head_dim / 2); zero does not turn.
     fp8_cache: bool = False  # Otherwise keys and values are kept in the model's dtype.
+    shares_kv_projection: bool = False  # Values come from `k_proj` too, before the keys' norm and RoPE.
 
 
 @dataclass(frozen=True, slots=True)

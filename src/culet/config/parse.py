@@ -14,28 +14,30 @@ _GEMMA_ROPE = {
     _SLIDING: {"rope_theta": 1e4},
     _FULL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
 }
+# 12B's text model is the others' under another name, with these defaults of its own.
+_UNIFIED_DEFAULTS = {"hidden_size_per_layer_input": 0, "sliding_window": 1024, "max_position_embeddings": 262_144}
 
 
 def read_model_config(path: Path) -> ModelConfig:
     """Of a folder or a GGUF file."""
     root = read_config(path)
-    match root.choice("model_type", ("gemma4", "gemma4_text", "llama")):
-        case "gemma4":
-            if "text_config" not in root:
-                root.refuse("text_config", "it must describe the text model")
-            text = parse_gemma(root.section("text_config"))
-            return replace(text, tied_head=root.flag("tie_word_embeddings", text.tied_head))
-        case "gemma4_text":
-            return parse_gemma(root)
-        case _:
-            return _llama(root)
+    model_type = root.choice("model_type", ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text", "llama"))
+    if model_type == "llama":
+        return _llama(root)
+    if model_type.endswith("_text"):
+        return parse_gemma(root, model_type)
+    if "text_config" not in root:
+        root.refuse("text_config", "it must describe the text model")
+    text = parse_gemma(root.section("text_config"), model_type)
+    return replace(text, tied_head=root.flag("tie_word_embeddings", text.tied_head))
 
 
-def parse_gemma(text: Fields) -> ModelConfig:
+def parse_gemma(text: Fields, model_type: str) -> ModelConfig:
+    if model_type.startswith("gemma4_unified"):
+        text = replace(text, values=_UNIFIED_DEFAULTS | text.values)
     _refuse_features(
         text,
         enable_moe_block="mixtures of experts",
-        attention_k_eq_v="keys and values from one projection",
         attention_bias="biases",
     )
     text.choice("use_bidirectional_attention", ("vision",), "vision")  # Which leaves text causal.
@@ -78,6 +80,7 @@ def _gemma_layer_types(text: Fields) -> list[str]:
 def _gemma_kind(text: Fields, name: str, layer_types: list[str], num_heads: int) -> AttentionKind:
     head_dim = _head_dim(text, "head_dim", 256)
     num_kv_heads = _num_kv_heads(text, num_heads, 4)
+    shares_kv_projection = text.flag("attention_k_eq_v") and name == _FULL
     if "per_layer_config" in text:
         overrides = _layer_overrides(text.section("per_layer_config"), len(layer_types))
         geometries = {
@@ -90,10 +93,13 @@ def _gemma_kind(text: Fields, name: str, layer_types: list[str], num_heads: int)
         ((head_dim, num_kv_heads),) = geometries
     elif name == _FULL:
         head_dim = _head_dim(text, "global_head_dim", 512)
+        if shares_kv_projection:
+            num_kv_heads = _num_kv_heads(text, num_heads, num_kv_heads, "num_global_key_value_heads")
 
     ropes = text.section("rope_parameters") if "rope_parameters" in text else replace(text, values=_GEMMA_ROPE)
     window = text.integer("sliding_window", 512) if name == _SLIDING else None
-    return AttentionKind(head_dim, num_kv_heads, window, rope_frequencies(ropes.section(name), head_dim))
+    frequencies = rope_frequencies(ropes.section(name), head_dim)
+    return AttentionKind(head_dim, num_kv_heads, window, frequencies, shares_kv_projection=shares_kv_projection)
 
 
 def _layer_overrides(table: Fields, num_layers: int) -> list[Fields]:
@@ -155,10 +161,10 @@ def _head_dim(fields: Fields, key: str, default: int) -> int:
     return head_dim
 
 
-def _num_kv_heads(fields: Fields, num_heads: int, default: int) -> int:
-    num_kv_heads = fields.integer("num_key_value_heads", default)
+def _num_kv_heads(fields: Fields, num_heads: int, default: int, key: str = "num_key_value_heads") -> int:
+    num_kv_heads = fields.integer(key, default)
     if num_heads % num_kv_heads:
-        fields.refuse("num_key_value_heads", f"it must divide the {num_heads} query heads")
+        fields.refuse(key, f"it must divide the {num_heads} query heads")
     return num_kv_heads
 
 

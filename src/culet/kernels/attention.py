@@ -59,7 +59,7 @@ def rotate_twin(qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: Lay
 
     heads = torch.unflatten(qkv, 1, (-1, layer.kind.head_dim))
     if heads.shape[1] > layer.num_heads:
-        k, v = heads[:, layer.num_heads :].chunk(2, dim=1)
+        k, v = heads[:, layer.num_heads :][:, : layer.kind.num_kv_heads], heads[:, -layer.kind.num_kv_heads :]
         kv = torch.stack([prepared(k, layer.k_norm), prepared(v, None, turned=False)], dim=1)
         real = batch.rows[:, SLOT] >= 0
         slots, positions = batch.rows[real, SLOT], batch.rows[real, POSITION]
@@ -93,7 +93,7 @@ def rotate(gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch
     assert _has_kv(qkv, layer)
     q = _empty_heads(qkv, layer)
     constants, arguments = _head_arguments(qkv, layer, batch, cache)
-    grid = len(qkv), -(-qkv.shape[1] // (layer.kind.head_dim * _ROTATE_WARPS))
+    grid = len(qkv), -(-(layer.num_heads + 2 * layer.kind.num_kv_heads) // _ROTATE_WARPS)
     gpu.launch(Kernel.of("rotate", 32 * _ROTATE_WARPS, **constants), grid, q=q, **arguments)
     return q
 
@@ -171,6 +171,7 @@ def _head_arguments(
         "HEAD_DIM": layer.kind.head_dim,
         "HEADS": layer.num_heads,
         "KV_HEADS": layer.kind.num_kv_heads,
+        "VALUES_FROM_KEYS": layer.kind.shares_kv_projection,
         "HEAD_NORM": layer.q_norm is not None,
         "PAGE_TOKENS": PAGE_TOKENS,
         "FP8_CACHE": cache.is_fp8,

@@ -10,7 +10,7 @@ from culet.weights.source import WeightSource
 
 @dataclass(frozen=True, slots=True)
 class Projections:
-    qkv: Stack  # Only q, in a layer that borrows its keys and values.
+    qkv: Stack  # Only q in a layer that borrows its keys and values, and no v where k serves for both.
     out: Matrix
     gate_up: Stack
     down: Matrix
@@ -20,7 +20,8 @@ def load_projections(config: ModelConfig, weights: WeightSource, index: int) -> 
     layer, attention, mlp = config.layers[index], f"layers.{index}.self_attn", f"layers.{index}.mlp"
     kind, hidden, width = config.kinds[layer.kind], config.hidden_size, layer.mlp_width
     q_width, kv_width = config.num_heads * kind.head_dim, kind.num_kv_heads * kind.head_dim
-    kv = {f"{attention}.k_proj": kv_width, f"{attention}.v_proj": kv_width} if layer.owns_kv else {}
+    halves = "" if not layer.owns_kv else "k" if kind.shares_kv_projection else "kv"
+    kv = {f"{attention}.{half}_proj": kv_width for half in halves}
     return Projections(
         qkv=weights.stack({f"{attention}.q_proj": q_width, **kv}, hidden),
         out=weights.matrix(f"{attention}.o_proj", hidden, q_width),

@@ -1,5 +1,5 @@
 // One warp makes one head of q, k or v ready for attention. The twin is `rotate_twin`.
-// Needs HEADS, KV_HEADS, HEAD_NORM, and what cache.cuh needs.
+// Needs HEADS, KV_HEADS, HEAD_NORM, VALUES_FROM_KEYS, and what cache.cuh needs.
 #pragma once
 #include <cache.cuh>
 
@@ -8,12 +8,13 @@ constexpr int RUN = HEAD_DIM >= 128 ? HEAD_DIM / 64 : 2;
 constexpr int HEAD_LANES = HEAD_DIM / 2 / RUN;
 
 // `head` counts along a row of qkv: the queries, then the keys, then the values. Calls `emit(column, values)`,
-// with keys and values ready for `store_cached`.
+// with keys and values ready for `store_cached`. With VALUES_FROM_KEYS the row ends after the keys.
 template <class Args, class Emit>
 DEVICE void prepare_head(const Args& args, int row, int head, Emit emit) {
   const int column = threadIdx.x % HEAD_LANES * RUN;
   const bool is_value = head >= HEADS + KV_HEADS;
-  const bf16* raw = args.qkv + u64(row) * args.qkv_stride + head * HEAD_DIM + column;
+  const int source = VALUES_FROM_KEYS && is_value ? head - KV_HEADS : head;
+  const bf16* raw = args.qkv + u64(row) * args.qkv_stride + source * HEAD_DIM + column;
   const Packed<RUN> raw_low = load<RUN>(raw), raw_high = load<RUN>(raw + HEAD_DIM / 2);
 
   // Values have no weight and do not turn. They load the keys' anyway, which keeps every load in one batch.
