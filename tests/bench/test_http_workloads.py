@@ -9,6 +9,7 @@ from culet.bench.http_workloads import HTTP_WORKLOADS, PromptWriter
 from culet.bench.workloads import Load
 from culet.cli.main import main
 from culet.errors import EngineError
+from culet.text.conversation import Conversation
 from culet.text.tokenizer import Tokenizer
 from tests.bench.mock_server import delta, mock_server, usage
 
@@ -29,7 +30,7 @@ def test_prompts_come_to_the_lengths_of_chat32(tokenizer):
     writer, rng = PromptWriter(tokenizer), random.Random(0)
     wanted = [prompt_tokens for prompt_tokens, _ in HTTP_WORKLOADS["http_chat32"].shape.load.lengths]
     conversations = ([{"role": "user", "content": writer.write(length, rng)}] for length in wanted)
-    assert [len(tokenizer.encode_chat(messages)) for messages in conversations] == wanted
+    assert [len(tokenizer.encode_chat(Conversation(messages))) for messages in conversations] == wanted
 
 
 @pytest.mark.parametrize(

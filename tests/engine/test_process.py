@@ -126,6 +126,7 @@ def test_a_real_child_serves_refuses_and_closes(llama_folder):
             engine.add([request(1, 5), request(2, 5, prompt=[10**6])], inbox)
             while sum(update.finish_reason is not None for update in updates) < 2:
                 updates += await inbox.take()
+            assert (await engine.stats())["generated_tokens"] == 5
         finally:
             await engine.close()
         with pytest.raises(EngineError, match="shutting down"):

@@ -27,6 +27,10 @@ class Cancel(_Message, frozen=True):
     request_ids: list[int]
 
 
+class AskStats(_Message, frozen=True):
+    """Answered with `Stats` between two steps."""
+
+
 class Ready(_Message, frozen=True):
     limits: Limits
     vocab_size: int
@@ -37,14 +41,18 @@ class Stepped(_Message, frozen=True):
     updates: list[Update]
 
 
+class Stats(_Message, frozen=True):
+    counters: dict[str, int | float]
+
+
 class Failed(_Message, frozen=True):
     """The engine's last message. The reason is written for the user."""
 
     reason: str
 
 
-Command = Start | Add | Cancel
-Report = Ready | Stepped | Failed
+Command = Start | Add | Cancel | AskStats
+Report = Ready | Stepped | Stats | Failed
 
 _LENGTH = struct.Struct("<I")
 _encoder = msgspec.msgpack.Encoder()

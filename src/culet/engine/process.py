@@ -11,7 +11,19 @@ from contextlib import suppress
 from typing import cast
 
 from culet.config.engine import EngineConfig
-from culet.engine.messages import Add, Cancel, Failed, FrameReader, Ready, Report, Start, Stepped, frame
+from culet.engine.messages import (
+    Add,
+    AskStats,
+    Cancel,
+    Failed,
+    FrameReader,
+    Ready,
+    Report,
+    Start,
+    Stats,
+    Stepped,
+    frame,
+)
 from culet.errors import EngineError
 from culet.request import Request, Update
 
@@ -45,6 +57,8 @@ class EngineProcess(asyncio.Protocol):
         self._reader = FrameReader[Report](Report)
         self._inboxes: dict[int, Inbox] = {}
         self._ready: Ready | None = None
+        self._counters: dict[str, int | float] = {}
+        self._has_counters = asyncio.Event()
         self._has_started_or_ended = asyncio.Event()
         self._has_ended = asyncio.Event()
         self.end_reason: str | None = None
@@ -86,6 +100,14 @@ class EngineProcess(asyncio.Protocol):
         if open_ids := [request_id for request_id in request_ids if self._inboxes.pop(request_id, None)]:
             self._transport.write(frame(Cancel(open_ids)))
 
+    async def stats(self) -> dict[str, int | float]:
+        """The engine's counters after its current step, or the last that it sent if it has ended."""
+        if self.end_reason is None:
+            self._has_counters.clear()
+            self._transport.write(frame(AskStats()))
+            await self._has_counters.wait()
+        return self._counters
+
     async def close(self) -> None:
         self._end("The server is shutting down.")
         self._transport.abort()
@@ -106,6 +128,9 @@ class EngineProcess(asyncio.Protocol):
             match report:
                 case Stepped(updates):
                     self._deliver(updates)
+                case Stats(counters):
+                    self._counters = counters
+                    self._has_counters.set()
                 case Ready():
                     self._ready = report
                     self._has_started_or_ended.set()
@@ -128,6 +153,7 @@ class EngineProcess(asyncio.Protocol):
         self.end_reason = self.end_reason or reason
         self._deliver([Update(request_id, [], finish_reason="error", error=reason) for request_id in self._inboxes])
         self._has_started_or_ended.set()
+        self._has_counters.set()
         self._has_ended.set()
 
     def _describe_exit(self) -> str:

@@ -14,7 +14,20 @@ from typing import TYPE_CHECKING, NoReturn
 
 from culet.config.engine import EngineConfig
 from culet.engine.logs import log_to_stderr
-from culet.engine.messages import Add, Cancel, Command, Failed, FrameReader, Ready, Report, Start, Stepped, frame
+from culet.engine.messages import (
+    Add,
+    AskStats,
+    Cancel,
+    Command,
+    Failed,
+    FrameReader,
+    Ready,
+    Report,
+    Start,
+    Stats,
+    Stepped,
+    frame,
+)
 from culet.errors import CuletError, InvalidRequestError
 from culet.request import Update
 
@@ -108,6 +121,8 @@ def _obey(command: Command, engine: "Engine", channel: _Channel) -> None:
         case Cancel(request_ids):
             for request_id in request_ids:
                 engine.cancel(request_id)
+        case AskStats():
+            channel.send(Stats(engine.stats()))
 
 
 def _load_engine(config: EngineConfig) -> "Engine":
