@@ -9,15 +9,17 @@ import torch
 from culet.config.drafter import Clusters, DrafterConfig
 from culet.config.model import AttentionKind, LayerConfig, ModelConfig
 from culet.config.speculation import Speculation
+from culet.errors import ConfigError
 from culet.executor.graphs import launches_of
 from culet.executor.loading import Models
 from culet.executor.runner import Logits, Runner
 from culet.executor.shapes import PaddedShapes, Shape
 from culet.executor.slots import allocate_caches
+from culet.kernels import fp4
 from culet.kernels.cache import CacheScales
 from culet.kernels.layouts import Dense, Fp8
 from culet.kernels.packed import Code, Format, Packed
-from culet.kernels.runtime.gpu import Target
+from culet.kernels.runtime.gpu import Target, chosen_target
 from culet.kernels.runtime.source import SOURCE_FOLDER, pack_arguments
 from culet.kernels.screen import Screen
 from culet.model.drafter import Drafter
@@ -129,12 +131,19 @@ def launched_kernels(config, layout, target, shapes, drafts=None):
     return list(gpu.kernels)
 
 
+def fp4_kernels(target):
+    gpu, matrix = Recorder(target), ShapesOnly("nvfp4").matrix("down", 2560, 10240)
+    fp4.library_product(gpu, torch.zeros(300, 10240, dtype=torch.bfloat16, device="meta"), matrix)
+    return list(gpu.kernels)
+
+
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"sm_{target.arch}")
 def test_every_kernel_compiles(target):
     kernels = launched_kernels(MODELS["E4B"], "fp8", target, [Shape(1, 1, False), Shape(256, 32, True)])
     kernels += launched_kernels(MODELS["E4B"].with_cache_dtype("fp8"), "nvfp4", target, [Shape(320, 1, True)])
     for drafts in ("centroid", "dense", "ngram"):
         kernels += launched_kernels(MODELS["E4B"], "fp8", target, [Shape(4, 4, False, 3)], drafts)
+    kernels += fp4_kernels(target)
     assert {kernel.name for kernel in kernels} == {source.stem for source in SOURCE_FOLDER.glob("*.cu")}
     # Builds that differ only in their sizes share their code, so one of each will do.
     branching = {"CODE", "FINISH", "NORMED", "QUANTIZE", "GATED", "DECODE", "RAW", "OWNS_KV", "FP8_CACHE"}
@@ -169,6 +178,24 @@ def test_steps_too_long_for_a_graph_need_no_new_build():
     shapes = PaddedShapes(LIMITS)
     longer = [shapes.pad(Shape(999, outputs, True)) for outputs in (0, 1, 3, 100)]
     assert kernels(longer) <= kernels(shapes.for_graphs())
+
+
+def test_a_gpu_takes_the_path_that_the_setting_names(monkeypatch):
+    monkeypatch.setenv("CULET_ARCH", "sm_120")
+    target = chosen_target(90, 132)
+    assert target.has_dependent_launch and target.block_shared_bytes == 99 * 1024
+    assert not target.has_warpgroup_products and not target.has_fp4_products
+    assert chosen_target(120, 170).has_fp4_products
+    with pytest.raises(ConfigError, match=r"only the paths of sm_86, sm_89\."):
+        chosen_target(89, 128)
+
+
+def test_a_forced_path_is_built_for_the_real_gpu_with_its_own_branches():
+    kernels = launched_kernels(MODELS["SmolLM2"], "bf16", Target(80, 132, 90), [Shape(1, 1, False)])
+    product = next(kernel for kernel in kernels if kernel.name == "product")
+    as_80, as_120, own_80 = (compiler.compile_kernel(product, *archs) for archs in ((80, 90), (120, 90), (80,)))
+    assert len({as_80, as_120, own_80}) == 3
+    assert b"sm_90" in as_80 and b"sm_90" in as_120 and b"sm_90" not in own_80
 
 
 def test_cache_survives_damage(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from culet.config.model import ModelConfig
 from culet.errors import ConfigError
 from culet.kernels.attention_work import DECODE_QUERIES
 from culet.kernels.drafts import MAX_CLUSTERS, MAX_SEARCHED_CLUSTERS
+from culet.kernels.runtime.check import CheckedGpu
 from culet.kernels.runtime.gpu import Gpu
 
 _HEAD_DIMS = (64, 128, 256, 512)
@@ -51,7 +52,11 @@ def open_device(config: EngineConfig, model: ModelConfig) -> Device:
 
     from culet.kernels.runtime.driver import CudaGpu  # The CUDA bindings are not installed on every platform.
 
-    return Device(torch.device("cuda", torch.cuda.current_device()), torch.bfloat16, name, CudaGpu())
+    gpu = CudaGpu()
+    if gpu.target.real_arch:
+        name += f" as sm_{gpu.target.arch}"
+    index = torch.cuda.current_device()
+    return Device(torch.device("cuda", index), torch.bfloat16, name, CheckedGpu(gpu, gpu.identity))
 
 
 def check_drafter_sizes(drafter: DrafterConfig) -> None:

@@ -11,11 +11,13 @@ from torch import Tensor
 from culet.config.engine import EngineConfig
 from culet.config.parse import read_model_config
 from culet.executor.device import open_device
-from culet.executor.graphs import Graphs
+from culet.executor.first_start import check_kernels, needs_twins
+from culet.executor.graphs import Graphs, compile_kernels
 from culet.executor.loading import load_models
 from culet.executor.pending import PendingStep, Span
 from culet.executor.runner import Logits, Runner
 from culet.executor.shapes import PaddedShapes, Shape, exact_shape
+from culet.kernels.runtime.check import CheckedGpu
 from culet.kernels.screen import suits_screen
 from culet.plan.memory import STEPS_IN_FLIGHT
 from culet.scheduler.step import StepPlan
@@ -37,11 +39,8 @@ class Executor:
         self._runner = Runner(device.gpu, models, limits, caches)
         loaded = time.perf_counter()
 
-        draft_lengths = self.speculation.lengths if self.speculation else (0,)
-        self._shapes = PaddedShapes(limits, draft_lengths) if device.gpu else None
+        self._shapes: PaddedShapes | None = None
         self._graphs = Graphs()
-        if device.gpu and self._shapes and device.is_cuda:
-            self._graphs.prepare(device.gpu, self._runner, self._shapes.for_graphs(), not config.enforce_eager)
         # Each step in flight has its own inputs and results on the host.
         buffers = self._runner.inputs, self._runner.results
         self._host_buffers = collections.deque(
@@ -53,6 +52,11 @@ class Executor:
         self._need_whole_rows: set[int] = set()  # The slots whose requests a screened head cannot serve.
         self._penalised: set[int] = set()
         self._num_outputs = 0
+        if device.gpu:
+            shapes = PaddedShapes(limits, self.speculation.lengths if self.speculation else (0,))
+            if isinstance(device.gpu, CheckedGpu):
+                self._prepare(config, device.gpu, shapes.for_graphs())
+            self._shapes = shapes
         logger.info(
             "%s: %.1f GB of %s weights in %.1f s; %d graphs in %.1f s; %.1f GB of KV cache; a context of %d tokens",
             device.name,
@@ -101,6 +105,19 @@ class Executor:
             torch.cuda.synchronize()
         del self._graphs, self._runner, self._host_buffers
         torch.cuda.empty_cache()
+
+    def _prepare(self, config: EngineConfig, gpu: CheckedGpu, shapes: list[Shape]) -> None:
+        runner, graphs = self._runner, self._graphs
+        model = self.model_config, config.model, config.revision, config.quantization, self.speculation
+        with graphs.own_stream():
+            compile_kernels(gpu, runner, shapes)
+            check_kernels(gpu, model, self.memory, self.model_config.vocab_size, self.launch, graphs.replay_once)
+            if needs_twins(gpu):
+                return
+            if gpu.failed:
+                compile_kernels(gpu, runner, shapes)
+            if not config.enforce_eager:
+                graphs.record(runner, shapes)
 
     def _stage(self, inputs: Tensor, plan: StepPlan, shape: Shape, num_drafting: int) -> slice:
         """Fills the host's inputs, and returns the part of them that the step reads."""

@@ -1,6 +1,8 @@
 """Compiles every kernel that a step can need, and records the steps as CUDA graphs."""
 
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import TypeVar
 
 import torch
 
@@ -9,6 +11,7 @@ from culet.executor.shapes import Shape
 from culet.kernels.runtime.gpu import Gpu
 
 _Launch = tuple[Callable[..., None], tuple[Hashable, ...]]  # A method of the runner, and its arguments.
+_Result = TypeVar("_Result")
 
 
 class Graphs:
@@ -25,25 +28,45 @@ class Graphs:
         graph = self._recorded.get((part, arguments))
         part(*arguments) if graph is None else graph.replay()
 
-    def prepare(self, gpu: Gpu, runner: Runner, shapes: list[Shape], record: bool) -> None:
-        """After this no step waits for a compiler: a shape without a graph uses the builds of the largest with one."""
-        launches = launches_of(runner, shapes)
+    @contextlib.contextmanager
+    def own_stream(self) -> Iterator[None]:
+        """For the methods below. The default stream cannot be recorded, and libraries set up each stream anew."""
         torch.cuda.synchronize()
-        # Graphs cannot be recorded on the default stream, and the rehearsal sets the libraries up on this one.
         with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
-            with gpu.rehearsal():
-                # Penalties get no graphs, which would hold memory for their copy of the logits at all times.
-                runner.sample(1, Logits.PENALISED)
-                for part, arguments in launches:
-                    part(*arguments)
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
-            pool = torch.cuda.graph_pool_handle()  # Steps run one after another, so their scratch can overlap.
-            for part, arguments in launches if record else ():
-                graph = self._recorded[part, arguments] = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                part(*arguments)
-                graph.capture_end()
+            yield
+        torch.cuda.synchronize()
+
+    def record(self, runner: Runner, shapes: list[Shape]) -> None:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        pool = torch.cuda.graph_pool_handle()  # Steps run one after another, so their scratch can overlap.
+        for part, arguments in launches_of(runner, shapes):
+            graph = self._recorded[part, arguments] = torch.cuda.CUDAGraph()
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            part(*arguments)
+            graph.capture_end()
+
+    @staticmethod
+    def replay_once(call: Callable[[], _Result]) -> _Result:
+        torch.cuda.empty_cache()  # Earlier graphs' pools, which cannot be given back while one is being recorded.
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            result = call()
+        finally:
+            graph.capture_end()
+        graph.replay()
+        torch.cuda.synchronize()
+        return result
+
+
+def compile_kernels(gpu: Gpu, runner: Runner, shapes: list[Shape]) -> None:
+    """After this no step waits for a compiler: a shape without a graph uses the builds of the largest with one."""
+    with gpu.rehearsal():
+        # Penalties get no graphs, which would hold memory for their copy of the logits at all times.
+        runner.sample(1, Logits.PENALISED)
+        for part, arguments in launches_of(runner, shapes):
+            part(*arguments)
 
 
 def launches_of(runner: Runner, shapes: list[Shape]) -> list[_Launch]:

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from culet.config.model import Activation
 from culet.kernels.layouts import Fp8
+from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
 
 Activations = Tensor | Fp8  # [tokens, width]; FP8 has one scale for each token.
@@ -16,13 +17,17 @@ def gate_twin(x: Tensor, factor: Tensor, activation: Activation) -> Tensor:
     return (activated * factor.float()).to(factor.dtype)
 
 
-def gate(gpu: Gpu, x: Tensor, factor: Tensor, activation: Activation, quantize: bool) -> Activations:
+@checked
+def gate(gpu: Gpu | None, x: Tensor, factor: Tensor, activation: Activation, quantize: bool) -> Activations:
+    if gpu is None:
+        gated = gate_twin(x, factor, activation)
+        return Fp8.quantize(gated) if quantize else gated
     return _launch(gpu, x, factor, activation == "gelu", quantize)
 
 
-def quantize_rows(gpu: Gpu, x: Tensor) -> Activations:
-    """The twin is `Fp8.quantize`."""
-    return _launch(gpu, x, None, gelu=False, quantize=True)
+@checked
+def quantize_rows(gpu: Gpu | None, x: Tensor) -> Activations:
+    return Fp8.quantize(x) if gpu is None else _launch(gpu, x, None, gelu=False, quantize=True)
 
 
 def row_threads(width: int) -> int:

@@ -10,6 +10,7 @@ from culet.kernels.attention_work import DECODE_QUERIES, AttentionTiles
 from culet.kernels.batch import POSITION, SLOT
 from culet.kernels.cache import LayerCache
 from culet.kernels.residual import rms_norm
+from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
 from culet.pages.geometry import PAGE_TOKENS
 
@@ -86,6 +87,7 @@ def attend_twin(q: Tensor, layer: Attention, batch: AttentionBatch, cache: Layer
     return out
 
 
+@checked
 def rotate(gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache) -> Tensor:
     """See the twin."""
     if gpu is None:
@@ -98,6 +100,7 @@ def rotate(gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch
     return q
 
 
+@checked
 def attend(gpu: Gpu | None, q: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache) -> Tensor:
     """Attention for the queries that `rotate` gave. Padding rows of the result hold anything."""
     if gpu is None:
@@ -105,6 +108,7 @@ def attend(gpu: Gpu | None, q: Tensor, layer: Attention, batch: AttentionBatch, 
     return _launch(gpu, q, layer, batch, cache, raw=False)
 
 
+@checked
 def rotate_and_attend(
     gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache
 ) -> Tensor:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Gpu, Kernel
 
 SLOT, POSITION, TOKEN, SOURCE = range(4)
@@ -40,6 +41,7 @@ def begin_step_twin(
     return torch.stack([angles.cos(), angles.sin()], dim=-1)
 
 
+@checked
 def begin_step(
     gpu: Gpu | None,
     rows: Tensor,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from culet.kernels.batch import POSITION, SLOT, TOKEN, SlotProgress
+from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
 
 MAX_CLUSTERS, MAX_SEARCHED_CLUSTERS = 8192, 256
@@ -41,6 +42,7 @@ def begin_drafts_twin(
     return slot_states[slots], torch.stack([angles.cos(), angles.sin()], dim=-1)
 
 
+@checked
 def begin_drafts(
     gpu: Gpu | None, rows: Tensor, progress: SlotProgress, slot_states: Tensor, frequencies: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -69,6 +71,7 @@ def begin_drafts(
     return states, turns
 
 
+@checked
 def draft_from_logits(gpu: Gpu | None, logits: Tensor, out: DraftOutput) -> None:
     """Drafts each row's likeliest token."""
     if gpu is None:
@@ -88,6 +91,7 @@ def cluster_logits_twin(centroid_scores: Tensor, hidden: Tensor, norm: Tensor, t
     return logits.scatter_(1, table.tokens[clusters].flatten(1).long(), scores.flatten(1))
 
 
+@checked
 def draft_from_clusters(
     gpu: Gpu | None, centroid_scores: Tensor, hidden: Tensor, norm: Tensor, table: ClusteredTable, out: DraftOutput
 ) -> None:
@@ -124,6 +128,7 @@ def draft_from_history_twin(rows: Tensor, progress: SlotProgress, history: Tenso
             tokens[last + 1 + index] = tokens[source + index]
 
 
+@checked
 def draft_from_history(
     gpu: Gpu | None, rows: Tensor, progress: SlotProgress, history: Tensor, sizes: range, count: int
 ) -> None:

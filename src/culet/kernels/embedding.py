@@ -9,6 +9,7 @@ from culet.kernels.batch import TOKEN
 from culet.kernels.formats import format_constants, weight_arguments
 from culet.kernels.layouts import Matrix
 from culet.kernels.residual import rms_norm
+from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Gpu, Kernel
 
 _WARPS = 8
@@ -18,6 +19,7 @@ def embed_twin(rows: Tensor, table: Matrix, scale: float, dtype: torch.dtype) ->
     return (table.rows(rows[:, TOKEN]).widen(torch.float32) * scale).to(dtype)
 
 
+@checked
 def embed(gpu: Gpu | None, rows: Tensor, table: Matrix, scale: float, dtype: torch.dtype) -> Tensor:
     """[tokens, width]. It must be the first kernel after `begin_step`: see embed.cu."""
     if gpu is None:
@@ -38,6 +40,7 @@ def embed_per_layer_twin(
     return ((looked_up + normed) * math.sqrt(0.5)).to(norm.dtype)
 
 
+@checked
 def embed_per_layer(
     gpu: Gpu | None,
     rows: Tensor,

@@ -8,6 +8,7 @@ from torch import Tensor
 from culet.kernels.layouts import Matrix
 from culet.kernels.linear import multiply_twin
 from culet.kernels.product import multiply_logits
+from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Gpu
 
 
@@ -22,6 +23,7 @@ def compute_logits_twin(hidden: Tensor, head: Head) -> Tensor:
     return raw if head.cap is None else head.cap * torch.tanh(raw / head.cap)
 
 
+@checked
 def compute_logits(gpu: Gpu | None, hidden: Tensor, head: Head, logits: Tensor) -> None:
     """Fills float32 `logits`."""
     if gpu is None:

@@ -12,7 +12,7 @@ Each 32-bit word of 4-bit codes holds the even weights of eight in its low half 
 lets one mask take out a pair of neighbours.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import torch
@@ -47,6 +47,8 @@ class Format:
     minimum_dtype: torch.dtype | None = None
     has_factors: bool = False
     zero: int = 0  # For unsigned codes. With minimums it only tells the kernels where the codes' middle is.
+    # Whether its activations may be rounded to NVFP4 too. The bytes are the same either way.
+    fp4_inputs: bool = field(default=False, compare=False)
 
     @property
     def offsets(self) -> tuple[int, int, int, int]:

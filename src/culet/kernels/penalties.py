@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from culet.kernels.batch import POSITION, SLOT
+from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Gpu, Kernel
 from culet.request import Sampling
 
@@ -38,6 +39,7 @@ def penalise_twin(logits: Tensor, rows: Tensor, penalties: Tensor, history: Tens
     return out
 
 
+@checked
 def penalise(gpu: Gpu | None, logits: Tensor, rows: Tensor, penalties: Tensor, history: Tensor) -> Tensor:
     """A penalised copy of `logits`, since logprobs are reported from the model's own. Padding rows hold anything."""
     if gpu is None:

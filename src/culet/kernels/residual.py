@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from culet.kernels.activations import Activations, output_arguments, row_threads
+from culet.kernels.layouts import Fp8
+from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
 
 
@@ -48,12 +50,19 @@ def add_norm_twin(stream: Stream, norm: Tensor | None) -> tuple[Tensor, Stream]:
     return x.to(stream.hidden.dtype), Stream(hidden.to(stream.hidden.dtype), stream.eps)
 
 
-def add_norm(gpu: Gpu, stream: Stream, norm: Tensor | None, quantize: bool = False) -> tuple[Activations, Stream]:
+@checked
+def add_norm(
+    gpu: Gpu | None, stream: Stream, norm: Tensor | None, quantize: bool = False
+) -> tuple[Activations, Stream]:
     """The stream under `norm`, and the stream itself with its branch added."""
+    if gpu is None:
+        normed, stream = add_norm_twin(stream, norm)
+        return Fp8.quantize(normed) if quantize else normed, stream
     x, outputs = output_arguments(stream.hidden, stream.hidden.shape[1], quantize)
     return x, _launch(gpu, stream, norm, outputs)
 
 
+@checked
 def final_norm(gpu: Gpu | None, stream: Stream, norm: Tensor, out: Tensor) -> None:
     """Writes the stream under `norm` to `out`."""
     if gpu is None:

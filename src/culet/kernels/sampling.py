@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from culet.kernels.batch import POSITION, SLOT, SlotProgress
+from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Gpu, Kernel
 from culet.request import MAX_LOGPROBS, Sampling, TokenLogprobs
 
@@ -68,6 +69,7 @@ def decode_result(words: np.ndarray, num_logprobs: int | None) -> tuple[int, Tok
     return token, TokenLogprobs(float(floats[_LOGPROB]), [pair for pair in list(top)[:num_logprobs] if pair[0] >= 0])
 
 
+@checked
 def sample(
     gpu: Gpu | None,
     logits: Tensor,

@@ -17,6 +17,7 @@ from culet.kernels.layouts import Dense
 from culet.kernels.linear import multiply_twin
 from culet.kernels.packed import BLOCK_WEIGHTS, Code, Format, Packed
 from culet.kernels.product import multiply_logits
+from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Gpu, Kernel
 from culet.kernels.sampling import decode_settings
 from culet.request import Sampling
@@ -89,6 +90,7 @@ def screen_logits_twin(hidden: Tensor, head: Head, screen: Screen, num_wanted: T
     return compute_logits_twin(hidden, head).masked_fill(scores + margins < threshold, -torch.inf)
 
 
+@checked
 def screen_logits(
     gpu: Gpu | None, hidden: Tensor, head: Head, screen: Screen, rows: Tensor, settings: Tensor, logits: Tensor
 ) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from culet.kernels.batch import POSITION, SLOT, TOKEN, SlotProgress
+from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Gpu, Kernel
 from culet.kernels.sampling import PICKED, RESULT_WIDTH, shift_right, split_mix
 
@@ -43,6 +44,7 @@ def accept_drafts_twin(
             slot_states[slot] = hidden[first + num_accepted]
 
 
+@checked
 def accept_drafts(
     gpu: Gpu | None,
     rows: Tensor,

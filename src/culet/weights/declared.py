@@ -9,7 +9,7 @@ import torch
 from culet.config.fields import Fields
 from culet.config.gguf_file import GgufFile
 from culet.kernels.packed import BLOCK_WEIGHTS, Format
-from culet.weights.formats import FP8, FP8_BLOCK, NVFP4, w4a16
+from culet.weights.formats import FP8, FP8_BLOCK, NVFP4, NVFP4_W4A4, w4a16
 from culet.weights.gguf_blocks import BLOCK_TYPES
 from culet.weights.gguf_names import gguf_name
 from culet.weights.selection import Selection
@@ -20,7 +20,7 @@ _MODELOPT_FORMATS = {
     "FP8": FP8,
     "FP8_PER_CHANNEL_PER_TOKEN": FP8,
     "FP8_PB_WO": FP8_BLOCK,
-    "NVFP4": NVFP4,
+    "NVFP4": NVFP4_W4A4,
     "W4A16_NVFP4": NVFP4,
 }
 _EVERY_LINEAR = re.compile("")
@@ -95,6 +95,8 @@ def _compressed_tensors(quantization: Fields) -> list[_Rule]:
     rules: list[_Rule] = [(pattern, None) for pattern in _patterns(quantization, "ignore")]
     for group in map(groups.section, groups.values):
         form = _scheme_format(group.section("weights"))
+        if form == NVFP4 and group.section("input_activations").values.get("num_bits") == 4:
+            form = NVFP4_W4A4
         rules += [(pattern, form) for pattern in _patterns(group, "targets")]
     return sorted(rules, key=lambda rule: rule[1] is not None and rule[0] == _EVERY_LINEAR)  # Names beat the class.
 

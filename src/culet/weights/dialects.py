@@ -11,7 +11,7 @@ from culet.errors import CheckpointError
 from culet.kernels.layouts import Dense, Fp8
 from culet.kernels.packed import BLOCK_WEIGHTS, Packed
 from culet.weights.files import FLOATS, TensorFiles
-from culet.weights.formats import DENSE, FP8, FP8_BLOCK, NVFP4, w4a16
+from culet.weights.formats import DENSE, FP8, FP8_BLOCK, NVFP4, NVFP4_W4A4, w4a16
 from culet.weights.stack import Part
 
 _E4M3 = torch.float8_e4m3fn
@@ -113,7 +113,7 @@ def _nvfp4(module: _Module, codes_suffix: str, global_suffix: str) -> Part:
         row_scales = codes.new_full((len(codes),), global_scale, dtype=torch.float32)
         return Packed.pack(NVFP4, codes, send(scales[rows]), row_scales=row_scales)
 
-    return Part(NVFP4, outputs, read)
+    return Part(NVFP4_W4A4 if "input_scale" in module or "input_global_scale" in module else NVFP4, outputs, read)
 
 
 def _w4a16(module: _Module, group_sizes: set[int]) -> Part:

@@ -1,5 +1,6 @@
 """Runs the kernels' own CUDA source on CPU tensors, built by g++ against a host version of ptx.cuh."""
 
+import contextlib
 import ctypes
 import functools
 import subprocess
@@ -28,10 +29,19 @@ def _build(kernel):
 
 class EmulatedGpu:
     def __init__(self, arch=90, num_sms=6):
-        self.target = Target(arch, num_sms)
+        self.target, self._is_rehearsing = Target(arch, num_sms), False
+
+    @contextlib.contextmanager
+    def rehearsal(self):
+        """Kernels are built when they first run, since g++ is too slow to build those that never do."""
+        self._is_rehearsing = True
+        yield
+        self._is_rehearsing = False
 
     def launch(self, kernel, grid, /, **arguments):
         assert kernel.shared_bytes <= self.target.dynamic_shared_bytes
         assert min(grid) > 0
+        if self._is_rehearsing:
+            return
         sound = _build(kernel)(pack_arguments(kernel.name, arguments), *(*grid, 1, 1)[:3])
         assert sound, f"{kernel} deadlocked or wrote past its shared memory"

@@ -1,28 +1,25 @@
 """Builds kernels with NVRTC, which needs no GPU and no CUDA toolkit, and keeps the binaries on disk."""
 
-import contextlib
 import functools
 import hashlib
-import os
-import uuid
-from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
 
+from culet.kernels.runtime.disk import DiskEntry
 from culet.kernels.runtime.gpu import Kernel
 from culet.kernels.runtime.source import SOURCE_FOLDER, program_text
 
-_DIGEST_BYTES = 32
 
-
-def compile_kernel(kernel: Kernel, arch: int) -> bytes:
-    """The kernel's cubin for one architecture. Safe to call from several threads, which then compile in parallel."""
-    headers = _headers()
-    text = program_text(kernel).encode()
+def compile_kernel(kernel: Kernel, arch: int, real_arch: int | None = None) -> bytes:
+    """The kernel's cubin for `arch`, or with that one's branches for `real_arch`. Threads compile in parallel."""
+    headers, text = _headers(), program_text(kernel).encode()
+    name = "sm_90a" if arch == 90 else f"sm_{arch}"  # Warpgroup products are in Hopper's own instruction set.
+    if real_arch:
+        macro, name = (b"__CUDA_ARCH__", b"%d0" % arch), f"sm_{real_arch}"
+        headers, text = {file: header.replace(*macro) for file, header in headers.items()}, text.replace(*macro)
     program = _checked(nvrtc.nvrtcCreateProgram(text, b"kernel", len(headers), list(headers.values()), list(headers)))
     try:
-        name = "sm_90a" if arch == 90 else f"sm_{arch}"  # Warpgroup products are in Hopper's own instruction set.
         options = [f"--gpu-architecture={name}".encode(), b"--std=c++17"]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
@@ -36,26 +33,21 @@ def compile_kernel(kernel: Kernel, arch: int) -> bytes:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def cached_cubin(kernel: Kernel, arch: int) -> bytes:
-    """`compile_kernel` through the disk cache. A damaged entry or a cache that cannot be written costs only time."""
-    key = hashlib.sha256(repr((program_text(kernel), _headers(), arch, nvrtc.nvrtcVersion())).encode()).hexdigest()
-    path = _cache_folder() / f"{kernel.name}-{key[:32]}"
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        digest, cubin = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-        if hashlib.sha256(cubin).digest() == digest:
-            return cubin
-    cubin = compile_kernel(kernel, arch)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
-        draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-        draft.replace(path)
+def cached_cubin(kernel: Kernel, arch: int, real_arch: int | None = None) -> bytes:
+    """`compile_kernel` through the disk cache."""
+    entry = DiskEntry(kernel.name, (program_text(kernel), _headers_digest(), arch, real_arch, compiler_version()))
+    if (cubin := entry.read()) is None:
+        entry.write(cubin := compile_kernel(kernel, arch, real_arch))
     return cubin
 
 
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "culet" / "kernels"
+def compiler_version() -> str:
+    return "{1}.{2}".format(*nvrtc.nvrtcVersion())
+
+
+@functools.cache
+def _headers_digest() -> str:
+    return hashlib.sha256(repr(_headers()).encode()).hexdigest()
 
 
 @functools.cache

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from culet.kernels.runtime.compiler import cached_cubin
-from culet.kernels.runtime.gpu import Argument, Kernel, Target
+from culet.kernels.runtime.compiler import cached_cubin, compiler_version
+from culet.kernels.runtime.gpu import Argument, Kernel, chosen_target
 from culet.kernels.runtime.source import pack_arguments
 
 
@@ -20,7 +20,9 @@ class CudaGpu:
 
     def __init__(self) -> None:
         properties = torch.cuda.get_device_properties(torch.cuda.current_device())
-        self.target = Target(10 * properties.major + properties.minor, properties.multi_processor_count)
+        self.target = chosen_target(10 * properties.major + properties.minor, properties.multi_processor_count)
+        versions = f"driver {driver.cuDriverGetVersion()[1]}, NVRTC {compiler_version()}, torch {torch.__version__}"
+        self.identity = f"{properties.name}, {versions}"
         self._functions: dict[Kernel, Any] = {}
         self._compilers: ThreadPoolExecutor | None = None
         self._builds: dict[Kernel, Future[bytes]] = {}
@@ -40,10 +42,10 @@ class CudaGpu:
         function = self._functions.get(kernel)
         if self._compilers is not None:
             if function is None and kernel not in self._builds:
-                self._builds[kernel] = self._compilers.submit(cached_cubin, kernel, self.target.arch)
+                self._builds[kernel] = self._compilers.submit(self._cubin, kernel)
             return
         if function is None:
-            function = self._load(kernel, cached_cubin(kernel, self.target.arch))
+            function = self._load(kernel, self._cubin(kernel))
 
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
@@ -54,6 +56,9 @@ class CudaGpu:
         packed = ctypes.create_string_buffer(pack_arguments(kernel.name, arguments))
         parameters = ctypes.c_void_p(ctypes.addressof(packed))
         _checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0), kernel)
+
+    def _cubin(self, kernel: Kernel) -> bytes:
+        return cached_cubin(kernel, self.target.arch, self.target.real_arch)
 
     def _load(self, kernel: Kernel, cubin: bytes) -> Any:
         torch.cuda.set_device(torch.cuda.current_device())  # Binds torch's context to this thread, for the driver.

@@ -1,10 +1,13 @@
 """What a launcher needs from a GPU. The tests implement it too, to run the kernels on the CPU."""
 
+import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
+
+from culet.errors import ConfigError
 
 Argument = Tensor | int | float | None
 
@@ -17,6 +20,7 @@ _STATIC_SHARED_BYTES = 1024  # Left for the kernels' own small arrays.
 class Target:
     arch: int  # The compute capability: 90 for sm_90.
     num_sms: int
+    real_arch: int | None = None  # Of a GPU that only takes this code path and these limits.
 
     @property
     def block_shared_bytes(self) -> int:
@@ -38,6 +42,10 @@ class Target:
     def has_warpgroup_products(self) -> bool:
         return self.arch == 90
 
+    @property
+    def has_fp4_products(self) -> bool:
+        return self.arch >= 100 and self.real_arch is None
+
     def whole_waves(self, blocks: int) -> int:
         """A small grid, padded with idle blocks until every SM has as many.
 
@@ -46,6 +54,19 @@ class Target:
         """
         padded = -(-blocks // self.num_sms) * self.num_sms
         return padded if self.has_dependent_launch and padded <= 2 * self.num_sms else blocks
+
+
+def chosen_target(arch: int, num_sms: int) -> Target:
+    """A GPU's own target, unless CULET_ARCH has it stand in for another, as in CULET_ARCH=sm_89."""
+    own, name = Target(arch, num_sms), os.environ.get("CULET_ARCH")
+    if not name or name == f"sm_{arch}":
+        return own
+    # The kernels use nothing on sm_120 that sm_90 lacks.
+    others = [Target(other, num_sms, arch) for other in (80, 86, 89, 120) if min(other, 90) <= arch]
+    possible = {f"sm_{other.arch}": other for other in others if other.block_shared_bytes <= own.block_shared_bytes}
+    if name not in possible:
+        raise ConfigError(f"CULET_ARCH is {name!r}, but this GPU can take only the paths of {', '.join(possible)}.")
+    return possible[name]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,75 @@
+"""On a model's first start on a GPU, runs a few requests with every kernel compared against its twin."""
+
+import hashlib
+import json
+import logging
+import os
+import random
+from collections.abc import Callable
+from pathlib import Path
+
+from culet import kernels
+from culet.executor.pending import PendingStep
+from culet.kernels.linear import NARROW_PRODUCTS
+from culet.kernels.runtime.check import CheckedGpu, Replay
+from culet.kernels.runtime.disk import DiskEntry
+from culet.plan.memory import MemoryPlan
+from culet.request import Request, Sampling
+from culet.scheduler.scheduler import Scheduler
+from culet.scheduler.step import StepPlan
+
+logger = logging.getLogger(__name__)
+
+# One step of prompts, long enough for the library's products and to fill a window, then decodes of 32, 4 and 1.
+_PROMPT_TOKENS = 640
+_REPLY_TOKENS = (4, 3, 3, 3, *[2] * 28)
+_SAMPLINGS = {1: Sampling(temperature=1.0, top_k=8), 4: Sampling(repetition_penalty=1.5, frequency_penalty=0.5)}
+
+
+def check_kernels(
+    gpu: CheckedGpu,
+    model: object,
+    memory: MemoryPlan,
+    vocab_size: int,
+    launch: Callable[[StepPlan], PendingStep],
+    replay: Replay,
+) -> None:
+    """Fills `gpu.failed`. `model` is whatever chooses the builds, and `launch` must neither pad nor use graphs."""
+    verdict = DiskEntry("verdict", (_source_digest(), gpu.identity, gpu.target, model, memory.screen_bytes))
+    if (stored := verdict.read()) is not None:
+        gpu.failed |= json.loads(stored)
+    elif os.environ.get("CULET_SKIP_CHECK") != "1":
+        logger.info("Checking the kernels against their twins, once for this model and GPU")
+        try:
+            with gpu.checking(replay):
+                _serve(memory, vocab_size, launch)
+        except Exception:  # Such as a twin out of memory, which says nothing against a kernel.
+            logger.warning("The check of the kernels did not finish, and will run at the next start", exc_info=True)
+        else:
+            verdict.write(json.dumps(gpu.failed).encode())
+            logger.info("Compared %d calls with their twins; %d operations differ", len(gpu.compared), len(gpu.failed))
+    for name, fault in gpu.failed.items():
+        stand_in = "the product of widened weights" if name in NARROW_PRODUCTS else "its far slower PyTorch twin"
+        logger.warning("%s is faulty on this GPU (%s), so %s takes over. Please report this.", name, fault, stand_in)
+
+
+def needs_twins(gpu: CheckedGpu) -> bool:
+    """Twins wait for the device, so graphs cannot hold them."""
+    return not gpu.failed.keys() <= NARROW_PRODUCTS
+
+
+def _serve(memory: MemoryPlan, vocab_size: int, launch: Callable[[StepPlan], PendingStep]) -> None:
+    limits, rng = memory.limits, random.Random(0)
+    scheduler, replies = Scheduler(limits, memory.arena), _REPLY_TOKENS[: limits.max_num_seqs]
+    for index, reply_tokens in enumerate(replies):
+        length = 2 if index else _PROMPT_TOKENS - 2 * (len(replies) - 1)
+        prompt = rng.choices(range(vocab_size), k=min(length, limits.max_model_len - reply_tokens))
+        if prompt:
+            scheduler.add(Request(index, prompt, _SAMPLINGS.get(index, Sampling()), reply_tokens))
+    while plan := scheduler.plan(limits.decode_tokens - 1):
+        scheduler.collect(launch(plan).collect())
+
+
+def _source_digest() -> str:
+    files = sorted(file for file in Path(kernels.__file__).parent.rglob("*") if file.suffix in (".py", ".cu", ".cuh"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,0 +1,33 @@
+"""What one start leaves on disk for the next. A damaged entry, or a folder that cannot be written, costs only time."""
+
+import contextlib
+import hashlib
+import os
+import uuid
+from pathlib import Path
+
+_DIGEST_BYTES = 32
+
+
+class DiskEntry:
+    """`key` is everything that the content depends on, in values whose `repr` says it all."""
+
+    def __init__(self, name: str, key: object) -> None:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "culet" / "kernels"
+        self._path = folder / f"{name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
+
+    def read(self) -> bytes | None:
+        try:
+            entry = self._path.read_bytes()
+        except OSError:
+            return None
+        digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+        return content if hashlib.sha256(content).digest() == digest else None
+
+    def write(self, content: bytes) -> None:
+        """In one step, so that an engine starting beside this one sees all of it or none."""
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            draft = self._path.with_suffix(f".{uuid.uuid4().hex}")
+            draft.write_bytes(hashlib.sha256(content).digest() + content)
+            draft.replace(self._path)
