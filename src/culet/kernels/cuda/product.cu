@@ -26,7 +26,7 @@ struct Args {
   int factor_stride;
 };
 
-#include <product_ring.cuh>
+#include <product_block.cuh>
 #include <product_sums.cuh>
 
 // With many tokens the sums are large, and take the ring's place once it is done with.
