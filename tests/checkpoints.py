@@ -45,6 +45,14 @@ LIKE_12B = {
     "num_global_key_value_heads": 1,
     "attention_k_eq_v": True,
 }
+LIKE_26B = LIKE_12B | {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "enable_moe_block": True,
+    "num_experts": 12,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 96,
+}
 DRAFTER = {
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -168,8 +176,10 @@ def _build(model_class, config, folder, device, seed, embedding_length=1):
 
 
 def _randomise(name, weight, generator, embedding_length):
-    if weight.ndim == 2:
-        weight.normal_(std=weight.shape[1] ** -0.5, generator=generator)
+    if name.endswith("router.proj.weight"):
+        weight.normal_(generator=generator)  # The router divides by the root of the width itself.
+    elif weight.ndim >= 2:
+        weight.normal_(std=weight.shape[-1] ** -0.5, generator=generator)
     elif name.endswith("layer_scalar"):
         weight.uniform_(0.8, 1.1, generator=generator)
     else:

@@ -11,6 +11,7 @@ from tests.checkpoints import SLIDING
 
 # Where a block's float16 factors start, and values that bring its weights near 1.
 _K_FACTORS = {Type.Q4_K: (0, [1 / 260, 1 / 35]), Type.Q5_K: (0, [1 / 520, 1 / 35]), Type.Q6_K: (208, [1 / 1400])}
+_ROUTER_SCALES = {"scale": "router.proj", "per_expert_scale": "experts.down_proj"}
 _GEMMA_MARKERS = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>")
 
 
@@ -38,14 +39,14 @@ def write_gguf(path, model, type_of=lambda name: Type.F32, *, text_folder=None, 
     for key, weight in model.state_dict().items():
         if key == "lm_head.weight" and config.tie_word_embeddings:
             continue
-        is_drafters = key in ("pre_projection.weight", "post_projection.weight")
-        name = f"nextn.{key}" if is_drafters else names.get_name(key.removesuffix(".weight")) + ".weight"
-        kind = type_of(name) if weight.ndim == 2 else Type.F32
+        name = _tensor_name(names, key)
+        kind = type_of(name) if weight.ndim >= 2 and "ffn_gate_inp" not in name else Type.F32
         order = torch.arange(len(weight))
         if is_llama and key.endswith(("q_proj.weight", "k_proj.weight")):
             order = torch.stack(order.view(-1, config.head_dim).chunk(2, dim=1), dim=2).flatten()
         if kind in _K_FACTORS:
-            data = random_k_blocks(kind, *weight.shape, deviation=weight.std().item())
+            data = random_k_blocks(kind, *weight.flatten(0, -2).shape, deviation=weight.std().item())
+            data = data.reshape(*weight.shape[:-1], -1)
         else:
             data = gguf.quantize(weight[order].numpy(), kind)
         weight[order] = torch.from_numpy(gguf.dequantize(data, kind).copy())
@@ -55,6 +56,15 @@ def write_gguf(path, model, type_of=lambda name: Type.F32, *, text_folder=None, 
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind)
     return finish(writer)
+
+
+def _tensor_name(names, key):
+    if key in ("pre_projection.weight", "post_projection.weight"):
+        return f"nextn.{key}"
+    layer, _, scale = key.partition(".router.")
+    if scale in _ROUTER_SCALES:  # The converter files these under other modules.
+        return names.get_name(f"{layer}.{_ROUTER_SCALES[scale]}") + ".scale"
+    return names.get_name(key.removesuffix(".weight")) + ".weight"
 
 
 def finish(writer):
@@ -107,6 +117,10 @@ def _add_settings(writer, model):
         writer.add_shared_kv_layers(config.num_kv_shared_layers)
         writer.add_embedding_length_per_layer_input(config.hidden_size_per_layer_input)
         writer.add_final_logit_softcapping(config.final_logit_softcapping or 0.0)
+        if config.enable_moe_block:
+            writer.add_expert_count(config.num_experts)
+            writer.add_expert_used_count(config.top_k_experts)
+            writer.add_expert_feed_forward_length(config.moe_intermediate_size)
     writer.add_key_length(head_dim)
     writer.add_value_length(head_dim)
     writer.add_rope_dimension_count(head_dim)

@@ -5,6 +5,7 @@ weights that the file means, which the same library works out.
 """
 
 import copy
+import itertools
 
 import torch
 from safetensors.torch import load_file
@@ -26,12 +27,12 @@ def compress(folder, model, schemes):
         else QuantizationScheme(targets=[target], weights=scheme)
         for index, (target, scheme) in enumerate(schemes.items())
     }
-    compressed = copy.deepcopy(model)
+    compressed = _with_split_experts(model)
     apply_quantization_config(compressed, QuantizationConfig(config_groups=groups, ignore=_ignored(model)))
     for name, module in compressed.named_modules():
         if hasattr(module, "weight_scale"):
             _calibrate(module)
-            model.get_submodule(name).weight.copy_(
+            _weight_of(model, name).copy_(
                 fake_quantize(
                     module.weight,
                     module.weight_scale.float(),
@@ -46,8 +47,31 @@ def compress(folder, model, schemes):
     compressor.update_config(folder)
 
 
+def _with_split_experts(model):
+    """A copy in which each expert is three linear modules, as quantisers make it."""
+    split = copy.deepcopy(model)
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            experts = torch.nn.ModuleList(torch.nn.Module() for _ in range(module.num_experts))
+            for index, role in itertools.product(range(len(experts)), ("gate_proj", "up_proj", "down_proj")):
+                weight = _weight_of(model, f"{name}.{index}.{role}")
+                experts[index].add_module(role, torch.nn.Linear(*reversed(weight.shape), bias=False))
+                experts[index].get_submodule(role).requires_grad_(False).weight.copy_(weight)
+            split.set_submodule(name, experts)
+    return split
+
+
+def _weight_of(model, name):
+    if ".experts." not in name:
+        return model.get_submodule(name).weight
+    holder, index, role = name.rsplit(".", 2)
+    experts = model.get_submodule(holder)
+    gate, up = experts.gate_up_proj[int(index)].chunk(2)
+    return {"gate_proj": gate, "up_proj": up, "down_proj": experts.down_proj[int(index)]}[role]
+
+
 def _ignored(model):
-    return ["lm_head"] if model.config.tie_word_embeddings else []
+    return ["re:.*router", *(["lm_head"] if model.config.tie_word_embeddings else [])]
 
 
 def _calibrate(module):

@@ -62,7 +62,7 @@ def test_defaults_and_spellings_are_those_of_transformers(tmp_path, config):
 
 
 @pytest.mark.parametrize(
-    "name", [*(f"gemma-4-{size}-it" for size in ("E2B", "E4B", "12B", "31B")), "Llama-3.2-3B-Instruct"]
+    "name", [*(f"gemma-4-{size}-it" for size in ("E2B", "E4B", "12B", "26B-A4B", "31B")), "Llama-3.2-3B-Instruct"]
 )
 def test_published_configs(shared, tmp_path, name):
     folder = shared / "gemma4" / "configs" / name
@@ -84,7 +84,11 @@ def test_borrowers_read_the_last_owner_of_their_kind(tmp_path):
         ({}, "model_type"),
         ({"model_type": "gemma3"}, "model_type"),
         ({"model_type": "gemma4"}, "text_config"),
-        ({"model_type": "gemma4", "text_config": {"enable_moe_block": True}}, "text_config.enable_moe_block"),
+        ({"model_type": "gemma4", "text_config": {"enable_moe_block": True}}, "text_config.num_experts"),
+        (
+            GEMMA | {"enable_moe_block": True, "num_experts": 2, "top_k_experts": 3, "moe_intermediate_size": 8},
+            "top_k_experts",
+        ),
         (GEMMA | {"attention_k_eq_v": True, "num_global_key_value_heads": 3}, "num_global_key_value_heads"),
         (GEMMA | {"attention_bias": True}, "attention_bias"),
         (GEMMA | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from culet.config.drafter import Clusters, DrafterConfig
-from culet.config.model import AttentionKind, LayerConfig, ModelConfig
+from culet.config.model import AttentionKind, ExpertsConfig, LayerConfig, ModelConfig
 from culet.config.speculation import Speculation
 from culet.errors import ConfigError
 from culet.executor.graphs import launches_of
@@ -43,6 +43,14 @@ def gemma(hidden, mlp_widths, kv_heads):
     return ModelConfig("gemma4", 262144, hidden, 8, kinds, layers, "gelu", 1e-6, 4096, True, 30.0, 256, 262144)
 
 
+def large_gemma(hidden, mlp_width, heads, sliding_kv_heads, full_kv_heads, experts=None):
+    sliding = AttentionKind(256, sliding_kv_heads, 1024, (0.0,) * 128)
+    full = AttentionKind(512, full_kv_heads, None, (0.0,) * 256, shares_kv_projection=True)
+    layers = tuple(LayerConfig(kind, mlp_width, True, 0) for kind in (0, 1))
+    sizes = 262144, hidden, heads, (sliding, full), layers
+    return ModelConfig("gemma4", *sizes, "gelu", 1e-6, 4096, True, 30.0, experts=experts)
+
+
 def llama(hidden, mlp_width, heads, kv_heads, head_dim):
     kinds, layers = (
         (AttentionKind(head_dim, kv_heads, None, (0.0,) * (head_dim // 2)),),
@@ -54,6 +62,9 @@ def llama(hidden, mlp_width, heads, kv_heads, head_dim):
 MODELS = {
     "E4B": gemma(2560, (10240, 10240), 2),
     "E2B": gemma(1536, (6144, 12288), 1),
+    "12B": large_gemma(3840, 15360, 16, 8, 1),
+    "26B-A4B": large_gemma(2816, 2112, 16, 8, 2, ExpertsConfig(128, 8, 704)),
+    "31B": large_gemma(5376, 21504, 32, 16, 4),
     "Llama 3.2 3B": llama(3072, 8192, 24, 8, 128),
     "Llama 3.3 70B": llama(8192, 28672, 64, 8, 128),
     "SmolLM2": llama(576, 1536, 9, 3, 64),
@@ -112,8 +123,9 @@ def screen_of(config):
 
 def drafter_of(config, model, drafts):
     width, mlp_width, clusters = {"centroid": (256, 2048, Clusters(2048, 32)), "dense": (1024, 8192, None)}[drafts]
+    heads = 4 if config.per_layer_width else config.num_heads
     layers = tuple(LayerConfig(kind, mlp_width, False, 0) for kind in (0, 1))
-    text = replace(config, hidden_size=width, num_heads=4, layers=layers, per_layer_width=0)
+    text = replace(config, hidden_size=width, num_heads=heads, layers=layers, experts=None, per_layer_width=0)
     return Drafter(DrafterConfig(text, config.hidden_size, clusters), ShapesOnly("bf16"), model)
 
 
@@ -144,6 +156,7 @@ def test_every_kernel_compiles(target):
     for drafts in ("centroid", "dense", "ngram"):
         kernels += launched_kernels(MODELS["E4B"], "fp8", target, [Shape(4, 4, False, 3)], drafts)
     kernels += fp4_kernels(target)
+    kernels += launched_kernels(MODELS["26B-A4B"], "fp8", target, [Shape(1, 1, False)])
     assert {kernel.name for kernel in kernels} == {source.stem for source in SOURCE_FOLDER.glob("*.cu")}
     # Builds that differ only in their sizes share their code, so one of each will do.
     branching = {"CODE", "FINISH", "NORMED", "QUANTIZE", "GATED", "DECODE", "RAW", "OWNS_KV", "FP8_CACHE"}
@@ -164,7 +177,7 @@ def test_every_build_fits_in_shared_memory(model, target):
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"sm_{target.arch}")
-@pytest.mark.parametrize(("model", "drafts"), [("E4B", "centroid"), ("E2B", "dense")])
+@pytest.mark.parametrize(("model", "drafts"), [("E4B", "centroid"), ("E2B", "dense"), ("12B", "dense")])
 def test_every_drafting_build_fits_in_shared_memory(model, drafts, target):
     shapes = [shape for shape in PaddedShapes(DRAFTING_LIMITS, (3,)).for_graphs() if not shape.has_chunks]
     kernels = launched_kernels(MODELS[model], "fp8", target, shapes, drafts)

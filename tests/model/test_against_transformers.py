@@ -9,11 +9,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from culet import LLM, SamplingParams
 from tests.checkpoints import (
     FULL,
+    GEMMA,
     LIKE_12B,
+    LIKE_26B,
     SLIDING,
     compress_to_fp8,
     edit_config,
     make_multimodal,
+    tiny_drafter,
     tiny_gemma,
     tiny_llama,
 )
@@ -62,6 +65,7 @@ def assert_matches(folder, model, *, lengths=PROMPT_LENGTHS, max_tokens=12, **fl
         pytest.param({}, id="like E4B"),
         pytest.param(E2B_LIKE, id="like E2B"),
         pytest.param(LIKE_12B, id="like 12B"),
+        pytest.param(LIKE_26B, id="like 26B-A4B"),
         pytest.param({"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}, id="plain"),
         pytest.param({"tie_word_embeddings": False, "final_logit_softcapping": None}, id="own head, no cap"),
         pytest.param({"final_logit_softcapping": 2.0}, id="tight cap"),
@@ -115,6 +119,22 @@ def test_llama3(tmp_path, head_dim, spelling):
 @pytest.mark.parametrize("step_tokens", [7, 40])
 def test_chunked(tmp_path, build, step_tokens):
     assert_matches(tmp_path, build(tmp_path), max_num_seqs=3, max_num_batched_tokens=step_tokens)
+
+
+def test_experts_in_chunks_and_with_drafts(tmp_path):
+    model = tiny_gemma(tmp_path / "target", **LIKE_26B)
+    tiny_drafter(tmp_path / "drafter", GEMMA | LIKE_26B, centroids=None)
+    speculation = {"model": str(tmp_path / "drafter"), "num_speculative_tokens": 2}
+    llm = assert_matches(tmp_path / "target", model, max_num_batched_tokens=20, speculative_config=speculation)
+    assert llm.stats()["drafted_tokens"] > 0
+
+
+def test_12b_as_google_publishes_it(tmp_path):
+    model = tiny_gemma(tmp_path, **LIKE_12B)
+    edit_config(tmp_path, remove=["per_layer_config"], global_head_dim=512, num_global_key_value_heads=1)
+    make_multimodal(tmp_path)
+    edit_config(tmp_path, model_type="gemma4_unified")
+    assert_matches(tmp_path, model, lengths=(30,))
 
 
 @pytest.mark.parametrize(("build", "kv_bytes"), [(tiny_gemma, 4_000_000), (tiny_llama, 500_000)])

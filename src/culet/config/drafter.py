@@ -36,6 +36,8 @@ def read_drafter_config(path: Path, target: ModelConfig) -> DrafterConfig:
     text = parse_gemma(replace(section, values=section.values | {"num_kv_shared_layers": 0}), model_type)
     if text.per_layer_width:
         section.refuse("hidden_size_per_layer_input", "a drafter has no per-layer embeddings")
+    if text.experts:
+        section.refuse("enable_moe_block", "a drafter has no experts")
     _check_fit(text, root.integer("backbone_hidden_size", 1536), target)
 
     kind_of = {kind.window: index for index, kind in enumerate(target.kinds)}

@@ -22,8 +22,6 @@ def read_config(path: Path) -> Fields:
     prefix = f"{architecture}."
     own = {key.removeprefix(prefix): value for key, value in file.fields.values.items() if key.startswith(prefix)}
     model = Fields(own, path, prefix)
-    if model.integer("expert_count", 0, least=0):
-        model.refuse("expert_count", "Culet does not support mixtures of experts")
     model.choice("rope.scaling.type", ("none",), "none")
     common = {
         "vocab_size": _num_rows(file, "token_embd.weight"),
@@ -34,7 +32,7 @@ def read_config(path: Path) -> Fields:
         "max_position_embeddings": model.integer("context_length"),
         "tie_word_embeddings": "output.weight" not in file.tensors,
     }
-    config = common | (_llama(file, model) if architecture == "llama" else _gemma(file, model))
+    config = common | (_llama(file, model) if architecture == "llama" else _gemma(file, model) | _experts(model))
     if architecture == "gemma4-assistant":
         # llama.cpp's converter drops the centroids, which leaves the drafter a dense head.
         width = model.integer("embedding_length_out")
@@ -43,6 +41,8 @@ def read_config(path: Path) -> Fields:
 
 
 def _llama(file: GgufFile, model: Fields) -> dict[str, Any]:
+    if model.integer("expert_count", 0, least=0):
+        model.refuse("expert_count", "Culet supports experts only in Gemma 4")
     num_heads = model.integer("attention.head_count")
     head_dim = model.integer("attention.key_length", model.integer("embedding_length") // num_heads)
     return {
@@ -88,6 +88,17 @@ def _gemma(file: GgufFile, model: Fields) -> dict[str, Any]:
             "sliding_attention": _rope(model, "_swa", sliding_dim, 1e4),
             "full_attention": _rope(model, "", full_dim, 1e6) | {"divisors": file.floats("rope_freqs.weight")},
         },
+    }
+
+
+def _experts(model: Fields) -> dict[str, Any]:
+    if not model.integer("expert_count", 0, least=0):
+        return {}
+    return {
+        "enable_moe_block": True,
+        "num_experts": model.integer("expert_count"),
+        "top_k_experts": model.integer("expert_used_count"),
+        "moe_intermediate_size": model.integer("expert_feed_forward_length"),
     }
 
 

@@ -27,6 +27,15 @@ class LayerConfig:
 
 
 @dataclass(frozen=True, slots=True)
+class ExpertsConfig:
+    """A mixture of experts, beside the dense MLP of every layer."""
+
+    count: int
+    num_chosen: int  # By each token.
+    width: int
+
+
+@dataclass(frozen=True, slots=True)
 class ModelConfig:
     family: Literal["gemma4", "llama"]
     vocab_size: int
@@ -41,6 +50,7 @@ class ModelConfig:
     logit_cap: float | None = None
     per_layer_width: int = 0  # Of the per-layer embeddings; zero for none.
     per_layer_vocab_size: int = 0
+    experts: ExpertsConfig | None = None
 
     def with_cache_dtype(self, kv_cache_dtype: str) -> "ModelConfig":
         return replace(self, kinds=tuple(replace(kind, fp8_cache=kv_cache_dtype != "auto") for kind in self.kinds))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from culet.config.fields import Fields
 from culet.config.gguf_config import read_config
-from culet.config.model import Activation, AttentionKind, LayerConfig, ModelConfig
+from culet.config.model import Activation, AttentionKind, ExpertsConfig, LayerConfig, ModelConfig
 from culet.config.rope import rope_frequencies
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
@@ -35,11 +35,7 @@ def read_model_config(path: Path) -> ModelConfig:
 def parse_gemma(text: Fields, model_type: str) -> ModelConfig:
     if model_type.startswith("gemma4_unified"):
         text = replace(text, values=_UNIFIED_DEFAULTS | text.values)
-    _refuse_features(
-        text,
-        enable_moe_block="mixtures of experts",
-        attention_bias="biases",
-    )
+    _refuse_features(text, attention_bias="biases")
     text.choice("use_bidirectional_attention", ("vision",), "vision")  # Which leaves text causal.
     num_heads = text.integer("num_attention_heads", 8)
     layer_types = _gemma_layer_types(text)
@@ -63,7 +59,15 @@ def parse_gemma(text: Fields, model_type: str) -> ModelConfig:
         per_layer_vocab_size=(
             text.integer("vocab_size_per_layer_input", 262_144, least=vocab_size) if per_layer_width else 0
         ),
+        experts=_gemma_experts(text) if text.flag("enable_moe_block") else None,
     )
+
+
+def _gemma_experts(text: Fields) -> ExpertsConfig:
+    experts = ExpertsConfig(*map(text.integer, ("num_experts", "top_k_experts", "moe_intermediate_size")))
+    if experts.num_chosen > experts.count:
+        text.refuse("top_k_experts", f"there are only {experts.count} experts")
+    return experts
 
 
 def _gemma_layer_types(text: Fields) -> list[str]:

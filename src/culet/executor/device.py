@@ -11,6 +11,7 @@ from culet.config.model import ModelConfig
 from culet.errors import ConfigError
 from culet.kernels.attention_work import DECODE_QUERIES
 from culet.kernels.drafts import MAX_CLUSTERS, MAX_SEARCHED_CLUSTERS
+from culet.kernels.experts import MAX_CHOSEN, MAX_EXPERTS
 from culet.kernels.runtime.check import CheckedGpu
 from culet.kernels.runtime.gpu import Gpu
 
@@ -72,9 +73,12 @@ def check_drafter_sizes(drafter: DrafterConfig) -> None:
 def check_kernel_sizes(model: ModelConfig) -> None:
     widths = {"hidden size": model.hidden_size, "per-layer embedding width": model.per_layer_width}
     widths |= {f"MLP width in layer {index}": layer.mlp_width for index, layer in enumerate(model.layers)}
+    widths |= {"expert width": model.experts.width} if model.experts else {}
     faults = [f"its {name} is {width}, not a multiple of 16" for name, width in widths.items() if width % 16]
     if model.per_layer_width > _MAX_PER_LAYER_WIDTH:
         faults.append(f"its per-layer embedding width is {model.per_layer_width}, over {_MAX_PER_LAYER_WIDTH}")
+    if (experts := model.experts) and (experts.count > MAX_EXPERTS or experts.num_chosen > MAX_CHOSEN):
+        faults.append(f"it picks {experts.num_chosen} of {experts.count} experts, over {MAX_CHOSEN} of {MAX_EXPERTS}")
     for kind in model.kinds:
         if kind.head_dim not in _HEAD_DIMS:
             faults.append(f"its head width is {kind.head_dim}, not one of {_HEAD_DIMS}")

@@ -54,7 +54,7 @@ class Drafter:
             q, stream = normed_linear(gpu, stream, layer.input_norm, layer.projections.qkv)
             attended = rotate_and_attend(gpu, q, layer.attention, *step.view_of(layer.config))
             stream = stream.plus(linear_sums(gpu, attended, layer.projections.out), layer.post_attention_norm)
-            stream = feed_forward(gpu, layer, stream, self.config.activation, None)
+            stream = feed_forward(gpu, layer, step.rows, stream, self.config.activation, None)
         return self._head.draft(gpu, stream, out)
 
 

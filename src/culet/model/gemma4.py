@@ -12,6 +12,7 @@ from culet.kernels.layouts import Matrix
 from culet.kernels.linear import gated_mlp, linear, linear_sums, normed_linear
 from culet.kernels.residual import Stream, final_norm
 from culet.kernels.runtime.gpu import Gpu
+from culet.model.mixture import Mixture
 from culet.model.projections import Projections, load_head, load_projections
 from culet.model.step import Step
 from culet.weights.source import WeightSource
@@ -35,6 +36,7 @@ class Layer:
     post_attention_norm: Tensor
     pre_feedforward_norm: Tensor
     post_feedforward_norm: Tensor
+    mixture: Mixture | None
     per_layer_input: PerLayerInput | None
     scalar: float
 
@@ -88,16 +90,18 @@ class Gemma4:
                 attended = rotate_and_attend(gpu, qkv, layer.attention, *step.view_of(layer.config))
             stream = stream.plus(linear_sums(gpu, attended, layer.projections.out), layer.post_attention_norm)
             embedding = None if per_layer is None else per_layer[:, index]
-            stream = feed_forward(gpu, layer, stream, self._config.activation, embedding)
+            stream = feed_forward(gpu, layer, step.rows, stream, self._config.activation, embedding)
 
         final_norm(gpu, stream, self._norm, out)
 
 
 def feed_forward(
-    gpu: Gpu | None, layer: Layer, stream: Stream, activation: Activation, embedding: Tensor | None
+    gpu: Gpu | None, layer: Layer, rows: Tensor, stream: Stream, activation: Activation, embedding: Tensor | None
 ) -> Stream:
     mlp, extra = layer.projections, layer.per_layer_input
     sums, stream = gated_mlp(gpu, stream, layer.pre_feedforward_norm, mlp.gate_up, mlp.down, activation)
+    if layer.mixture is not None:
+        sums = layer.mixture.add_to(gpu, rows, stream, sums)
     if extra is None:
         return stream.plus(sums, layer.post_feedforward_norm, layer.scalar)
     stream = stream.plus(sums, layer.post_feedforward_norm)
@@ -135,6 +139,7 @@ def load_layer(config: ModelConfig, weights: WeightSource, index: int) -> Layer:
         post_attention_norm=norm("post_attention_layernorm"),
         pre_feedforward_norm=norm("pre_feedforward_layernorm"),
         post_feedforward_norm=norm("post_feedforward_layernorm"),
+        mixture=Mixture(config, config.experts, weights, prefix) if config.experts else None,
         per_layer_input=per_layer_input,
         scalar=weights.scalar(f"{prefix}.layer_scalar"),
     )

@@ -120,6 +120,7 @@ def _scratch_bytes(model: ModelConfig, limits: Limits, element_bytes: int) -> in
         + 15 * model.hidden_size
         + 4 * len(model.layers) * model.per_layer_width
         + 6 * model.num_heads * max(kind.head_dim for kind in model.kinds)
+        + (model.experts.num_chosen * (model.hidden_size + model.experts.width) if model.experts else 0)
     )
     logit_bytes = limits.max_num_seqs * limits.decode_tokens * model.vocab_size * 4
     history_bytes = limits.max_num_seqs * model.max_positions * 4  # At most: the context is not settled yet.

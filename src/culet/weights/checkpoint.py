@@ -6,25 +6,30 @@ from torch import Tensor
 from culet.config.model import ModelConfig
 from culet.errors import CheckpointError
 from culet.kernels.cache import CacheScales
+from culet.kernels.layouts import Dense
 from culet.weights.dialects import read_part
+from culet.weights.experts import ExpertMatrix
 from culet.weights.files import FLOATS, TensorFiles
+from culet.weights.formats import DENSE
 from culet.weights.progress import LoadingBar
 from culet.weights.stack import Part
 from culet.weights.upload import Uploader
 
 _LEAST_CACHE_SCALE = 1e-20
+_BARE = (".router.scale", ".router.per_expert_scale", ".experts.gate_up_proj", ".experts.down_proj")  # No ".weight".
 
 
 class CheckpointReader:
     def __init__(self, files: TensorFiles, model: ModelConfig, group_sizes: set[int], uploader: Uploader) -> None:
         self._files = files
+        self._model = model
         self._group_sizes = group_sizes
         self._uploader = uploader
         self._bar = LoadingBar(_module_bytes(files, model))
 
     def vector(self, module: str, width: int) -> Tensor:
         self._bar.mark_read(module)
-        return self._files.expect(f"{module}.weight", FLOATS, (width,))
+        return self._files.expect(module if module.endswith(_BARE) else f"{module}.weight", FLOATS, (width,))
 
     def scalar(self, name: str) -> float:
         return float(self._files.expect(name, FLOATS, (1,), ()))
@@ -36,8 +41,20 @@ class CheckpointReader:
         return self._files.expect(name, (torch.int64, torch.int32), (vocab_size,))
 
     def part(self, module: str, outputs: int, inputs: int) -> Part:
+        if expert := ExpertMatrix.of(module):
+            # transformers keeps a layer's experts in two tensors. Quantisers split them, and some add to their names.
+            if (holder := expert.holder(with_gate_beside_up=True)) in self._files:
+                return self._held_expert(expert, holder, outputs, inputs)
+            if self._files.suffixes(renamed := module.replace(".experts.", ".moe.experts.")):
+                module = renamed
         self._bar.mark_read(module)
         return read_part(self._files, module, (outputs, inputs), self._group_sizes, self._uploader.send)
+
+    def _held_expert(self, expert: ExpertMatrix, holder: str, outputs: int, inputs: int) -> Part:
+        shape, start = expert.place(holder, self._model, outputs)
+        values = self._files.expect(holder, FLOATS, (*shape, inputs)).flatten(0, 1)[start : start + outputs]
+        self._bar.mark_read(holder)
+        return Part(DENSE, outputs, lambda rows: Dense(self._uploader.send(values[rows])))
 
     def _cache_scale(self, attention: str, half: str) -> float:
         """As compressed-tensors names it, or as ModelOpt does."""
@@ -57,7 +74,7 @@ def _module_bytes(files: TensorFiles, model: ModelConfig) -> dict[str, int]:
         if not layer.owns_kv:
             unused += [f"layers.{index}.self_attn.k_", f"layers.{index}.self_attn.v_"]
     return {
-        name.rpartition(".")[0]: files.map(name).nbytes
+        name if name.endswith(_BARE) else name.rpartition(".")[0]: files.map(name).nbytes
         for name in files.names()
-        if name.endswith((".weight", ".weight_packed")) and not name.startswith(tuple(unused))
+        if name.endswith((".weight", ".weight_packed", *_BARE)) and not name.startswith(tuple(unused))
     }

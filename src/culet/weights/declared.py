@@ -9,9 +9,10 @@ import torch
 from culet.config.fields import Fields
 from culet.config.gguf_file import GgufFile
 from culet.kernels.packed import BLOCK_WEIGHTS, Format
+from culet.weights.experts import ExpertMatrix
 from culet.weights.formats import FP8, FP8_BLOCK, NVFP4, NVFP4_W4A4, w4a16
 from culet.weights.gguf_blocks import BLOCK_TYPES
-from culet.weights.gguf_names import gguf_name
+from culet.weights.gguf_names import expert_holder, gguf_name
 from culet.weights.selection import Selection
 
 _Rule = tuple[re.Pattern[str], Format | None]  # The first whose pattern matches the start of a module's name decides.
@@ -55,6 +56,8 @@ def declared_group_sizes(folder: Path) -> set[int]:
 
 def _stored_types(file: GgufFile) -> Selection:
     def selected(module: str, inputs: int) -> Format | None:
+        if expert := ExpertMatrix.of(module):
+            module = expert_holder(expert, file.tensors)
         tensor = file.tensors.get(gguf_name(module, file.fields.values["general.architecture"]) + ".weight")
         return BLOCK_TYPES[tensor.type][0] if tensor and tensor.type in BLOCK_TYPES else None
 
@@ -86,7 +89,8 @@ def _modelopt(quantization: Fields, excluded_key: str) -> list[_Rule]:
     layers = quantization.section("quantized_layers")
     for name in layers.values:
         algorithm = layers.section(name).choice("quant_algo", tuple(_MODELOPT_FORMATS))
-        rules.append((re.compile(re.escape(name) + "$"), _MODELOPT_FORMATS[algorithm]))
+        ending = r"\." if name.endswith(".experts") else "$"  # One entry may stand for all of a layer's experts.
+        rules.append((re.compile(re.escape(name) + ending), _MODELOPT_FORMATS[algorithm]))
     return rules
 
 

@@ -31,6 +31,8 @@ class DummyReader:
         weight = self._empty(width).uniform_(0.9, 1.1, generator=self._seeded(module))
         if module.endswith(".k_norm"):
             weight *= width**-0.5  # Gemma does not scale its scores; this gives them a deviation near 1.
+        if module.endswith(".post_attention_layernorm") and self._model.experts:
+            weight *= _ATTENTION_GAIN  # What all tokens have in common would send them all to the same experts.
         if module == "norm" and self._model.tied_head:
             weight[::2] *= -1  # The stream still holds the input's embedding, which the head would pick every time.
         return weight
@@ -54,6 +56,8 @@ class DummyReader:
     def _deviation(self, module: str, inputs: int) -> float:
         if module == "embed_tokens_per_layer":
             return float(self._model.per_layer_width**-0.5)
+        if module.endswith(".router.proj"):
+            return 1.0  # The router divides its scores by the root of the width itself.
         gain = _EMBEDDING_LENGTH if module == "embed_tokens" else _ATTENTION_GAIN if module.endswith(".o_proj") else 1
         return float(gain * inputs**-0.5)
 

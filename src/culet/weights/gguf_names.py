@@ -1,5 +1,9 @@
 """What llama.cpp calls each module."""
 
+from collections.abc import Container
+
+from culet.weights.experts import ExpertMatrix
+
 _OUTSIDE_LAYERS = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
@@ -28,14 +32,30 @@ _IN_LAYERS = {
     "per_layer_projection": "proj",
     "post_per_layer_input_norm": "post_norm",
     "layer_scalar": "layer_output_scale",
+    "router.proj": "ffn_gate_inp",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "experts.gate_up_proj": "ffn_gate_up_exps",
+    "experts.gate_proj": "ffn_gate_exps",
+    "experts.up_proj": "ffn_up_exps",
+    "experts.down_proj": "ffn_down_exps",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2",
 }
 
 
 def gguf_name(module: str, family: str) -> str:
-    """Without the ".weight" that ends it."""
+    """Without the ".weight" that ends all but a router's scales."""
     if not module.startswith("layers."):
         return _OUTSIDE_LAYERS[module]
     _, index, inner = module.split(".", 2)
     if family == "llama" and inner == "post_attention_layernorm":
         inner = "pre_feedforward_layernorm"  # Which is what that norm is, in Llama.
     return f"blk.{index}.{_IN_LAYERS[inner]}"
+
+
+def expert_holder(expert: ExpertMatrix, tensors: Container[str]) -> str:
+    """The module that holds an expert's matrix, in a file with these tensors."""
+    joined = expert.holder(with_gate_beside_up=True)
+    return joined if f"{gguf_name(joined, 'gemma4')}.weight" in tensors else expert.holder(with_gate_beside_up=False)

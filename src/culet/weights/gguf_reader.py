@@ -8,15 +8,17 @@ from culet.config.model import ModelConfig
 from culet.errors import CheckpointError
 from culet.kernels.cache import CacheScales
 from culet.kernels.layouts import Dense, Matrix
+from culet.weights.experts import ExpertMatrix
 from culet.weights.formats import DENSE
 from culet.weights.gguf_blocks import BLOCK_TYPES
-from culet.weights.gguf_names import gguf_name
+from culet.weights.gguf_names import expert_holder, gguf_name
 from culet.weights.progress import LoadingBar
 from culet.weights.stack import Part
 from culet.weights.upload import Uploader
 
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _QKV = ("attn_q", "attn_k", "attn_v")
+_ROUTER_SCALES = (".ffn_gate_inp.scale", ".ffn_down_exps.scale")
 
 
 class GgufReader:
@@ -34,7 +36,7 @@ class GgufReader:
         name = gguf_name(module, self._model.family)
         tensor = self._expect(name, (width,))
         if tensor.type not in _FLOAT_TYPES:
-            raise CheckpointError(f"{name}.weight in {tensor.file} is {tensor.type}, but it must hold floats.")
+            raise CheckpointError(f"{name} in {tensor.file} is {tensor.type}, but it must hold floats.")
         return self._bytes(tensor).view(_FLOAT_TYPES[tensor.type])
 
     def scalar(self, name: str) -> float:
@@ -47,9 +49,14 @@ class GgufReader:
         raise CheckpointError(f"{self._file.fields.file} cannot hold {name}: a drafter in GGUF has a dense head.")
 
     def part(self, module: str, outputs: int, inputs: int) -> Part:
-        name, order, num_rows = self._locate(gguf_name(module, self._model.family), outputs)
-        tensor = self._expect(name, (num_rows, inputs))
-        stored = self._bytes(tensor).view(num_rows, -1, tensor.block_bytes)
+        if expert := ExpertMatrix.of(module):
+            module, order = expert_holder(expert, self._file.tensors), None
+            name, (shape, start) = gguf_name(module, self._model.family), expert.place(module, self._model, outputs)
+            tensor, num_rows = self._expect(name, (*shape, inputs)), shape[0] * shape[1]
+        else:
+            name, order, num_rows = self._locate(gguf_name(module, self._model.family), outputs)
+            tensor, start = self._expect(name, (num_rows, inputs)), 0
+        stored = self._bytes(tensor).view(num_rows, -1, tensor.block_bytes)[start:]
 
         def read(rows: slice) -> Matrix:
             blocks = self._uploader.send(stored[rows if order is None else order[rows]])
@@ -75,14 +82,14 @@ class GgufReader:
         return f"{block}.attn_qkv", order + sum(widths[: _QKV.index(role)]), sum(widths)
 
     def _expect(self, module: str, shape: tuple[int, ...]) -> StoredTensor:
-        name = f"{module}.weight"
+        name = module if module.endswith(_ROUTER_SCALES) else f"{module}.weight"
         tensor = self._file.tensor(name)
         if tensor.shape != shape:
             raise CheckpointError(
                 f"{name} in {tensor.file} has shape {list(tensor.shape)}, but the file's settings imply {list(shape)}."
             )
         for extra in (f"{module}.bias", f"{module}.scale"):
-            if extra in self._file.tensors:
+            if extra in self._file.tensors and not extra.endswith(_ROUTER_SCALES):
                 raise CheckpointError(f"{tensor.file} has a tensor {extra}, which Culet does not support.")
         self._bar.mark_read(name)
         return tensor

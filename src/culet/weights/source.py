@@ -13,10 +13,11 @@ class WeightSource(Protocol):
     """Hands out contiguous weights on the model's device, checked against the shapes that the model expects.
 
     Names are relative to the text model, such as "layers.0.mlp.down_proj" or "norm"; the output head is "lm_head".
+    Each expert is a module, such as "layers.0.experts.3.up_proj", however the checkpoint stores it.
     """
 
     def vector(self, module: str, width: int) -> Tensor:
-        """A norm's weight, [width] in the model's dtype."""
+        """A norm's weight or one of a router's scales, [width] in the model's dtype."""
 
     def scalar(self, name: str) -> float:
         """A one-element tensor stored under its bare name."""

@@ -101,6 +101,12 @@ struct Sums {
     hold(values[0]);
   }
 
+  // For this lane's row `first_row + 8 * i` and its token `j / 2 * 8 + 2 * q + j % 2`.
+  DEVICE float of(int i, int j) const {
+    const int at = j / 2 * 4 + i % 2 * 2 + j % 2;
+    return values[0][i / 2][at] + (CHAINS == 2 ? values[CHAINS - 1][i / 2][at] : -0.f);
+  }
+
   DEVICE void share(SharedSums& shared, int pass) const {
 #pragma unroll
     for (int i = 0; i < 2 * TILES; i++) {
@@ -108,9 +114,8 @@ struct Sums {
       if (row >= PASS_ROWS || pass * PASS_ROWS + row >= ROWS) break;
 #pragma unroll
       for (int j = 0; j < 2 * TOKEN_TILES; j++) {
-        const int token = j / 2 * 8 + 2 * q + j % 2, at = j / 2 * 4 + i % 2 * 2 + j % 2;
-        const float sum = values[0][i / 2][at] + (CHAINS == 2 ? values[CHAINS - 1][i / 2][at] : -0.f);
-        if (TOKENS >= 8 || token < TOKENS) shared[warp_k][token][pass * PASS_ROWS + row] = sum;
+        const int token = j / 2 * 8 + 2 * q + j % 2;
+        if (TOKENS >= 8 || token < TOKENS) shared[warp_k][token][pass * PASS_ROWS + row] = of(i, j);
       }
     }
   }

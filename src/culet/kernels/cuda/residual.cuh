@@ -8,6 +8,16 @@ constexpr int VECTORS = ceil_div(INPUTS / 8, THREADS);
 
 DEVICE int vector_column(int v) { return 8 * (threadIdx.x + v * THREADS); }
 
+// Adds `factor` times a row of a matrix that is INPUTS wide.
+DEVICE void add_row(float (&x)[VECTORS][8], const bf16* matrix, u64 row, float factor) {
+#pragma unroll
+  for (int v = 0; v < VECTORS; v++) {
+    const Packed<8> values = vector_column(v) < INPUTS ? load<8>(matrix + row * INPUTS + vector_column(v)) : Packed<8>{};
+#pragma unroll
+    for (int i = 0; i < 8; i++) x[v][i] += factor * values[i];
+  }
+}
+
 // The norms' weights come from DRAM, so they are fetched ahead of the wait for the stream.
 struct NormWeights {
   Packed<8> branch[VECTORS], input[VECTORS];

@@ -1,0 +1,58 @@
+"""How expert_product.cu divides the experts' matrices and lists."""
+
+import functools
+from dataclasses import dataclass, replace
+
+from culet.kernels.packed import BLOCK_WEIGHTS, Code, Format
+from culet.kernels.runtime.gpu import Target
+
+FETCH_THREADS = 128
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertTiles:
+    tokens: int  # In one tile of a list. Both products of a layer must agree on it.
+    warps: int  # Each takes 16 rows of weights.
+    slice_bytes: int  # Of each row's codes, in one stage of the ring.
+    stages: int
+    warpgroups: bool = False
+    run_slices: int = 1  # How many slices of a row are fetched from DRAM together.
+    early_jobs: int = 0  # Whose weights the down product fetches while gate and up still run.
+
+    def shared_bytes(self, form: Format) -> int:
+        """The size of `struct Shared`, which the kernel checks."""
+        slice_inputs = self.slice_bytes * 8 // form.code.bits
+        stored = self.slice_bytes + slice_inputs // BLOCK_WEIGHTS * (form.block_bytes - form.offsets[0])
+        row_stride = stored | 16 if self.warpgroups else (stored + 63) // 128 * 128 + 64
+        x_stride = slice_inputs + (0 if self.warpgroups else 32 if form.code == Code.BF16 else 8)
+        return -(-self.stages * (2 * self.tokens * x_stride + 16 * self.warps * row_stride + 24) // 16) * 16
+
+
+def tile_tokens(mean_list_length: float, target: Target) -> int:
+    """While DRAM is the limit, a tile's empty rows are free, and a second tile reads the expert again."""
+    if mean_list_length <= 1:
+        return 8
+    if mean_list_length <= 16 or target.dynamic_shared_bytes < 128 * 1024:
+        return 32
+    return 64 if mean_list_length <= 48 or not target.has_warpgroup_products else 128
+
+
+@functools.cache
+def choose_expert_tiles(tokens: int, form: Format, target: Target) -> ExpertTiles:
+    least_slice = form.offsets[0] if form.scale_dtype else 128
+    room_bytes = target.dynamic_shared_bytes
+    if tokens == 8:
+        # Six warps divide one token's eight experts of 26B-A4B almost evenly among 132 SMs. Half of an SM's memory lets
+        # each kernel start beside the one before.
+        tiles = ExpertTiles(tokens, 6, 256, 4, run_slices=4, early_jobs=2)
+        room_bytes = min(room_bytes, 110 * 1024)
+    elif tokens == 32:
+        tiles = ExpertTiles(tokens, 8, 256, 4, target.has_warpgroup_products, run_slices=4)
+    else:
+        # Bound by reading x from L2, once for each job. So jobs are as tall as the registers allow.
+        tiles = ExpertTiles(tokens, 12, least_slice, 6, target.has_warpgroup_products)
+    if replace(tiles, stages=2).shared_bytes(form) > room_bytes:
+        tiles = replace(tiles, slice_bytes=least_slice)
+    while tiles.shared_bytes(form) > room_bytes:
+        tiles = replace(tiles, stages=tiles.stages - 1) if tiles.stages > 2 else replace(tiles, warps=tiles.warps - 4)
+    return tiles

@@ -1,0 +1,42 @@
+"""The mixture of experts that stands beside each dense MLP of Gemma 4 26B-A4B."""
+
+from torch import Tensor
+
+from culet.config.model import ExpertsConfig, ModelConfig
+from culet.errors import CheckpointError
+from culet.kernels.experts import Experts, add_experts
+from culet.kernels.layouts import Matrix, Unfused
+from culet.kernels.linear import normed_linear
+from culet.kernels.residual import Stream
+from culet.kernels.runtime.gpu import Gpu
+from culet.weights.source import WeightSource
+
+
+class Mixture:
+    def __init__(self, config: ModelConfig, sizes: ExpertsConfig, weights: WeightSource, layer: str) -> None:
+        hidden = config.hidden_size
+
+        def of_every_expert(names: tuple[str, ...], outputs: int, inputs: int) -> Matrix:
+            parts = {f"{layer}.experts.{index}.{name}": outputs for index in range(sizes.count) for name in names}
+            if isinstance(stack := weights.stack(parts, inputs), Unfused):
+                raise CheckpointError(f"All {' and '.join(names)} matrices in {layer}.experts must have one format.")
+            return stack
+
+        self._router = weights.matrix(f"{layer}.router.proj", sizes.count, hidden)
+        self._router_norm = weights.vector(f"{layer}.router.scale", hidden)
+        self._experts = Experts(
+            gate_up=of_every_expert(("gate_proj", "up_proj"), sizes.width, hidden),
+            down=of_every_expert(("down_proj",), hidden, sizes.width),
+            scales=weights.vector(f"{layer}.router.per_expert_scale", sizes.count),
+            num_chosen=sizes.num_chosen,
+            score_scale=hidden**-0.5,
+            activation=config.activation,
+            input_norm=weights.vector(f"{layer}.pre_feedforward_layernorm_2", hidden),
+            output_norm=weights.vector(f"{layer}.post_feedforward_layernorm_2", hidden),
+            dense_norm=weights.vector(f"{layer}.post_feedforward_layernorm_1", hidden),
+        )
+
+    def add_to(self, gpu: Gpu | None, rows: Tensor, stream: Stream, dense: Tensor) -> Tensor:
+        """From the dense MLP's partial sums for `stream` to the whole of the layer's feed-forward branch."""
+        scores, _ = normed_linear(gpu, stream, self._router_norm, self._router)
+        return add_experts(gpu, rows, stream, scores, dense, self._experts)
