@@ -28,7 +28,7 @@ from culet.text.conversation import Conversation, Message
 from culet.text.params import SamplingParams, build_request
 from culet.text.reply import Delta, ReplyText
 from culet.text.tokenizer import Tokenizer
-from culet.weights.hub import fetch_metadata
+from culet.weights.hub import fetch_metadata, fetch_tokenizer
 
 _log = logging.getLogger(__name__)
 
@@ -73,8 +73,8 @@ class LLM:
             raise ConfigError(f"LLM has no keyword {unknown[0]!r}; it takes {', '.join(known)}, skip_tokenizer_init.")
         config = EngineConfig(os.fspath(model), **flags)
         folder = fetch_metadata(config)
-        self._defaults = read_generation_defaults(folder)
-        self._tokenizer = None if skip_tokenizer_init else Tokenizer(folder)
+        self._defaults = read_generation_defaults(folder, config.generation_config, config.override_generation_config)
+        self._tokenizer = None if skip_tokenizer_init else Tokenizer(fetch_tokenizer(config, folder))
         self._engine = Engine(config)
         weakref.finalize(self, self._engine.close)
         self._rng = random.Random(config.seed)

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 from culet.config.engine import EngineConfig
 from culet.errors import CheckpointError
-from culet.weights.hub import fetch_metadata, fetch_weights
+from culet.weights.hub import fetch_metadata, fetch_tokenizer, fetch_weights
 
 COMMIT = "c" * 40
 SHARDS = {"a": "model-1.safetensors", "b": "model-2.safetensors"}
@@ -88,6 +88,17 @@ def contents(folder):
 def test_only_what_is_needed_is_downloaded(hub):
     assert contents(fetch_metadata(EngineConfig("org/open"))) == METADATA
     assert contents(fetch_weights(EngineConfig("org/open"))) == METADATA | WEIGHTS
+
+
+def test_an_id_in_another_case_finds_what_is_cached(hub):
+    assert fetch_metadata(EngineConfig("org/open")) == fetch_metadata(EngineConfig("Org/Open"))
+
+
+def test_another_tokenizer_is_downloaded_to_the_named_folder(hub, tmp_path):
+    config = EngineConfig(tmp_path, tokenizer="org/open", download_dir=tmp_path / "downloads")
+    folder = fetch_tokenizer(config, tmp_path)
+    assert contents(folder) == METADATA
+    assert folder.is_relative_to(tmp_path / "downloads")
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def _prompt_of(record: object, where: str) -> str:
     if isinstance(record, str):
         return record
     if isinstance(record, list) and all(isinstance(turn, dict) for turn in record):
-        asked = (turn for turn in record if str(turn.get("from", turn.get("role"))).lower() in _HUMANS)
+        asked = (turn for turn in record if str(turn.get("from", turn.get("role"))).strip().lower() in _HUMANS)
         return next(filter(str.strip, (_text_of(turn.get("value", turn.get("content"))) for turn in asked)), "")
     raise ConfigError(f"{where} is neither a text nor a conversation.")
 

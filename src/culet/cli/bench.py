@@ -16,7 +16,7 @@ from culet.config.model import ModelConfig
 from culet.config.parse import read_model_config
 from culet.config.setup import Setup
 from culet.text.tokenizer import Tokenizer
-from culet.weights.hub import fetch_metadata
+from culet.weights.hub import fetch_metadata, fetch_tokenizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _measure_over_http(args: argparse.Namespace, config: EngineConfig, workloads: list[HttpWorkload]) -> None:
     files = fetch_metadata(config)
-    model_config, writer = read_model_config(files), PromptWriter(Tokenizer(files))
+    model_config, writer = read_model_config(files), PromptWriter(Tokenizer(fetch_tokenizer(config, files)))
     with serving(engine_arguments(config)) as server:
         for workload in workloads:
             workload.shape.check_fits(server.max_model_len)

@@ -3,40 +3,66 @@
 import argparse
 import dataclasses
 import json
-import re
-from decimal import Decimal
-from typing import get_args, get_type_hints
+import os
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
 
+from culet.cli.parser import json_object, size
+from culet.cli.vllm_flags import add_vllm_flags, settle_vllm_flags
+from culet.cli.vllm_table import STAND_INS, SYNONYMS
 from culet.config.engine import EngineConfig
+from culet.errors import ConfigError
+
+_SPECULATION_SHORTHANDS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    """Adds MODEL, and a flag for each other field of `EngineConfig`."""
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a folder, a .gguf file, or ID:Q4_K_M")
-    hints = get_type_hints(EngineConfig)
-    add = parser.add_argument_group("engine").add_argument
+    """Adds MODEL, a flag for each other field of `EngineConfig`, and the rest of vLLM's flags."""
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub id, a folder, a .gguf file, or ID:Q4_K_M")
+    add = parser.add_argument_group("engine", "vLLM's other flags are accepted or refused with a reason").add_argument
+    add("--model", dest="model_flag", metavar="MODEL", help="another way to give MODEL")
+    add("--config", type=Path, metavar="FILE", help="a YAML file of flags; those on the command line win")
     add("--revision", help="the branch, tag or commit of a Hugging Face model")
-    add("--device", choices=get_args(hints["device"]), help="auto takes a GPU if there is one")
-    add("--dtype", choices=get_args(hints["dtype"]), help="auto is bfloat16 on a GPU and float32 on the CPU")
-    add("--quantization", "-q", choices=["fp8", "nvfp4", "q4_k_m"], help="quantise 16-bit weights while loading")
-    add("--kv-cache-dtype", choices=get_args(hints["kv_cache_dtype"]), help="fp8 halves the cache, at a small loss")
-    add("--load-format", choices=get_args(hints["load_format"]), help="dummy makes up random weights")
-    add("--max-model-len", type=_size, metavar="TOKENS", help="prompt and reply together (default: the most that fits)")
+    add("--tokenizer", metavar="MODEL", help="take the tokenizer and chat template from this model instead")
+    add("--tokenizer-revision", metavar="REVISION", help="as --revision, for the tokenizer")
+    add("--download-dir", metavar="FOLDER", help="where downloads are kept (default: Hugging Face's cache)")
+    add("--hf-token", nargs="?", metavar="TOKEN", help="for gated and private models (default: $HF_TOKEN)")
+    add("--device", **_choices("device"), help="auto takes a GPU if there is one")
+    add("--dtype", **_choices("dtype"), help="auto is bfloat16 on a GPU and float32 on the CPU")
+    add("--quantization", "-q", **_choices("quantization"), help="quantise 16-bit weights while loading")
+    add("--kv-cache-dtype", **_choices("kv_cache_dtype"), help="fp8 halves the cache, at a small loss")
+    add("--load-format", **_choices("load_format"), help="dummy makes up random weights")
+    add("--max-model-len", type=_context_size, metavar="TOKENS", help="prompt plus reply (default: the most that fits)")
     add("--max-num-seqs", type=int, metavar="N", help="requests that run at once (default: %(default)s)")
-    add("--max-num-batched-tokens", type=_size, metavar="TOKENS", help="the most tokens in one step")
+    add("--max-num-batched-tokens", type=size, metavar="TOKENS", help="the most tokens in one step")
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help="of the GPU's memory (default: %(default)s)")
-    add("--kv-cache-memory-bytes", type=_size, metavar="BYTES", help="a fixed size for the KV cache, such as 4G")
+    add("--kv-cache-memory-bytes", type=size, metavar="BYTES", help="a fixed size for the KV cache, such as 4G")
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="reuse prefixes (default: on)")
     add("--enforce-eager", action=argparse.BooleanOptionalAction, help="run without CUDA graphs")
-    add("--speculative-config", type=_json, metavar="JSON", help='how to draft, such as {"method": "ngram"}')
-    add("--draft", choices=get_args(hints["draft"]), help="none leaves out the drafter that a hub model would get")
+    add("--speculative-config", "-sc", type=json_object, metavar="JSON", help='how to draft: {"method": "ngram"}')
+    add("--spec-method", metavar="METHOD", help="short for --speculative-config.method")
+    add("--spec-model", metavar="MODEL", help="short for --speculative-config.model")
+    add("--spec-tokens", type=int, metavar="N", help="short for --speculative-config.num_speculative_tokens")
+    add("--draft", **_choices("draft"), help="none leaves out the drafter that a hub model would get")
+    add("--generation-config", metavar="auto|vllm|FOLDER", help="whose sampling defaults apply; vllm means nobody's")
+    add("--override-generation-config", type=json_object, metavar="JSON", help="defaults for temperature, top_k, top_p")
     add("--seed", type=int, help="for dummy weights and for requests that give no seed (default: %(default)s)")
+    add_vllm_flags(parser)
     fields = dataclasses.fields(EngineConfig)
     parser.set_defaults(**{field.name: field.default for field in fields if field.default is not dataclasses.MISSING})
 
 
 def engine_config(args: argparse.Namespace) -> EngineConfig:
-    return EngineConfig(**{field.name: getattr(args, field.name) for field in dataclasses.fields(EngineConfig)})
+    settings = settle_vllm_flags(args)
+    settings["model"] = args.model or args.model_flag
+    if settings["model"] is None:
+        raise ConfigError("Name a MODEL: before any flag that takes several values, or as --model.")
+    for shorthand, key in _SPECULATION_SHORTHANDS.items():
+        if settings[shorthand] is not None:
+            settings["speculative_config"] = (settings["speculative_config"] or {}) | {key: settings[shorthand]}
+    if args.hf_token not in (None, "", "true"):  # A config file's `true` asks for the saved token, as no flag does.
+        os.environ["HF_TOKEN"] = args.hf_token  # For the engine's process too.
+    return EngineConfig(**{field.name: settings[field.name] for field in dataclasses.fields(EngineConfig)})
 
 
 def engine_arguments(config: EngineConfig) -> list[str]:
@@ -53,19 +79,19 @@ def engine_arguments(config: EngineConfig) -> list[str]:
     return words
 
 
-def _json(text: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from error
+def _choices(name: str) -> dict[str, Any]:
+    """Culet's own values are shown and vLLM's are taken too."""
+    hint = get_type_hints(EngineConfig)[name]
+    own = [value for part in (hint, *get_args(hint)) for value in get_args(part) if isinstance(value, str)]
+    known = [*own, *SYNONYMS.get(name, ()), *(value for setting, value in STAND_INS if setting == name)]
+
+    def choice(text: str) -> str:
+        if text not in known:
+            raise argparse.ArgumentTypeError(f"Culet does not support {text!r}; it has {', '.join(own)}")
+        return text
+
+    return {"type": choice, "metavar": "|".join(own)}
 
 
-def _size(text: str) -> int:
-    """A count with an optional suffix: k, m and g are powers of 1,000, and K, M and G of 1,024."""
-    match = re.fullmatch(r"(\d+)|(\d+(?:\.\d+)?)([kmgKMG])", text)
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096, 64k or 8G")
-    plain, number, suffix = match.groups()
-    if plain:
-        return int(plain)
-    return int(Decimal(number) * (1024 if suffix.isupper() else 1000) ** ("kmg".index(suffix.lower()) + 1))
+def _context_size(text: str) -> int | None:
+    return None if text.lower() in ("-1", "auto") else size(text)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from culet.cli import bench, chat, serve
+from culet.cli.parser import Parser
 from culet.engine.logs import log_to_stderr
 from culet.errors import CuletError
 
@@ -29,14 +30,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="culet", description="Serves Gemma 4 on NVIDIA GPUs.")
+    parser = Parser(prog="culet", description="Serves Gemma 4 on NVIDIA GPUs.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, module, summary in (
         ("serve", serve, "serve a model over HTTP with OpenAI's API"),
         ("chat", chat, "talk to a model in the terminal"),
         ("bench", bench, "measure speed"),
     ):
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser

@@ -1,8 +1,11 @@
 """`culet serve`: the HTTP server."""
 
 import argparse
+import os
 
 from culet.cli.flags import add_engine_flags, engine_config
+from culet.cli.parser import json_object, json_value
+from culet.errors import ConfigError
 from culet.server.run import ServerConfig, run_server
 
 
@@ -11,13 +14,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=_port, default=8000, help="0 takes any free port (default: %(default)s)")
     add("--served-model-name", nargs="+", metavar="NAME", help="what clients call the model (default: MODEL)")
-    add("--api-key", metavar="KEY", help="require this bearer token on every route but /health")
+    add("--api-key", nargs="+", metavar="KEY", help="require this key of clients (default: $VLLM_API_KEY)")
+    add("--chat-template", metavar="FILE", help="a Jinja file, or its text, in place of the checkpoint's template")
+    add("--default-chat-template-kwargs", type=json_object, metavar="JSON", help='such as {"enable_thinking": true}')
+    for what in ("origins", "methods", "headers"):
+        add(f"--allowed-{what}", type=_names, default=("*",), metavar="JSON", help='for CORS (default: ["*"])')
+    add("--allow-credentials", action=argparse.BooleanOptionalAction, default=False, help="for CORS")
     add_engine_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    model_names = tuple(args.served_model_name or [args.model])
-    run_server(engine_config(args), ServerConfig(args.host, args.port, model_names, args.api_key))
+    config = engine_config(args)
+    api_key, *other_keys = args.api_key or [os.environ.get("VLLM_API_KEY")]
+    if other_keys:
+        raise ConfigError("--api-key takes one key.")
+    server = ServerConfig(
+        host=args.host,
+        port=args.port,
+        model_names=tuple(args.served_model_name or [config.model]),
+        api_key=api_key,
+        allowed_origins=args.allowed_origins,
+        allowed_methods=args.allowed_methods,
+        allowed_headers=args.allowed_headers,
+        allow_credentials=args.allow_credentials,
+        chat_template=args.chat_template,
+        default_chat_template_kwargs=args.default_chat_template_kwargs or {},
+    )
+    run_server(config, server)
+
+
+def _names(text: str) -> tuple[str, ...]:
+    names = json_value(text)
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise argparse.ArgumentTypeError(f'{text!r} is not a JSON list of strings, such as ["*"]')
+    return tuple(names)
 
 
 def _port(text: str) -> int:

@@ -15,6 +15,12 @@ _CHOICES = {
     "draft": ("auto", "none"),
     "load_format": ("auto", "safetensors", "gguf", "dummy"),
 }
+_OPTIONAL_TEXTS = {
+    "revision": "a branch, a tag or a commit",
+    "tokenizer": "a hub id or a folder",
+    "tokenizer_revision": "a branch, a tag or a commit",
+    "download_dir": "a folder",
+}
 _OPTIONAL_COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
 
 
@@ -22,6 +28,9 @@ _OPTIONAL_COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_
 class EngineConfig:
     model: str  # A hub id, a folder, a GGUF file, or a hub id with a GGUF type such as ":Q4_K_M".
     revision: str | None = None
+    tokenizer: str | None = None  # Another model, whose tokenizer and chat template are used instead.
+    tokenizer_revision: str | None = None
+    download_dir: str | None = None  # None is Hugging Face's own cache.
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"  # "auto" is bfloat16 on a GPU and float32 on the CPU.
     quantization: Literal["fp8", "nvfp4", "q4_k_m"] | None = None  # Quantises 16-bit weights while loading.
@@ -36,15 +45,23 @@ class EngineConfig:
     enforce_eager: bool = False
     speculative_config: dict[str, Any] | None = None
     draft: Literal["auto", "none"] = "auto"  # Without `speculative_config`: whether to look for a hub model's drafter.
+    generation_config: str = "auto"  # Whose sampling defaults apply: the checkpoint's, a folder's, or none for "vllm".
+    override_generation_config: dict[str, Any] | None = None
     seed: int = 0  # For dummy weights, and for the seeds of requests that give none.
 
     def __post_init__(self) -> None:
-        if isinstance(self.model, os.PathLike):
-            object.__setattr__(self, "model", os.fspath(self.model))
+        for name in ("model", "tokenizer", "download_dir", "generation_config"):
+            if isinstance(path := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(path))
         if not isinstance(self.model, str) or not self.model:
             self._refuse("model", "a hub id or a folder")
-        if self.revision is not None and (not isinstance(self.revision, str) or not self.revision):
-            self._refuse("revision", "a branch, a tag or a commit")
+        for name, expected in _OPTIONAL_TEXTS.items():
+            if (text := getattr(self, name)) is not None and (not isinstance(text, str) or not text):
+                self._refuse(name, expected)
+        if not isinstance(self.generation_config, str) or not self.generation_config:
+            self._refuse("generation_config", "'auto', 'vllm' or a folder")
+        if not isinstance(self.override_generation_config, dict | None):
+            self._refuse("override_generation_config", "a dict")
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 self._refuse(name, " or ".join(map(repr, choices)))

@@ -2,9 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from culet.config.fields import Fields
 from culet.config.gguf_config import read_config
+
+_FILE = "generation_config.json"
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p")
+_NEUTRAL = {"repetition_penalty": 1, "min_p": 0, "presence_penalty": 0, "frequency_penalty": 0, "do_sample": True}
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,15 +21,26 @@ class GenerationDefaults:
     bos_token_id: int | None = None
 
 
-def read_generation_defaults(path: Path) -> GenerationDefaults:
-    """Takes each setting from generation_config.json, or failing that from config.json or the GGUF file."""
+def read_generation_defaults(
+    path: Path, generation_config: str = "auto", overrides: dict[str, Any] | None = None
+) -> GenerationDefaults:
+    """Takes each setting from generation_config.json, or failing that from config.json or the GGUF file.
+
+    The other arguments are those of `EngineConfig`. They change how replies are sampled, and never how they stop.
+    """
     model = read_config(path)
-    sources = [model, model.section("text_config")]
-    if (file := path / "generation_config.json").exists():
-        sources.insert(0, Fields.read(file))
+    own = [model, model.section("text_config")]
+    if (file := path / _FILE).exists():
+        own.insert(0, Fields.read(file))
+    sampling = [_checked_overrides(overrides or {})]
+    if generation_config == "auto":
+        sampling += own
+    elif generation_config != "vllm":
+        sampling.append(Fields.read(Path(generation_config).expanduser() / _FILE))
 
     def holder(key: str) -> Fields:
-        return next((source for source in sources if key in source), model)
+        sources = sampling if key in _SAMPLING_KEYS else own
+        return next((source for source in sources if key in source), sources[0])
 
     top_p = holder("top_p").number("top_p", 1.0)
     if top_p > 1:
@@ -36,3 +52,11 @@ def read_generation_defaults(path: Path) -> GenerationDefaults:
         stop_token_ids=frozenset(holder("eos_token_id").token_ids("eos_token_id")),
         bos_token_id=next(iter(holder("bos_token_id").token_ids("bos_token_id")), None),
     )
+
+
+def _checked_overrides(values: dict[str, Any]) -> Fields:
+    overrides = Fields(values, Path("override_generation_config"))
+    for key, value in values.items():
+        if key not in _SAMPLING_KEYS and value not in (None, _NEUTRAL.get(key)):
+            overrides.refuse(key, f"only {', '.join(_SAMPLING_KEYS)} have defaults; send it with each request")
+    return overrides

@@ -46,6 +46,8 @@ def parse_speculation(given: object) -> Speculation:
         raise ConfigError(f"speculative_config has no key {unknown[0]!r}; it takes {', '.join(known)}.")
 
     method = values.get("method", "mtp" if "model" in values else None)
+    if method == "gemma4_mtp":  # vLLM's other name for it.
+        method = "mtp"
     if method not in ("mtp", "ngram"):
         _refuse(values, "method", "'mtp' or 'ngram'")
     for key in ("model", "revision") if method == "ngram" else ("prompt_lookup_min", "prompt_lookup_max"):

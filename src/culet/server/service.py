@@ -17,7 +17,7 @@ from culet.text.conversation import Conversation
 from culet.text.params import SamplingParams, build_request
 from culet.text.reply import Delta, ReplyText
 from culet.text.tokenizer import Tokenizer
-from culet.weights.hub import fetch_metadata
+from culet.weights.hub import fetch_metadata, fetch_tokenizer
 
 Prompt = Conversation | str | list[int]
 
@@ -54,8 +54,8 @@ class Service:
         engine = await EngineProcess.spawn(config)
         try:
             folder = await asyncio.to_thread(fetch_metadata, config)
-            defaults = read_generation_defaults(folder)
-            tokenizer = await asyncio.to_thread(Tokenizer, folder)
+            defaults = read_generation_defaults(folder, config.generation_config, config.override_generation_config)
+            tokenizer = await asyncio.to_thread(lambda: Tokenizer(fetch_tokenizer(config, folder)))
             return cls(engine, await engine.wait_ready(), tokenizer, defaults, config.seed)
         except BaseException:
             await engine.close()

@@ -48,6 +48,14 @@ def fetch_metadata(config: EngineConfig) -> Path:
     return folder
 
 
+def fetch_tokenizer(config: EngineConfig, metadata: Path) -> Path:
+    """Where the tokenizer and chat template are: in the model's `metadata`, unless the config names others."""
+    if config.tokenizer in (None, config.model) and config.tokenizer_revision is None:
+        return metadata
+    source = replace(config, model=config.tokenizer or config.model, revision=config.tokenizer_revision)
+    return _fetch(source, _METADATA_FILES)
+
+
 def fetch_weights(config: EngineConfig) -> Path:
     """A folder with the model's safetensors. Copies in other formats, which many repositories keep, are left behind."""
     folder = _fetch(config, [SINGLE_FILE, INDEX_FILE])
@@ -102,7 +110,15 @@ def _cached(config: EngineConfig, names: list[str]) -> Path | None:
 
 def _snapshot(config: EngineConfig, names: list[str], **options: Any) -> Path:
     patterns = [glob.escape(name) for name in names]
-    return Path(snapshot_download(config.model, revision=config.revision, allow_patterns=patterns, **options))
+    cache = Path(config.download_dir or constants.HF_HUB_CACHE).expanduser()
+    model = _as_cached(config.model, cache)
+    return Path(snapshot_download(model, revision=config.revision, allow_patterns=patterns, cache_dir=cache, **options))
+
+
+def _as_cached(model: str, cache: Path) -> str:
+    """The hub ignores the case of an id but the cache does not, and would download the model once for each."""
+    held = [folder.name.removeprefix("models--").replace("--", "/") for folder in sorted(cache.glob("models--*"))]
+    return model if model in held else next((name for name in held if name.lower() == model.lower()), model)
 
 
 class _NoBar(tqdm):

@@ -1,0 +1,94 @@
+"""Takes the flags of `vllm_table`, and says what became of each."""
+
+import argparse
+import json
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from culet.cli.vllm_table import NOTHING_TO_DO, REFUSED, STAND_INS, SYNONYMS
+from culet.errors import ConfigError
+
+_log = logging.getLogger(__name__)
+
+_ENTRY = re.compile(r"(?P<name>[\w-]+)(?:/(?P<short>\w+))?(?P<kind>[=+]?)(?P<harmless>.*)")
+_ARITIES: dict[str, dict[str, Any]] = {"": {"action": argparse.BooleanOptionalAction}, "=": {}, "+": {"nargs": "+"}}
+_HARMLESS_KEYS = {"backend", "reasoning_parser"}  # Of --structured-outputs-config.
+
+
+class _Flag(NamedTuple):
+    spellings: list[str]
+    kind: str
+    reason: str
+    harmless: list[str] | None  # None if every value is.
+
+
+def _read(table: Mapping[str, str], refuses: bool) -> dict[str, _Flag]:
+    flags = {}
+    for reason, entries in table.items():
+        for entry in _ENTRY.finditer("\n".join(entries.split())):
+            spellings = [f"--{entry['name']}", *([f"-{entry['short']}"] if entry["short"] else [])]
+            harmless = entry["harmless"].split("|") if refuses else None
+            flags[entry["name"].replace("-", "_")] = _Flag(spellings, entry["kind"], reason, harmless)
+    return flags
+
+
+_FLAGS = _read(NOTHING_TO_DO, refuses=False) | _read(REFUSED, refuses=True)
+
+
+def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
+    for flag in _FLAGS.values():
+        parser.add_argument(*flag.spellings, help=argparse.SUPPRESS, **_ARITIES[flag.kind])
+
+
+def settle_vllm_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments with Culet's values for vLLM's. Refuses what cannot be served, and logs what has no effect."""
+    settings = vars(args).copy()
+    idle = defaultdict(list)
+    for name, flag in _FLAGS.items():
+        if (value := settings[name]) is None or (name, str(value)) in STAND_INS:
+            continue
+        if flag.harmless is None:
+            idle[flag.reason].append(flag.spellings[0])
+        elif _is_harmless(name, value, flag.harmless):
+            idle["already so"].append(flag.spellings[0])
+        else:
+            allowed = f" other than {' or '.join(flag.harmless)}" if any(flag.harmless) else ""
+            raise ConfigError(f"{flag.spellings[0]}{allowed} is not supported: {flag.reason}.")
+
+    for name, synonyms in SYNONYMS.items():
+        if settings[name] in synonyms:
+            settings[name] = synonyms[settings[name]]
+            if settings[name] is None:
+                idle["formats are read from the checkpoint"].append(f"--{name}")
+    for (name, value), (stand_in, reason) in STAND_INS.items():
+        if settings[name] == value:
+            settings[name] = stand_in
+            _log.warning("--%s %s is not followed: %s.", name.replace("_", "-"), value, reason)
+
+    if variables := sorted(name for name in os.environ if name.startswith("VLLM_") and name != "VLLM_API_KEY"):
+        idle["vLLM's own variables"] = variables
+    if idle:
+        groups = (f"{', '.join(names)} ({reason})" for reason, names in idle.items())
+        _log.info("Nothing to do for %s.", "; ".join(groups))
+    return settings
+
+
+def _is_harmless(name: str, value: object, harmless: list[str]) -> bool:
+    if value is False or value in ("", "None", *harmless):
+        return True
+    try:
+        number_or_object = json.loads(str(value))
+    except (ValueError, RecursionError):
+        return False
+    match name, number_or_object:
+        case "max_logprobs", int(count):
+            return 0 <= count <= int(harmless[0])
+        case "structured_outputs_config", dict(options):
+            return all(key in _HARMLESS_KEYS or not option for key, option in options.items())
+        case _, float(number):
+            return f"{number:g}" in harmless
+    return False

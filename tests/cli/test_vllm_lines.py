@@ -1,0 +1,172 @@
+"""Command lines as they are typed for vLLM, up to the point where the server would start."""
+
+import logging
+import os
+import shlex
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from culet.cli import serve
+from culet.cli.main import main
+from culet.cli.parser import Parser
+from culet.config.engine import EngineConfig
+
+GB10 = "--host 0.0.0.0 --port 8000 --max-model-len 65536 --gpu-memory-utilization 0.85 --max-num-seqs 32"
+GB10_SETTINGS = {"max_model_len": 65536, "gpu_memory_utilization": 0.85, "max_num_seqs": 32}
+MTP = {"method": "mtp", "model": "google/gemma-4-E4B-it-assistant", "num_speculative_tokens": 3}
+MTP_JSON = '{"method":"mtp","model":"google/gemma-4-E4B-it-assistant","num_speculative_tokens":3}'
+
+
+@pytest.fixture
+def start(monkeypatch, caplog):
+    monkeypatch.setattr(os, "environ", {})
+    caplog.set_level(logging.INFO, "culet")
+
+    def start(line):
+        started = SimpleNamespace(engine=None, server=None)
+        monkeypatch.setattr(
+            serve, "run_server", lambda engine, server: vars(started).update(engine=engine, server=server)
+        )
+        try:
+            started.status = main(["serve", *shlex.split(line)])
+        except SystemExit as stop:
+            started.status = stop.code
+        return started
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "settings"),
+    [
+        ("google/gemma-4-e4b-it", "", {}),
+        (
+            "./export",
+            "--enforce-eager --kv-cache-memory-bytes 2G",
+            {"enforce_eager": True, "kv_cache_memory_bytes": 2**31},
+        ),
+        ("google/gemma-4-26B-A4B-it", "--kv-cache-dtype fp8 --enable-expert-parallel", {"kv_cache_dtype": "fp8"}),
+        ("nvidia/Gemma-4-31B-IT-NVFP4", "--quantization modelopt", {}),
+        ("cosmicproc/gemma-4-E4B-it-NVFP4", GB10, GB10_SETTINGS),
+        (
+            "leon-se/gemma-4-E4B-it-FP8-Dynamic",
+            f"{GB10} --speculative-config '{MTP_JSON}'",
+            GB10_SETTINGS | {"speculative_config": MTP},
+        ),
+    ],
+)
+def test_the_lines_that_users_run(start, model, flags, settings):
+    started = start(f"{model} {flags}")
+    assert started.engine == EngineConfig(model, **settings)
+    assert started.server.model_names == (model,)
+
+
+def test_the_line_for_two_desktop_cards_serves_on_one_and_says_so(start, caplog):
+    os.environ.update(CUDA_DEVICE_ORDER="PCI_BUS_ID", CUDA_VISIBLE_DEVICES="0,1", VLLM_ATTENTION_BACKEND="FLASHINFER")
+    started = start(
+        "--gpu-memory-utilization 0.7 --tensor-parallel-size 2 google/gemma-4-E4B-it --dtype auto "
+        "--enable-auto-tool-choice --tool-call-parser gemma4"
+    )
+    assert started.engine == EngineConfig("google/gemma-4-E4B-it", gpu_memory_utilization=0.7)
+    warning, idle = caplog.records
+    assert warning.levelname == "WARNING" and "ONE GPU" in warning.message
+    assert all(name in idle.message for name in ("--enable-auto-tool-choice", "--tool-call-parser", "VLLM_ATTENTION"))
+
+
+@pytest.mark.parametrize(
+    ("line", "settings"),
+    [
+        ("--model m --max_model_len=64k", {"max_model_len": 64_000}),
+        ("--model=m --no_enable_prefix_caching", {"enable_prefix_caching": False}),
+        ("m --max-model-len -1 --dtype half --kv-cache-dtype bfloat16 -q compressed-tensors --load-format hf", {}),
+        ("m --max-model-len auto --dtype float", {"dtype": "float32"}),
+        ("-tp 1 -O3 -cc.mode=3 --no-enable-lora --cpu-offload-gb 0.0 --max-logprobs 5 --trust-remote-code m", {}),
+        ("m --structured-outputs-config.backend xgrammar --limit-mm-per-prompt.image 0 --hf-overrides {}", {}),
+        (
+            f"--speculative_config.method mtp -sc.model={MTP['model']} -sc.num_speculative_tokens 3 m",
+            {"speculative_config": MTP},
+        ),
+        (f"m --spec-method mtp --spec-model {MTP['model']} --spec-tokens 3", {"speculative_config": MTP}),
+    ],
+)
+def test_every_spelling_gives_the_same_settings(start, line, settings):
+    assert start(line).engine == EngineConfig("m", **settings)
+
+
+def test_every_flag_of_vllm_is_known_and_takes_as_many_values():
+    parser = Parser()
+    serve.add_arguments(parser)
+    kinds = {0: "", None: "=", "?": "=", "+": "+"}
+    ours = {flag + kinds[action.nargs] for action in parser._actions for flag in action.option_strings}
+    _, *lines = Path(__file__).with_name("vllm_flags.txt").read_text().splitlines()
+    assert set(" ".join(lines).split()) - ours == set()
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("m -tp 4", "--tensor-parallel-size other than 1 is not supported: Culet serves on one GPU"),
+        ("m --enable-lora", "merge the adapter"),
+        ("m --tool-call-parser hermes", "other than gemma4"),
+        ("m --ssl-keyfile key.pem", "proxy"),
+        ("m --max-logprobs 21", "up to 20"),
+        ("m --structured-outputs-config.disable_any_whitespace true", "no settings"),
+        ("m -q awq", "does not support 'awq'; it has fp8"),
+        ("m --max-model-length 5", "did you mean --max-model-len?"),
+        ("--gpu-mem 0.5 m", "did you mean --gpu-memory-utilization?"),
+        ("m -sc.method", "expected one argument"),
+        ("m -sc.a 1 -sc.a.b 2", "a already has a value"),
+        ("m --allowed-origins *", "is not JSON"),
+        ("--served-model-name name m", "Name a MODEL"),
+        ("m --config absent.yaml", "cannot read --config absent.yaml"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_with_a_reason(start, capsys, line, complaint):
+    started = start(line)
+    assert started.status != 0 and started.engine is None
+    assert complaint in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_gives_what_the_command_line_does_not(start, tmp_path, encoding):
+    lines = [
+        "model: from-file",
+        "port: 9000",
+        "max_model_len: 8K",
+        "tensor-parallel-size: 4",
+        "enforce-eager: true",
+        "enable-prefix-caching: false",
+        "revision:",
+        "hf-token: true",
+        "allowed-origins: [https://a.example]",
+        "default-chat-template-kwargs: {enable_thinking: true}",
+        "served-model-name: [a, b]",
+    ]
+    (file := tmp_path / "serve.yaml").write_bytes("\r\n".join(lines).encode(encoding))
+    assert start(f"--config={file} -tp 1").engine.model == "from-file"
+    started = start(f"m --port 1 --config {file} -tp 1")
+    assert started.engine == EngineConfig("m", max_model_len=8192, enforce_eager=True, enable_prefix_caching=False)
+    server = started.server
+    assert (server.port, server.model_names, server.allowed_origins) == (1, ("a", "b"), ("https://a.example",))
+    assert server.default_chat_template_kwargs == {"enable_thinking": True}
+    assert "HF_TOKEN" not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [("max-modl-len: 1", "did you mean --max-model-len?"), ("- a", "must hold"), ("a: [", "line")],
+)
+def test_a_faulty_config_file_is_explained(start, tmp_path, capsys, text, complaint):
+    (tmp_path / "serve.yaml").write_text(text)
+    assert start(f"m --config {tmp_path}/serve.yaml").status == 2
+    assert complaint in capsys.readouterr().err
+
+
+def test_keys_come_from_flags_or_the_environment_and_stay_out_of_the_log(start, caplog):
+    os.environ["VLLM_API_KEY"] = "secret1"
+    assert start("m").server.api_key == "secret1"
+    assert start("m --api-key secret2 --hf-token secret3").server.api_key == "secret2"
+    assert os.environ["HF_TOKEN"] == "secret3"
+    assert "secret" not in caplog.text
