@@ -1,8 +1,8 @@
-"""A naive device that stores token ids where a real one stores keys and values, and checks every read."""
+"""A naive device that stores a digest of the context where a real one stores keys and values, and checks every read."""
 
 import random
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 
 from culet.pages.geometry import PAGE_TOKENS, ArenaGeometry
 from culet.request import TokenLogprobs
@@ -36,22 +36,28 @@ def smallest_arena(kinds, limits):
 
 
 class Slot:
-    def __init__(self, sampling):
-        self.sampling = sampling
-        self.context = []
+    def __init__(self, sampling, salt, reused, pages):
+        self.sampling, self.pages = sampling, pages
+        self.context, self.states = [], [salt]  # A position's state stands for the salt and every token up to it.
         self.last_token = None
-        self.pages = {}
+        for token_id in reused:
+            self.append(token_id)
+
+    def append(self, token_id):
+        self.context.append(token_id)
+        self.states.append(hash((self.states[-1], token_id)))
 
 
 class SimulatedDevice:
     """Runs a step only when it is collected: the latest moment, at which an early release does the most harm."""
 
-    def __init__(self, limits, geometry, is_live=lambda kind, page: True):
-        self.limits, self.geometry, self.is_live = limits, geometry, is_live
+    def __init__(self, limits, geometry, is_live=lambda kind, page: True, is_writable=lambda kind, page: True):
+        self.limits, self.geometry, self.is_live, self.is_writable = limits, geometry, is_live, is_writable
+        self.salts = {}  # By seed.
         self.poisoned_seeds = set()
         self.queue = deque()
-        self.slots = {}
-        self.memory = {}  # By slab: its kind, and the token and writer at each (page, offset).
+        self.slots, self.tables = {}, defaultdict(dict)
+        self.memory = {}  # By slab: its kind, and the state at each (page, offset).
         self.num_fed_tokens = 0
         self.rng = random.Random(0)
 
@@ -69,11 +75,13 @@ class SimulatedDevice:
     def collect(self):
         plan = self.queue.popleft()
         for slot, sampling, _ in plan.admissions:
-            self.slots[slot] = Slot(sampling)
+            self.slots[slot] = Slot(
+                sampling, self.salts.get(sampling.seed), plan.reused.get(slot, []), self.tables[slot]
+            )
         for kind, slot, page_index, page in plan.grants:
             assert 0 <= page_index * PAGE_TOKENS < self.limits.max_model_len
             assert 0 <= page < self.geometry.num_slabs * self.geometry.pages_per_slab(kind)
-            self.slots[slot].pages[kind, page_index] = page
+            self.tables[slot][kind, page_index] = page
 
         results, reads = [], []
         for slot in map(self.slots.get, plan.decodes):
@@ -82,8 +90,7 @@ class SimulatedDevice:
             assert start + plan.num_drafts < self.limits.max_model_len
             token_ids = []
             for _ in range(self.rng.randint(1, 1 + plan.num_drafts)):
-                self._write(slot, len(slot.context), slot.last_token)
-                slot.context.append(slot.last_token)
+                self._feed(slot, slot.last_token)
                 token_ids.append(self._sample(slot))
             for position in range(len(slot.context), start + 1 + plan.num_drafts):
                 self._write(slot, position, "rejected draft")
@@ -92,9 +99,8 @@ class SimulatedDevice:
         for chunk in plan.chunks:
             slot = self.slots[chunk.slot]
             assert chunk.token_ids and chunk.start == len(slot.context)
-            for position, token_id in enumerate(chunk.token_ids, chunk.start):
-                self._write(slot, position, token_id)
-            slot.context += chunk.token_ids
+            for token_id in chunk.token_ids:
+                self._feed(slot, token_id)
             reads.append((slot, chunk.start))
             if chunk.samples:
                 results.append(self._result(slot, [self._sample(slot)]))
@@ -119,12 +125,17 @@ class SimulatedDevice:
         assert self.is_live(kind, page)
         return page // self.geometry.pages_per_slab(kind), (page, position % PAGE_TOKENS)
 
-    def _write(self, slot, position, token_id):
+    def _feed(self, slot, token_id):
+        slot.append(token_id)
+        self._write(slot, len(slot.context) - 1, slot.states[-1])
+
+    def _write(self, slot, position, state):
         for kind in range(len(self.geometry.kinds)):
             slab, cell = self._cell(slot, kind, position)
+            assert self.is_writable(kind, cell[0])
             if slab not in self.memory or self.memory[slab][0] != kind:
                 self.memory[slab] = (kind, {})  # Another kind's pages lay in the same bytes.
-            self.memory[slab][1][cell] = (slot, position, token_id)
+            self.memory[slab][1][cell] = state
 
     def _check_visible(self, slot, first_query):
         for kind, page_kind in enumerate(self.geometry.kinds):
@@ -132,4 +143,4 @@ class SimulatedDevice:
             for position in range(first_key, len(slot.context)):
                 slab, cell = self._cell(slot, kind, position)
                 assert self.memory[slab][0] == kind
-                assert self.memory[slab][1][cell] == (slot, position, slot.context[position])
+                assert self.memory[slab][1][cell] == slot.states[position + 1]

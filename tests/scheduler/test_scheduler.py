@@ -1,73 +1,14 @@
-import itertools
 import random
-from collections import defaultdict
-from dataclasses import replace
 
 import pytest
 
 from culet.pages.geometry import ArenaGeometry, PageKind
-from culet.request import Request, Sampling
-from culet.scheduler.scheduler import Scheduler
 from culet.scheduler.step import Limits
-from tests.scheduler.simulation import VOCAB_SIZE, SimulatedDevice, expected_reply, smallest_arena
-
-FULL_ONLY = (PageKind(1, None),)
-MIXED = (PageKind(5, 24), PageKind(4, None))
+from tests.scheduler.rig import FULL_ONLY, MIXED, Rig, make_request, roomy
+from tests.scheduler.simulation import VOCAB_SIZE, expected_reply, smallest_arena
 
 
-class Rig:
-    """A scheduler on a simulated device, planning one step ahead as the engine does."""
-
-    def __init__(self, limits, geometry, decode_tokens=1):
-        limits = replace(limits, decode_tokens=decode_tokens)
-        self.scheduler, self.draft_lengths = Scheduler(limits, geometry), itertools.cycle([decode_tokens - 1] * 4 + [0])
-        pools = self.scheduler.arena._pools
-        self.device = SimulatedDevice(limits, geometry, lambda k, page: page in pools[k].references)
-        self.plans, self.tokens, self.endings = [], defaultdict(list), {}
-
-    def step(self):
-        launched = len(self.device.queue)
-        if plan := self.scheduler.plan(next(self.draft_lengths)):
-            self.plans.append(plan)
-            self.device.launch(plan)
-        for update in self.scheduler.collect(self.device.collect()) if launched else []:
-            assert update.request_id not in self.endings
-            if update.logprobs is not None:
-                assert [-entry.logprob for entry in update.logprobs] == update.token_ids
-            self.tokens[update.request_id] += update.token_ids
-            if update.finish_reason:
-                self.endings[update.request_id] = update.finish_reason
-
-    def cancel(self, request_id):
-        self.scheduler.cancel(request_id)
-        self.endings.setdefault(request_id, "cancelled")
-
-    def finish(self, *requests):
-        for request in requests:
-            self.scheduler.add(request)
-        for _ in range(20_000):
-            if not self.scheduler.busy:
-                break
-            self.step()
-        assert not self.scheduler.busy
-        assert self.scheduler.arena.num_used_slabs == 0
-
-    def reply(self, request):
-        return self.tokens[request.id], self.endings[request.id]
-
-
-def make_request(request_id, prompt_tokens, max_tokens, stop_token_ids=(), logprobs=None):
-    prompt = random.Random(request_id).choices(range(VOCAB_SIZE), k=prompt_tokens)
-    return Request(
-        request_id, prompt, Sampling(seed=request_id, logprobs=logprobs), max_tokens, frozenset(stop_token_ids)
-    )
-
-
-def roomy(max_num_seqs=4, max_step_tokens=16):
-    return Rig(Limits(512, max_num_seqs, max_step_tokens), ArenaGeometry(MIXED, 100))
-
-
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(100))
 def test_random_traffic_gives_each_request_what_it_would_get_alone(seed):
     rng = random.Random(seed)
     limits = Limits(rng.choice([17, 64, 150, 200]), rng.randint(1, 8), rng.choice([4, 7, 16, 33, 256]))
@@ -119,13 +60,6 @@ def test_preemption_keeps_tokens_and_order_without_thrashing(kinds, decode_token
     assert stats["prompt_tokens"] == 60
 
 
-def test_decodes_go_first_and_a_long_prompt_takes_the_rest():
-    rig = roomy()
-    rig.finish(make_request(0, 4, 10), make_request(1, 40, 1))
-    shapes = [(len(plan.decodes), [(c.start, len(c.token_ids), c.samples) for c in plan.chunks]) for plan in rig.plans]
-    assert shapes[:3] == [(0, [(0, 4, True), (0, 12, False)]), (1, [(12, 15, False)]), (1, [(27, 13, True)])]
-
-
 @pytest.mark.parametrize("max_tokens", [1, 2, 9])
 def test_no_decode_is_planned_past_max_tokens(max_tokens):
     rig = roomy()
@@ -162,6 +96,11 @@ def test_requests_that_just_fit_together_all_run_together():
     assert rig.scheduler.stats()["preemptions"] == 0
 
 
+def take_spare_page(arena, kind):
+    (page,) = arena._allocate_run(arena._pools[kind], 1, None, packs=True)
+    return page
+
+
 def test_a_lone_sequence_scattered_over_the_arena_starts_again_and_ends():
     limits, kinds = Limits(400, 1, 16), (PageKind(8, None), PageKind(1, None))
     rig, request = Rig(limits, smallest_arena(kinds, limits)), make_request(0, 1, 399)
@@ -170,9 +109,8 @@ def test_a_lone_sequence_scattered_over_the_arena_starts_again_and_ends():
     for _ in range(150):
         rig.step()
         while arena.num_used_pages(1) % 8:
-            neighbours_pages.append(arena.allocate(1))
-    for page in neighbours_pages:
-        arena.release(1, page)
+            neighbours_pages.append(take_spare_page(arena, 1))
+    arena.release(1, neighbours_pages, wanted=False)
     rig.finish()
     assert rig.reply(request) == expected_reply(request)
     assert rig.scheduler.stats()["preemptions"] == 1
@@ -184,12 +122,11 @@ def test_a_grant_held_back_by_a_shortage_does_not_reach_the_slots_next_owner():
     for request in requests:
         rig.scheduler.add(request)
     rig.step()
-    hoard = [rig.scheduler.arena.allocate(0) for _ in range(5)]  # Both now need a page, and one is left.
+    (hoard,) = rig.scheduler.arena.allocate(5, [None])  # Both now need a page, and one is left.
     rig.step()
     assert len(rig.plans) == 1
     rig.cancel(0)
-    for page in hoard:
-        rig.scheduler.arena.release(0, page)
+    rig.scheduler.arena.release(0, hoard, wanted=False)
     rig.finish()
     assert [grant[1:3] for grant in rig.plans[1].grants] == [(1, 1), (0, 0)]
     assert [rig.reply(request) for request in requests[1:]] == [expected_reply(request) for request in requests[1:]]

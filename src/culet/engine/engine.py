@@ -23,7 +23,7 @@ class Engine:
         self.weight_format = self._executor.weight_format
         self.speculation = self._executor.speculation
         self._drafts = DraftControl(self.speculation) if self.speculation else None
-        self._scheduler = Scheduler(self.limits, self._executor.memory.arena)
+        self._scheduler = Scheduler(self.limits, self._executor.memory.arena, config.enable_prefix_caching)
         self._pending: PendingStep | None = None
         self._fault: str | None = None
         self._closed = False

@@ -87,6 +87,9 @@ class Executor:
 
         span = Span(self.device, timed=self.speculation is not None and self.speculation.adapts)
         runner.inputs[words].copy_(inputs[words], non_blocking=True)
+        for slot, token_ids in plan.reused.items():
+            if slot in self._penalised or (self.speculation and self.speculation.method == "ngram"):
+                runner.tables.restore_history(slot, token_ids)
         if plan.num_drafts:
             graphs.run(runner.draft, num_drafting, plan.num_drafts)
         graphs.run(runner.forward, shape)

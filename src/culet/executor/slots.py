@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,6 +54,14 @@ class SlotTables:
     def turns_by_kind(self, turns: Tensor) -> Sequence[Tensor]:
         """Divides the turns that were made from `rope_frequencies`."""
         return torch.split(turns, self._frequencies_per_kind, dim=1)
+
+    def restore_history(self, slot: int, token_ids: list[int]) -> None:
+        """Queues a copy of the tokens that a cached prefix spares the steps, for those that read the history."""
+        tokens = torch.from_numpy(np.array(token_ids, dtype=np.int32))
+        # From pageable memory, the copy would wait for the step in flight.
+        self.history[slot, : len(tokens)].copy_(
+            tokens.pin_memory() if self.history.is_cuda else tokens, non_blocking=True
+        )
 
     def edits(self, plan: StepPlan) -> dict[int, int]:
         """The new values, by their index in `words`."""

@@ -1,79 +1,180 @@
-"""Reference-counted pages of every kind, cut from one supply of slabs."""
+"""Reference-counted pages of every kind, cut from one supply of slabs.
+
+A page that has been published under a key stays cached after its last reference, until its room is needed. Cached
+pages count as room, so the cache never keeps a request waiting.
+"""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from culet.pages.geometry import ArenaGeometry
+from culet.pages.idle import IdleSlabs
+
+_PACKING_SHARE = 3 / 4  # With more of the slabs in use than this, room matters more than an orderly cache.
 
 
 class _KindPool:
     """The slabs that one kind holds at present."""
 
-    __slots__ = ("num_spare_pages", "open_slabs", "pages_per_slab", "references")
+    __slots__ = ("keys", "num_spare_pages", "open_slabs", "pages", "pages_per_slab", "references")
 
     def __init__(self, pages_per_slab: int) -> None:
         self.pages_per_slab = pages_per_slab
         self.references: dict[int, int] = {}  # Of the pages in use.
-        # Partly used slabs and their free pages. A plain dict would scan deleted entries to find its first.
+        # Partly used slabs and their other pages. A plain dict would scan deleted entries to find its first.
         self.open_slabs: OrderedDict[int, list[int]] = OrderedDict()
         self.num_spare_pages = 0  # In the open slabs together.
+        self.pages: dict[bytes, int] = {}  # The published ones, by key.
+        self.keys: dict[int, bytes] = {}  # The reverse.
+
+    def pages_of(self, slab: int) -> range:
+        return range(slab * self.pages_per_slab, (slab + 1) * self.pages_per_slab)
+
+    def forget(self, page: int) -> None:
+        if page in self.keys:
+            del self.pages[self.keys.pop(page)]
 
 
 class PageArena:
-    """Hands out pages in constant time. A kind takes a slab only when all of its own are full."""
+    """A slab is in use, idle with cached pages, or free. Every operation takes constant time for each page."""
 
     def __init__(self, geometry: ArenaGeometry) -> None:
         self.geometry = geometry
+        self.idle = IdleSlabs()
         self._pools = [_KindPool(geometry.pages_per_slab(kind)) for kind in range(len(geometry.kinds))]
         self._free_slabs = list(reversed(range(geometry.num_slabs)))
+        self._idle_pools: dict[int, _KindPool] = {}  # Whose pages each idle slab holds.
+        self._wanted_slabs: set[int] = set()  # In use, and to be wanted once idle.
 
     @property
     def num_used_slabs(self) -> int:
-        return self.geometry.num_slabs - len(self._free_slabs)
+        return self.geometry.num_slabs - len(self._free_slabs) - len(self._idle_pools)
+
+    @property
+    def num_idle_slabs(self) -> int:
+        return len(self._idle_pools)
 
     def num_used_pages(self, kind: int) -> int:
         return len(self._pools[kind].references)
 
-    def has_room(self, pages_by_kind: Sequence[int]) -> bool:
-        """Whether all of these pages could be allocated together."""
-        num_slabs = 0
+    def published(self, kind: int) -> dict[bytes, int]:
+        """Pages by key, in use or not. For reading only."""
+        return self._pools[kind].pages
+
+    def count_idle_slabs(self, kind: int, pages: Iterable[int]) -> int:
+        """How many slabs would come into use if these published pages were retained."""
+        pages_per_slab = self._pools[kind].pages_per_slab
+        return len(self._idle_pools.keys() & {page // pages_per_slab for page in pages})
+
+    def has_room(self, pages_by_kind: Sequence[int], num_slabs: int = 0) -> bool:
+        """Whether all of these pages could be allocated together, with so many slabs left over."""
         for pool, num_pages in zip(self._pools, pages_by_kind, strict=True):
             if num_pages > pool.num_spare_pages:
                 num_slabs += -((pool.num_spare_pages - num_pages) // pool.pages_per_slab)
-        return num_slabs <= len(self._free_slabs)
+        return num_slabs <= len(self._free_slabs) + len(self._idle_pools)
 
-    def allocate(self, kind: int) -> int:
-        """Return a page with one reference. Ask `has_room` first."""
+    def allocate(self, num_pages: int, after: Sequence[int | None]) -> list[list[int]] | None:
+        """So many pages of each kind, with one reference each, to follow the pages `after`; None if not all fit.
+
+        While there is room, a slab is filled by one run of pages. Those grow old together, so evicting a slab, which
+        is the only way for one kind to make room for another, takes nothing from a second sequence.
+        """
+        most_slabs = sum(-(-num_pages // pool.pages_per_slab) for pool in self._pools)
+        packs = self.num_used_slabs + most_slabs > _PACKING_SHARE * self.geometry.num_slabs
+        if packs and not self.has_room([num_pages] * len(self._pools)):
+            return None
+        return [self._allocate_run(pool, num_pages, page, packs) for pool, page in zip(self._pools, after, strict=True)]
+
+    def retain(self, kind: int, pages: Iterable[int]) -> None:
+        """Add a reference to pages that are in use or published."""
         pool = self._pools[kind]
-        if not pool.open_slabs:
-            slab = self._free_slabs.pop()
-            first_page = slab * pool.pages_per_slab
-            pool.open_slabs[slab] = list(reversed(range(first_page, first_page + pool.pages_per_slab)))
-            pool.num_spare_pages += pool.pages_per_slab
-        slab = next(iter(pool.open_slabs))
+        references = pool.references
+        for page in pages:
+            if page in references:
+                references[page] += 1
+                continue
+            slab = page // pool.pages_per_slab
+            if self._idle_pools.pop(slab, None):
+                self.idle.remove(slab)
+                self._open(pool, slab)
+            self._take(pool, page)
+
+    def release(self, kind: int, pages: Iterable[int], wanted: bool) -> None:
+        """Drop a reference to each. `wanted` says whether a later request is expected to look for them."""
+        pool = self._pools[kind]
+        references, pages_per_slab = pool.references, pool.pages_per_slab
+        for page in pages:
+            slab = page // pages_per_slab
+            if wanted:
+                self._wanted_slabs.add(slab)
+            if remaining := references.pop(page) - 1:
+                references[page] = remaining
+                continue
+            spare_pages = pool.open_slabs.setdefault(slab, [])
+            spare_pages.append(page)
+            pool.num_spare_pages += 1
+            if len(spare_pages) == pages_per_slab:
+                self._close(pool, slab)
+
+    def publish(self, kind: int, page: int, key: bytes) -> None:
+        """Offer a page in use, which must never be written again. It displaces an older copy."""
+        pool = self._pools[kind]
+        if (older := pool.pages.get(key)) is not None:
+            del pool.keys[older]
+            slab = older // pool.pages_per_slab
+            if slab in self._idle_pools and pool.keys.keys().isdisjoint(pool.pages_of(slab)):
+                del self._idle_pools[slab]
+                self.idle.remove(slab)
+                self._free_slabs.append(slab)
+        pool.pages[key], pool.keys[page] = page, key
+
+    def _allocate_run(self, pool: _KindPool, num_pages: int, page: int | None, packs: bool) -> list[int]:
+        run = []
+        for _ in range(num_pages):
+            if page is not None and (page + 1) % pool.pages_per_slab and self._is_blank(pool, page + 1):
+                page += 1
+            elif packs and pool.open_slabs:
+                page = next(iter(pool.open_slabs.values()))[-1]
+                pool.forget(page)
+            else:
+                slab = self._free_slabs.pop() if self._free_slabs else self._evict()
+                self._open(pool, slab)
+                page = slab * pool.pages_per_slab
+            self._take(pool, page)
+            run.append(page)
+        return run
+
+    @staticmethod
+    def _is_blank(pool: _KindPool, page: int) -> bool:
+        return page not in pool.references and page not in pool.keys
+
+    def _evict(self) -> int:
+        slab = self.idle.pop()
+        pool = self._idle_pools.pop(slab)
+        for page in pool.pages_of(slab):
+            pool.forget(page)
+        return slab
+
+    @staticmethod
+    def _open(pool: _KindPool, slab: int) -> None:
+        pool.open_slabs[slab] = list(reversed(pool.pages_of(slab)))
+        pool.num_spare_pages += pool.pages_per_slab
+
+    @staticmethod
+    def _take(pool: _KindPool, page: int) -> None:
+        slab = page // pool.pages_per_slab
         spare_pages = pool.open_slabs[slab]
-        page = spare_pages.pop()
+        spare_pages.remove(page)
         if not spare_pages:
             del pool.open_slabs[slab]
         pool.num_spare_pages -= 1
         pool.references[page] = 1
-        return page
 
-    def retain(self, kind: int, page: int) -> None:
-        """Add a reference to a page that is in use."""
-        self._pools[kind].references[page] += 1
-
-    def release(self, kind: int, page: int) -> None:
-        """Drop a reference. The last one frees the page, and a slab's last page frees the slab for any kind."""
-        pool = self._pools[kind]
-        if remaining := pool.references.pop(page) - 1:
-            pool.references[page] = remaining
-            return
-        slab = page // pool.pages_per_slab
-        spare_pages = pool.open_slabs.setdefault(slab, [])
-        spare_pages.append(page)
-        pool.num_spare_pages += 1
-        if len(spare_pages) == pool.pages_per_slab:
-            del pool.open_slabs[slab]
-            pool.num_spare_pages -= pool.pages_per_slab
+    def _close(self, pool: _KindPool, slab: int) -> None:
+        pool.num_spare_pages -= pool.pages_per_slab
+        if pool.keys.keys().isdisjoint(pool.open_slabs.pop(slab)):
             self._free_slabs.append(slab)
+        else:
+            self._idle_pools[slab] = pool
+            self.idle.add(slab, slab in self._wanted_slabs)
+        self._wanted_slabs.discard(slab)

@@ -1,14 +1,24 @@
 """The pages of one sequence."""
 
+import itertools
 import sys
-from collections import deque
 
 from culet.pages.arena import PageArena
 from culet.pages.geometry import PAGE_TOKENS, PageKind
 
+# A later prompt may part from this one shortly before a junction, as where a template ends a turn in another way.
+_JUNCTION_MARGIN_PAGES = 4
+
+Placed = tuple[int, int, int]  # A kind, a page's index within the sequence, and the page.
+
 
 def pages_for(num_tokens: int) -> int:
     return -(-num_tokens // PAGE_TOKENS)
+
+
+def first_visible_page(kind: PageKind, position: int) -> int:
+    """The index of the first page that a query at this position reads."""
+    return 0 if kind.window is None else max(0, position - kind.window + 1) // PAGE_TOKENS
 
 
 def peak_pages(kind: PageKind, num_tokens: int, max_unconfirmed_tokens: int) -> int:
@@ -22,49 +32,102 @@ def peak_pages(kind: PageKind, num_tokens: int, max_unconfirmed_tokens: int) -> 
 class PageTable:
     """For each kind, a run of pages that ends at `capacity_tokens`. A sliding kind's run loses pages at its start.
 
+    Its `junctions` are the lengths, in pages, from which a later request is expected to continue. The pages that it
+    would need there are released as wanted, and the others on speculation.
+
     Most steps need neither `grow_to` nor `slide_to`. The two public thresholds let a hot loop skip the calls.
     """
 
-    __slots__ = ("_arena", "_runs", "capacity_tokens", "next_slide_tokens")
+    __slots__ = ("_arena", "_runs", "capacity_tokens", "junctions", "next_slide_tokens", "num_published")
 
     def __init__(self, arena: PageArena) -> None:
         self._arena = arena
-        self._runs: list[deque[int]] = [deque() for _ in arena.geometry.kinds]
-        self.capacity_tokens = 0
+        self._runs: list[list[int]] = [[] for _ in arena.geometry.kinds]
+        self.junctions: set[int] = set()
+        self.capacity_tokens = self.num_published = 0
         self.next_slide_tokens = 0  # Below this length, `slide_to` frees nothing.
 
     def num_pages(self, kind: int) -> int:
         return len(self._runs[kind])
 
-    def grow_to(self, num_tokens: int) -> list[tuple[int, int, int]] | None:
-        """Cover this many positions. Returns each new (kind, page index, page), or None if not all of them fit."""
-        page_indices = range(self.capacity_tokens // PAGE_TOKENS, pages_for(num_tokens))
-        if not self._arena.has_room([len(page_indices)] * len(self._runs)):
+    def start_from(self, num_pages: int, runs: list[list[int]]) -> list[Placed]:
+        """Fill an empty table with each kind's run of published pages, all of which end at `num_pages`."""
+        self.capacity_tokens, self.num_published = num_pages * PAGE_TOKENS, num_pages
+        for kind, run in enumerate(runs):
+            self._arena.retain(kind, run)
+        return self._append(runs)
+
+    def grow_to(self, num_tokens: int) -> list[Placed] | None:
+        """Cover this many positions. Returns the new pages, or None if not all of them fit."""
+        num_pages = pages_for(num_tokens - self.capacity_tokens)
+        if num_pages <= 0:
+            return []
+        runs = self._arena.allocate(num_pages, [run[-1] if run else None for run in self._runs])
+        if runs is None:
             return None
-        added = []
+        self.capacity_tokens += num_pages * PAGE_TOKENS
+        return self._append(runs)
+
+    def publish(self, keys: list[bytes], num_pages: int) -> None:
+        """Offer the first so many pages, whose contents must be final, before any of them slides out."""
         for kind, run in enumerate(self._runs):
-            for page_index in page_indices:
-                page = self._arena.allocate(kind)
-                run.append(page)
-                added.append((kind, page_index, page))
-        self.capacity_tokens += len(page_indices) * PAGE_TOKENS
-        return added
+            first_held = self._first_held(run)
+            for index in range(self.num_published, num_pages):
+                self._arena.publish(kind, run[index - first_held], keys[index])
+        self.num_published = num_pages
 
     def slide_to(self, num_confirmed_tokens: int) -> None:
         """Release the pages that no query at this position or a later one can see."""
         self.next_slide_tokens = sys.maxsize
         for kind, run in enumerate(self._runs):
-            window = self._arena.geometry.kinds[kind].window
-            if window is None:
+            page_kind = self._arena.geometry.kinds[kind]
+            if page_kind.window is None:
                 continue
-            first_held = self.capacity_tokens // PAGE_TOKENS - len(run)
-            first_visible = max(0, num_confirmed_tokens - window + 1) // PAGE_TOKENS
-            for _ in range(first_held, first_visible):
-                self._arena.release(kind, run.popleft())
-            self.next_slide_tokens = min(self.next_slide_tokens, (first_visible + 1) * PAGE_TOKENS + window - 1)
+            first_held, first_visible = self._first_held(run), first_visible_page(page_kind, num_confirmed_tokens)
+            if first_visible > first_held:
+                needed = [self._needed_at(page_kind, junction) for junction in self.junctions]
+                for index, page in zip(range(first_held, first_visible), run, strict=False):
+                    self._arena.release(kind, [page], any(index in indices for indices in needed))
+                del run[: first_visible - first_held]
+            next_slide_tokens = (first_visible + 1) * PAGE_TOKENS + page_kind.window - 1
+            self.next_slide_tokens = min(self.next_slide_tokens, next_slide_tokens)
 
-    def clear(self) -> None:
+    def clear(self, keys: list[bytes]) -> None:
+        """Release every page, in such an order that eviction takes the junctions one at a time, the last one first."""
+        junctions = sorted((junction for junction in self.junctions if junction <= self.num_published), reverse=True)
+        self._truncate(max(junctions, default=0), wanted=False)
+        for junction, earlier in itertools.pairwise([*junctions, 0]):
+            self._refresh_windows(keys, junction)
+            self._truncate(earlier, wanted=True)
+        self.junctions.clear()
+        self.num_published = self.next_slide_tokens = 0
+
+    def _append(self, runs: list[list[int]]) -> list[Placed]:
+        placed: list[Placed] = []
+        for kind, run in enumerate(runs):
+            self._runs[kind] += run
+            placed += zip(itertools.repeat(kind), itertools.count(self._first_held(run)), run)
+        return placed
+
+    def _first_held(self, run: list[int]) -> int:
+        return self.capacity_tokens // PAGE_TOKENS - len(run)
+
+    @staticmethod
+    def _needed_at(kind: PageKind, junction: int) -> range:
+        return range(first_visible_page(kind, (junction - _JUNCTION_MARGIN_PAGES) * PAGE_TOKENS), junction)
+
+    def _refresh_windows(self, keys: list[bytes], junction: int) -> None:
+        """Count as just used those pages before a junction that slid out earlier and are still cached."""
         for kind, run in enumerate(self._runs):
-            while run:
-                self._arena.release(kind, run.pop())
-        self.capacity_tokens = self.next_slide_tokens = 0
+            needed, published = self._needed_at(self._arena.geometry.kinds[kind], junction), self._arena.published(kind)
+            slid_out = keys[needed.start : min(needed.stop, self._first_held(run))]
+            pages = [published[key] for key in slid_out if key in published]
+            self._arena.retain(kind, pages)
+            self._arena.release(kind, pages, wanted=True)
+
+    def _truncate(self, num_pages: int, wanted: bool) -> None:
+        for kind, run in enumerate(self._runs):
+            num_kept = max(0, num_pages - self._first_held(run))
+            self._arena.release(kind, reversed(run[num_kept:]), wanted)
+            del run[num_kept:]
+        self.capacity_tokens = num_pages * PAGE_TOKENS

@@ -1,23 +1,26 @@
-"""Continuous batching: decodes first, then prompt chunks in order of arrival.
+"""Continuous batching: every stream decodes in every step, and prompt chunks fill the rest.
 
 A step is planned while the one before it still runs, so the host does not know the latest tokens. It grants pages by
-an upper bound on each length, and takes pages and slots back only on the evidence of collected steps.
+an upper bound on each length, and publishes or takes back pages and slots only on the evidence of collected steps.
 """
 
+import itertools
 from collections import OrderedDict, deque
 from typing import NamedTuple
 
 from culet.pages.arena import PageArena
-from culet.pages.geometry import ArenaGeometry
-from culet.pages.table import PageTable, pages_for, peak_pages
+from culet.pages.geometry import PAGE_TOKENS, ArenaGeometry
+from culet.pages.prefixes import Hit, Prefixes
+from culet.pages.table import PageTable, Placed
 from culet.request import Request, Update
 from culet.scheduler.acceptance import Acceptance
+from culet.scheduler.prompts import Prompts
+from culet.scheduler.room import Room
 from culet.scheduler.sequence import Sequence
-from culet.scheduler.step import Admission, Chunk, Limits, PageGrant, Sampled, StepPlan
+from culet.scheduler.step import MAX_STEPS_IN_FLIGHT, Admission, Chunk, Limits, PageGrant, Sampled, StepPlan
 
-MAX_STEPS_IN_FLIGHT = 2
-# A newcomer must leave the others room for this many steps, or its prompt would be computed only to be thrown away.
-_HEADROOM_STEPS = 32
+_LOOK_AHEAD = 512  # How far into the queue a step looks for a request that can start.
+_MAX_TIMES_PASSED = 64  # After so many short requests, a long one that waits for room has the arena drained for it.
 
 
 class _Batch(NamedTuple):
@@ -29,19 +32,21 @@ class _Batch(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, geometry: ArenaGeometry) -> None:
+    def __init__(self, limits: Limits, geometry: ArenaGeometry, caches_prefixes: bool = True) -> None:
         self.arena = PageArena(geometry)
         self.acceptance = Acceptance.none_yet(limits.decode_tokens - 1)
-        self._limits = limits
+        self._limits, self._caches_prefixes = limits, caches_prefixes
+        self._prefixes, self._prompts = Prefixes(self.arena), Prompts(limits)
         self._decode_tokens = limits.decode_tokens
         # No more slots than one step can decode, so that no stream is ever left out.
         num_slots = min(limits.max_num_seqs, limits.max_step_tokens // limits.decode_tokens)
         self._free_slots = list(reversed(range(num_slots)))
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()  # By request id, oldest first.
-        self._running: dict[int, Sequence] = {}  # Likewise, and all older than those that wait.
+        self._running: dict[int, Sequence] = {}  # Likewise, in order of admission.
         self._in_flight: deque[_Batch] = deque()
         self._unsent_grants: list[PageGrant] = []
         self._num_steps = self._num_preemptions = self._num_prompt_tokens = self._num_generated_tokens = 0
+        self._num_queried_tokens = self._num_cached_tokens = 0
 
     @property
     def busy(self) -> bool:
@@ -54,7 +59,9 @@ class Scheduler:
     def add(self, request: Request) -> None:
         """Queue a request that has passed `check_request`."""
         assert request.id not in self._waiting and request.id not in self._running, f"id {request.id} is in use"
-        self._waiting[request.id] = Sequence(request, PageTable(self.arena), self._limits.max_model_len)
+        self._waiting[request.id] = Sequence.of(
+            request, PageTable(self.arena), self._limits.max_model_len, self._caches_prefixes
+        )
 
     def cancel(self, request_id: int) -> None:
         """Drop a request, which gets no further update. It may have finished already."""
@@ -69,16 +76,13 @@ class Scheduler:
         It has no drafts if some could lie past the end of the context.
         """
         assert len(self._in_flight) < MAX_STEPS_IN_FLIGHT and num_drafts < self._decode_tokens
-        while (batch := self._batch_running()) is None:
-            if self._in_flight:
+        while (batch := self._next_batch()) is None:
+            if self._in_flight or not self.busy:
                 # Collecting may free enough. If not, the victim then has no results on the way and its pages are
                 # free at once, which is worth one gap between steps.
                 return None
+            assert self._running, "the arena is too small for one sequence"
             self._preempt_youngest()
-        admissions = self._admit_waiting(batch)
-        if not batch.decoding and not batch.feeding:
-            assert self._in_flight or not self.busy, "the arena is too small for one sequence"
-            return None
 
         if num_drafts and batch.decoding:
             has_room = max(map(self._next_position, batch.decoding)) + num_drafts < self._limits.max_model_len
@@ -86,14 +90,19 @@ class Scheduler:
         for sequence in batch.decoding:
             sequence.pending_steps += 1
             sequence.pending_samples += 1
+        admissions, reused = [], {}
         for sequence, chunk in batch.feeding:
+            if chunk.start == sequence.num_reused:
+                admissions.append(Admission(sequence.slot, sequence.request.sampling, len(sequence.request.prompt)))
+                if chunk.start:
+                    reused[sequence.slot] = sequence.tokens[: chunk.start]
             sequence.pending_steps += 1
             sequence.pending_samples += chunk.samples
             sequence.num_unfed -= len(chunk.token_ids)
         self._in_flight.append(batch)
         grants, self._unsent_grants = self._unsent_grants, []
         decodes, chunks = [sequence.slot for sequence in batch.decoding], [chunk for _, chunk in batch.feeding]
-        return StepPlan(admissions, grants, decodes, chunks, batch.num_drafts)
+        return StepPlan(admissions, grants, decodes, chunks, batch.num_drafts, reused)
 
     def collect(self, results: list[Sampled]) -> list[Update]:
         """Take in the results of the oldest step in flight."""
@@ -105,9 +114,10 @@ class Scheduler:
         for sequence, chunk in feeding:
             if chunk.samples:
                 sampling.append(sequence)
+                self._prompts.discard(sequence)
                 continue
             sequence.pending_steps -= 1
-            sequence.table.slide_to(chunk.start + len(chunk.token_ids))
+            sequence.confirm(chunk.start + len(chunk.token_ids))
             if sequence.ended:
                 self._vacate_if_idle(sequence)
 
@@ -123,10 +133,10 @@ class Scheduler:
             update = sequence.accept(sampled)
             updates.append(update)
             self._num_generated_tokens += len(update.token_ids)
+            if len(sequence.tokens) > sequence.next_confirm_tokens and update.token_ids:
+                sequence.confirm(len(sequence.tokens) - 1)  # The newest token has not been fed yet.
             if update.finish_reason:
                 self._end(sequence)
-            elif len(sequence.tokens) > sequence.table.next_slide_tokens:
-                sequence.table.slide_to(len(sequence.tokens) - 1)  # The newest token has not been fed yet.
         return updates
 
     def stats(self) -> dict[str, int | float]:
@@ -138,19 +148,19 @@ class Scheduler:
             "preemptions": self._num_preemptions,
             "prompt_tokens": self._num_prompt_tokens,
             "generated_tokens": self._num_generated_tokens,
+            "prefix_cache_queries": self._num_queried_tokens,
+            "prefix_cache_hits": self._num_cached_tokens,
             **self.acceptance.counters(),
             "kv_cache_bytes": geometry.num_bytes,
             "kv_cache_used_bytes": num_used_slabs * geometry.slab_bytes,
             "kv_cache_usage": num_used_slabs / geometry.num_slabs,
         }
 
-    def _batch_running(self) -> _Batch | None:
-        """Find the running sequences' next work and give it pages; None if they run out. Safe to repeat."""
+    def _next_batch(self) -> _Batch | None:
+        """The next step's work, with pages for it; None if there is none, or a stream has no room. Safe to repeat."""
         batch = _Batch([], [])
         for sequence in self._running.values():
-            if sequence.num_unfed:  # Only the youngest can be, since nobody is admitted past an unfinished prompt.
-                if not self._feed(sequence, batch):
-                    return None
+            if sequence.num_unfed:
                 continue
             position = self._next_position(sequence)
             if len(sequence.tokens) + sequence.pending_samples >= sequence.max_len:
@@ -161,89 +171,117 @@ class Scheduler:
             if max_written > sequence.table.capacity_tokens and not self._grow(sequence, max_written):
                 return None
             batch.decoding.append(sequence)
-        return batch
+        num_decode_rows = len(batch.decoding) * self._decode_tokens
+        if self._waiting and self._free_slots:
+            self._admit_waiting(num_decode_rows)
+        if self._prompts.sequences:
+            for sequence, num_tokens in self._prompts.divide(num_decode_rows):
+                self._feed(sequence, num_tokens, batch)
+        return batch if batch.decoding or batch.feeding else None
 
     def _next_position(self, sequence: Sequence) -> int:
         """Of its next decode, at most."""
         return len(sequence.tokens) - 1 + sequence.pending_samples * self._decode_tokens
 
-    def _admit_waiting(self, batch: _Batch) -> list[Admission]:
-        admissions = []
-        while self._waiting and self._free_slots and self._spare_tokens(batch):
-            sequence = next(iter(self._waiting.values()))
-            if not self._has_room_to_admit(sequence):
-                break  # Letting a smaller one pass could starve it.
-            self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
-            sequence.slot, sequence.num_unfed = self._free_slots.pop(), len(sequence.tokens)
-            admissions.append(Admission(sequence.slot, sequence.request.sampling, len(sequence.request.prompt)))
-            fed = self._feed(sequence, batch)
-            assert fed
-        return admissions
+    def _admit_waiting(self, num_decode_rows: int) -> None:
+        """In order of arrival, but for those that follow a prompt in progress, and a long one that waits for room."""
+        prompts, step_tokens = self._prompts, self._limits.max_step_tokens
+        spare_tokens = step_tokens - num_decode_rows - sum(prompts.claim(s, num_decode_rows) for s in prompts.sequences)
+        room = Room(self.arena, self._limits, self._running.values(), prompts.sequences)
+        passed = None
+        for sequence in list(itertools.islice(self._waiting.values(), _LOOK_AHEAD)):
+            if spare_tokens <= 0 or not self._free_slots:
+                return
+            is_short = len(sequence.tokens) <= step_tokens
+            if sequence.is_held_back or (passed and not is_short):
+                continue
+            hit = self._prefixes.find(sequence.reusable_keys())
+            if prompts.hold_back(sequence, hit):
+                continue
+            if not room.fits(sequence, hit, prompts.share(num_decode_rows)):
+                if not self.arena.num_used_slabs and hit.num_pages:
+                    hit = self._prefixes.miss  # Its cached pages lie scattered over more slabs than new ones need.
+                elif is_short or sequence.times_passed >= _MAX_TIMES_PASSED:
+                    return
+                else:
+                    passed = sequence
+                    continue
+            self._admit(sequence, hit)
+            room.promise(sequence)
+            spare_tokens -= prompts.claim(sequence, num_decode_rows)
+            if passed:
+                passed.times_passed += 1
 
-    def _has_room_to_admit(self, sequence: Sequence) -> bool:
-        """Whether all of its chunks fit, beside what the running sequences will add in the meantime and just after."""
-        num_tokens, step_tokens = len(sequence.tokens), self._limits.max_step_tokens
-        num_steps = num_tokens // (step_tokens - len(self._running) * self._decode_tokens) + _HEADROOM_STEPS
-        growth_tokens = num_steps * self._decode_tokens
-        own = [peak_pages(kind, num_tokens, MAX_STEPS_IN_FLIGHT * step_tokens) for kind in self.arena.geometry.kinds]
-        # A bound that needs no walk over the sequences settles it, unless the arena is nearly full.
-        if self.arena.has_room([pages + len(self._running) * pages_for(growth_tokens) for pages in own]):
-            return True
-        return self.arena.has_room(own) and self.arena.has_room(
-            [pages + self._growth_pages(kind, growth_tokens) for kind, pages in enumerate(own)]
-        )
+    def _admit(self, sequence: Sequence, hit: Hit) -> None:
+        request, table = sequence.request, sequence.table
+        self._running[request.id] = self._waiting.pop(request.id)
+        self._prompts.sequences.append(sequence)
+        sequence.is_running, sequence.leader, sequence.slot = True, None, self._free_slots.pop()
+        sequence.num_reused, sequence.num_unfed = hit.num_tokens, len(sequence.tokens) - hit.num_tokens
+        sequence.is_long, sequence.next_confirm_tokens = sequence.num_unfed > self._limits.max_step_tokens, 0
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = hit.num_tokens
+            self._num_queried_tokens += len(request.prompt) if sequence.takes_hits else 0
+            self._num_cached_tokens += hit.num_tokens
 
-    def _growth_pages(self, kind: int, growth_tokens: int) -> int:
-        """How many more pages the running sequences need to decode so many tokens each."""
-        page_kind, num_pages = self.arena.geometry.kinds[kind], 0
-        for sequence in self._running.values():
-            num_tokens = min(len(sequence.tokens) + growth_tokens, sequence.max_len)
-            peak = peak_pages(page_kind, num_tokens, MAX_STEPS_IN_FLIGHT * self._decode_tokens)
-            num_pages += max(0, peak - sequence.table.num_pages(kind))
-        return num_pages
+        self._grant(sequence, table.start_from(hit.num_pages, hit.runs))
+        sequence.is_overdue = self._prefixes.is_overdue(sequence.keys.digests, hit)
+        table.junctions.add(hit.num_pages)
+        if not sequence.is_overdue:
+            # Where it parts from an earlier prompt, and where the next turn will part from it if it drops the thoughts.
+            table.junctions.update((hit.num_matched, len(request.prompt) // PAGE_TOKENS))
 
-    def _spare_tokens(self, batch: _Batch) -> int:
-        num_fed = sum(len(chunk.token_ids) for _, chunk in batch.feeding)
-        return self._limits.max_step_tokens - len(batch.decoding) * self._decode_tokens - num_fed
-
-    def _feed(self, sequence: Sequence, batch: _Batch) -> bool:
+    def _feed(self, sequence: Sequence, num_tokens: int, batch: _Batch) -> None:
         """Add the sequence's next chunk to the batch, if there are pages for it."""
         start = len(sequence.tokens) - sequence.num_unfed
-        end = start + min(sequence.num_unfed, self._spare_tokens(batch))
-        if not self._grow(sequence, end):
-            return False
-        chunk = Chunk(sequence.slot, start, sequence.tokens[start:end], samples=end == len(sequence.tokens))
-        batch.feeding.append((sequence, chunk))
-        return True
+        end = start + num_tokens
+        if self._grow(sequence, end):
+            chunk = Chunk(sequence.slot, start, sequence.tokens[start:end], samples=end == len(sequence.tokens))
+            batch.feeding.append((sequence, chunk))
 
     def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
         added = sequence.table.grow_to(min(num_tokens, self._limits.max_model_len))
         if added is None:
             return False
-        self._unsent_grants += [PageGrant(kind, sequence.slot, page_index, page) for kind, page_index, page in added]
+        self._grant(sequence, added)
         return True
 
+    def _grant(self, sequence: Sequence, pages: list[Placed]) -> None:
+        slot = sequence.slot
+        self._unsent_grants += [PageGrant(kind, slot, page_index, page) for kind, page_index, page in pages]
+
     def _preempt_youngest(self) -> None:
-        """Send it back to the head of the queue, to recompute its prompt and its output so far.
+        """Send it back to the head of the queue, to recompute whatever the cache loses of it in the meantime.
 
         A sequence that runs alone can be the victim too, when its pages are scattered over every slab. It then starts
-        again in an empty arena, where it is sure to fit.
+        again without them in an empty arena, where it is sure to fit.
         """
-        request_id, sequence = self._running.popitem()
-        self._vacate_if_idle(sequence)
+        request_id, sequence = next(reversed(self._running.items()))
+        sequence.takes_hits &= len(self._running) > 1
+        sequence.is_overdue = False
+        self._stop(sequence)
         self._waiting[request_id] = sequence
         self._waiting.move_to_end(request_id, last=False)
         self._num_preemptions += 1
 
     def _end(self, sequence: Sequence) -> None:
-        del self._running[sequence.request.id]
         sequence.ended = True
+        self._stop(sequence)
+
+    def _stop(self, sequence: Sequence) -> None:
+        del self._running[sequence.request.id]
+        sequence.is_running = False
+        self._prompts.discard(sequence)
         self._vacate_if_idle(sequence)
 
     def _vacate_if_idle(self, sequence: Sequence) -> None:
         """Take back the slot and the pages, unless a step in flight uses them: collecting that one will."""
         if sequence.pending_steps:
             return
-        sequence.table.clear()
+        table, keys = sequence.table, sequence.keys.digests
+        if not sequence.is_overdue:
+            table.junctions.add(table.num_published)
+        self._prefixes.record_visit(keys[: table.num_published])
+        table.clear(keys)
         self._free_slots.append(sequence.slot)
         self._unsent_grants = [grant for grant in self._unsent_grants if grant.slot != sequence.slot]

@@ -1,5 +1,9 @@
 """A request's progress, as far as the host knows it."""
 
+from dataclasses import dataclass
+
+from culet.pages.geometry import PAGE_TOKENS
+from culet.pages.keys import PageKeys
 from culet.pages.table import PageTable
 from culet.request import FinishReason, Request, Update
 from culet.scheduler.step import Sampled
@@ -7,36 +11,71 @@ from culet.scheduler.step import Sampled
 _NOT_FINITE = "The model's logits were not finite (NaN or infinity). Its weights may be damaged."
 
 
+@dataclass(slots=True, eq=False)
 class Sequence:
-    __slots__ = (
-        "ended",
-        "max_len",
-        "num_unfed",
-        "pending_samples",
-        "pending_steps",
-        "request",
-        "slot",
-        "table",
-        "tokens",
-    )
+    request: Request
+    table: PageTable
+    keys: PageKeys
+    tokens: list[int]  # The prompt, then the output of collected steps.
+    max_len: int
+    publishes: bool  # Its pages, to the prefix cache.
+    takes_hits: bool
 
-    def __init__(self, request: Request, table: PageTable, max_model_len: int) -> None:
-        self.request = request
-        self.table = table
-        self.tokens = list(request.prompt)  # The prompt, then the output of collected steps.
-        self.max_len = min(len(request.prompt) + request.max_tokens, max_model_len)
-        self.ended = False  # Finished or cancelled. Steps in flight may still use its slot and pages.
-        self.slot = 0  # Meaningless while it waits.
-        self.num_unfed = 0  # How many of `tokens` are still to be sent in chunks. Zero once it decodes.
-        self.pending_steps = 0  # Planned and not yet collected.
-        self.pending_samples = 0  # Those of them that yield tokens.
+    leader: "Sequence | None" = None  # A prompt in progress that it waits for, while others may pass.
+    num_awaited_pages: int | None = None  # That the leader is to publish. None waits for all of it to be fed.
+    times_passed: int = 0  # While it waited for room.
+
+    is_running: bool = False
+    ended: bool = False  # Finished or cancelled. Steps in flight may still use its slot and pages.
+    slot: int = 0  # Meaningless while it waits.
+    is_long: bool = False  # When it was admitted, it needed more than one step.
+    is_overdue: bool = False  # As `Prefixes.is_overdue` found it then.
+    num_reused: int = 0  # The tokens that it then took from the cache.
+    num_cached_tokens: int | None = None  # Likewise, the first time.
+    num_unfed: int = 0  # How many of `tokens` are still to be sent in chunks. Zero once it decodes.
+    next_confirm_tokens: int = 0  # Below this length, `confirm` has nothing to do.
+    pending_steps: int = 0  # Planned and not yet collected.
+    pending_samples: int = 0  # Those of them that yield tokens.
+
+    @classmethod
+    def of(cls, request: Request, table: PageTable, max_model_len: int, caches_prefixes: bool) -> "Sequence":
+        max_len = min(len(request.prompt) + request.max_tokens, max_model_len)
+        takes_hits = caches_prefixes and request.sampling.prompt_logprobs is None  # Those need every position's logits.
+        keys = PageKeys(request.cache_salt)
+        return cls(request, table, keys, list(request.prompt), max_len, caches_prefixes, takes_hits)
+
+    @property
+    def is_held_back(self) -> bool:
+        if self.leader is None or not self.leader.is_running:
+            return False
+        if self.num_awaited_pages is None:
+            return self.leader.num_unfed > 0
+        return self.leader.table.num_published < self.num_awaited_pages
+
+    def reusable_keys(self) -> list[bytes]:
+        """Of the pages that it could take from the cache. The last token is always computed, for its logits."""
+        if not self.takes_hits:
+            return []
+        self.keys.extend(self.tokens, len(self.tokens))
+        return self.keys.digests[: (len(self.tokens) - 1) // PAGE_TOKENS]
+
+    def confirm(self, num_tokens: int) -> None:
+        """A collected step has shown that so many positions are in the cache for good."""
+        table = self.table
+        if self.publishes and num_tokens // PAGE_TOKENS > table.num_published:
+            self.keys.extend(self.tokens, num_tokens)
+            table.publish(self.keys.digests, num_tokens // PAGE_TOKENS)
+        if num_tokens >= table.next_slide_tokens:
+            table.slide_to(num_tokens)
+        self.next_confirm_tokens = min(table.next_slide_tokens, (num_tokens // PAGE_TOKENS + 1) * PAGE_TOKENS)
 
     def accept(self, sampled: Sampled) -> Update:
         """Append a step's yield, cut short at a stop token or at the length limit."""
         request = self.request
         token_ids, logprobs = sampled
+        num_cached_tokens = self.num_cached_tokens if len(self.tokens) == len(request.prompt) else None
         if not token_ids:
-            return Update(request.id, [], None, "error", _NOT_FINITE)
+            return Update(request.id, [], None, "error", _NOT_FINITE, num_cached_tokens)
         finish_reason: FinishReason | None = None
         room = self.max_len - len(self.tokens)
         if len(token_ids) >= room:
@@ -45,4 +84,6 @@ class Sequence:
             stop = next(i for i, token_id in enumerate(token_ids) if token_id in request.stop_token_ids)
             token_ids, finish_reason = token_ids[: stop + 1], "stop"
         self.tokens += token_ids
-        return Update(request.id, token_ids, logprobs and logprobs[: len(token_ids)], finish_reason)
+        return Update(
+            request.id, token_ids, logprobs and logprobs[: len(token_ids)], finish_reason, None, num_cached_tokens
+        )

@@ -1,9 +1,11 @@
 """What the scheduler asks of a device for one step, and what it hears back. Plain values, fit to send to a rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from culet.request import Sampling, TokenLogprobs
+
+MAX_STEPS_IN_FLIGHT = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +49,8 @@ class StepPlan:
     decodes: list[int]  # Slots that continue from the last token and the length that the device holds for them.
     chunks: list[Chunk]
     num_drafts: int = 0  # That the device makes for each decode, and checks in the same step.
+    # By admitted slot, the tokens before its first chunk: those whose pages came from the cache.
+    reused: dict[int, list[int]] = field(default_factory=dict)
 
     @property
     def sampled_slots(self) -> list[int]:

@@ -1,0 +1,31 @@
+"""Names for what pages hold."""
+
+import hashlib
+from array import array
+
+from culet.pages.geometry import PAGE_TOKENS
+
+
+class PageKeys:
+    """The keys of a sequence's whole pages. Each stands for a salt and every token up to the end of its page.
+
+    A page's key is the SHA-256 of the key before it and its own tokens. Both have a fixed length, so whatever else a
+    page comes to depend on, such as an image, can follow them without ambiguity.
+    """
+
+    __slots__ = ("_root", "digests")
+
+    def __init__(self, salt: str | None) -> None:
+        # By another function, so that no salt can spell out the input of a page's key.
+        self._root = bytes(32) if salt is None else hashlib.blake2s(salt.encode(errors="surrogatepass")).digest()
+        self.digests: list[bytes] = []
+
+    def extend(self, tokens: list[int], num_tokens: int) -> None:
+        """Add the keys of any further pages that the first `num_tokens` fill."""
+        digests, sha256 = self.digests, hashlib.sha256
+        words = array("I", tokens[len(digests) * PAGE_TOKENS : num_tokens - num_tokens % PAGE_TOKENS])
+        data, page_bytes = words.tobytes(), PAGE_TOKENS * words.itemsize
+        digest = digests[-1] if digests else self._root
+        for start in range(0, len(data), page_bytes):
+            digest = sha256(digest + data[start : start + page_bytes]).digest()
+            digests.append(digest)

@@ -1,0 +1,76 @@
+"""Finds what the cache holds of a prompt, and judges what is worth keeping."""
+
+import itertools
+from collections import OrderedDict
+from typing import NamedTuple
+
+from culet.pages.arena import PageArena
+from culet.pages.geometry import PAGE_TOKENS
+from culet.pages.table import first_visible_page
+
+_VISIT_STRIDE_PAGES = 8
+_MAX_VISITS = 2**17  # Those of 16 million tokens, which is several times what a GPU holds.
+
+
+class Hit(NamedTuple):
+    """A prefix that need not be computed."""
+
+    num_pages: int
+    runs: list[list[int]]  # For each kind, the pages that the next query reads.
+    num_matched: int = 0  # Pages that the full layers have, which is more where the sliding ones fall short.
+
+    @property
+    def num_tokens(self) -> int:
+        return self.num_pages * PAGE_TOKENS
+
+
+class Prefixes:
+    def __init__(self, arena: PageArena) -> None:
+        self._arena = arena
+        self.miss = Hit(0, [[] for _ in arena.geometry.kinds])
+        self._visits: OrderedDict[bytes, int] = OrderedDict()  # A sample of keys, cached or not, and their last use.
+
+    def find(self, keys: list[bytes]) -> Hit:
+        """The longest prefix for which the full layers have every page, and the sliding layers their last window."""
+        kinds = [(kind, self._arena.published(index)) for index, kind in enumerate(self._arena.geometry.kinds)]
+        num_matched = len(keys)
+        for kind, published in kinds:
+            if kind.window is None:
+                num_matched = len(list(itertools.takewhile(published.__contains__, keys[:num_matched])))
+        num_pages = num_matched
+        while True:
+            # Every shorter prefix that ends past a gap in this window has the gap in its own.
+            gaps = (
+                index
+                for kind, published in kinds
+                if kind.window is not None
+                for index in range(first_visible_page(kind, num_pages * PAGE_TOKENS), num_pages)
+                if keys[index] not in published
+            )
+            if (gap := next(gaps, None)) is None:
+                break
+            num_pages = gap
+        runs = [
+            list(map(published.__getitem__, keys[first_visible_page(kind, num_pages * PAGE_TOKENS) : num_pages]))
+            for kind, published in kinds
+        ]
+        return Hit(num_pages, runs, num_matched)
+
+    def record_visit(self, keys: list[bytes]) -> None:
+        """Call it just before their pages are released."""
+        visits, clock = self._visits, self._arena.idle.clock
+        for key in keys[::_VISIT_STRIDE_PAGES]:
+            visits[key] = clock
+            visits.move_to_end(key)
+        while len(visits) > _MAX_VISITS:
+            visits.popitem(last=False)
+
+    def is_overdue(self, keys: list[bytes], hit: Hit) -> bool:
+        """Whether these keys were seen past their hit, but before the last use of anything that is being kept.
+
+        Such a conversation returns less often than all that it would displace, so keeping it would gain nothing. When
+        too many take turns, that would evict each just before its turn. This is the rule of LIRS (Jiang and Zhang).
+        """
+        sampled = keys[::_VISIT_STRIDE_PAGES][-(-hit.num_pages // _VISIT_STRIDE_PAGES) :]
+        last_visit = next((self._visits[key] for key in reversed(sampled) if key in self._visits), None)
+        return last_visit is not None and last_visit < self._arena.idle.horizon
