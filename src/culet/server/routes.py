@@ -15,6 +15,7 @@ from culet.errors import EngineError, InvalidRequestError
 from culet.server.chat import ChatExchange
 from culet.server.completions import CompletionsExchange
 from culet.server.openai import Exchange, Json, error_body
+from culet.server.page import PAGE_PATHS, add_page
 from culet.server.service import Event, Service
 from culet.text.reply import Delta, join_deltas
 from culet.text.tokenizer import Tokenizer
@@ -43,6 +44,7 @@ class Api:
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[_shape_errors, self._require_key], client_max_size=_MAX_BODY_BYTES)
+        add_page(app.router)
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._list_models)
         for path, dialect in (("/v1/chat/completions", ChatExchange), ("/v1/completions", CompletionsExchange)):
@@ -51,7 +53,7 @@ class Api:
 
     @web.middleware
     async def _require_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if self._api_key and request.path != "/health":
+        if self._api_key and request.path != "/health" and request.path not in PAGE_PATHS:
             scheme, _, key = request.headers.get("Authorization", "").partition(" ")
             offered, expected = (text.encode(errors="surrogateescape") for text in (key, self._api_key))
             if scheme.lower() != "bearer" or not hmac.compare_digest(offered, expected):
