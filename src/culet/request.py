@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from culet.errors import InvalidRequestError
+
 MAX_LOGPROBS = 20
 MAX_BIASED_TOKENS = 1280  # In one request's `logit_bias` and `held_back_ids` together.
 
@@ -30,12 +32,9 @@ class Sampling:
     prompt_logprobs: int | None = None  # As `logprobs`, for the prompt's tokens.
 
     @property
-    def is_penalised(self) -> bool:
-        return (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0, 0, 1)
-
-    @property
     def adjusts_logits(self) -> bool:
-        return self.is_penalised or bool(self.logit_bias or self.held_back_ids)
+        is_penalised = (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0, 0, 1)
+        return is_penalised or bool(self.logit_bias or self.held_back_ids)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,3 +88,7 @@ class Update:
     faulty_param: str | None = None  # With `error`, if the request is to blame and not the engine: the field at fault.
     # In the first update, if asked for: one for each token of the prompt but its first, which nothing predicts.
     prompt_logprobs: list[TokenLogprobs] | None = None
+
+    @staticmethod
+    def refusal(request_id: int, error: InvalidRequestError) -> "Update":
+        return Update(request_id, [], None, "error", str(error), faulty_param=error.param)

@@ -23,7 +23,7 @@ class SimulatedExecutor:
         monkeypatch.setattr("culet.engine.engine.Executor", lambda config: self)
         return self
 
-    def launch(self, plan):
+    def launch(self, plan, scored):
         self.calls.append("launch")
         self.simulated.launch(plan)
         return self

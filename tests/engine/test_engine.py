@@ -55,7 +55,7 @@ def test_a_cancelled_id_can_be_used_again_at_once(engine):
 
 
 def test_a_failed_step_is_not_followed_by_another(engine, executor):
-    executor.launch = lambda plan: 1 / 0
+    executor.launch = lambda *_: 1 / 0
     engine.add(REQUEST)
     with pytest.raises(ZeroDivisionError):
         engine.step()

@@ -11,10 +11,12 @@ from culet.config.engine import EngineConfig
 from culet.executor import executor as executor_module
 from culet.executor.device import open_device
 from culet.executor.executor import Executor
+from culet.executor.scoring import ScoredRun
 from culet.kernels import screen
+from culet.kernels.adjustments import UNMASKED, WITHHELD
 from culet.pages.geometry import PAGE_TOKENS
 from culet.request import Sampling
-from culet.scheduler.step import Admission, Chunk, PageGrant, StepPlan
+from culet.scheduler.step import Admission, Chunk, PageGrant, Sampled, StepPlan
 from tests.kernels.emulator import EmulatedGpu
 
 NUM_SLOTS, PAGES_EACH = 3, 6
@@ -135,3 +137,27 @@ def test_drafted_steps_match_the_twins(model, num_drafts, drafter_folder, reques
         yields.update(map(len, picked))
     assert len(yields) > 1
     assert sum(agreements) >= len(agreements) - 2  # Rounding may tip a close call.
+
+
+def test_scored_and_masked_steps_match_the_twins(gemma_folder, monkeypatch):
+    limits = {"max_model_len": PAGES_EACH * PAGE_TOKENS, "max_num_seqs": 4}
+    speculation = {"method": "ngram", "num_speculative_tokens": 3}
+    config = EngineConfig(str(gemma_folder), device="cpu", dtype="bfloat16", speculative_config=speculation, **limits)
+    tokens, scores = random.Random(0).choices(range(512), k=41), []
+    for executor in Executor(config), tuned_executor(config, monkeypatch):
+        admissions = [Admission(slot, Sampling(logit_bias=((7, 100.0),))) for slot in range(NUM_SLOTS)]
+        chunks = [Chunk(0, 0, [7] * 6, True), Chunk(1, 0, [7] * 6, True)]
+        executor.launch(StepPlan(admissions, list(grants(executor.memory.arena)), [], chunks)).collect()
+
+        plan = StepPlan([], [], [0, 1], [Chunk(2, 0, tokens[:40], True)], 3)
+        begun, masks = executor.begin(plan, [ScoredRun(0, 8, tokens[1:], 1)], shows_drafts=True), executor.new_masks(1)
+        assert begun.drafts() == [[7] * 3] * 2
+        masks.bits.zero_()[0, 1] = 1 << 8
+        masks.indices[:9] = torch.tensor([*[WITHHELD] * 4, UNMASKED, UNMASKED, WITHHELD, WITHHELD, 0])
+        step = executor.finish(begun, masks)
+        assert step.collect() == [Sampled([], None, sat_out=True), Sampled([7, 7], None), Sampled([40], None)]
+        scores.append(torch.tensor([entry.logprob for entry in step.scores.read()[0][1]]))
+
+        assert executor.launch(StepPlan([], [], [0, 1], [], 3)).collect() == [Sampled([7] * 4, None)] * 2
+        assert executor._runner.tables.progress.lengths[:3].tolist() == [10, 12, 40]
+    assert (scores[0] - scores[1]).norm() < 0.02 * scores[0].norm()

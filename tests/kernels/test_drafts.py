@@ -1,4 +1,4 @@
-"""The kernels that make, judge and penalise drafts, against their twins and against cases worked out by hand."""
+"""The kernels that make and judge drafts, against their twins and against cases worked out by hand."""
 
 import pytest
 import torch
@@ -12,10 +12,8 @@ from culet.kernels.drafts import (
     draft_from_history,
     draft_from_logits,
 )
-from culet.kernels.penalties import encode_penalties, penalise
-from culet.kernels.sampling import NO_TOKEN, RESULT_WIDTH, decode_result, encode_settings, sample
+from culet.kernels.sampling import NO_TOKEN, RESULT_WIDTH
 from culet.kernels.verdict import REJECTED, accept_drafts
-from culet.request import Sampling
 from tests.kernels.checks import noise, norm_weight
 
 
@@ -118,25 +116,3 @@ def test_the_synthetic_verdict_matches_its_twin(gpu):
     verdict = judge(gpu, sequences, rates)
     assert verdict == judge(None, sequences, rates)
     assert {length for length, _, _ in verdict[1]} == {11, 12, 13, 14}
-
-
-def test_penalties_count_the_tokens_up_to_each_row(gpu):
-    penalised = Sampling(presence_penalty=0.5, frequency_penalty=0.25, repetition_penalty=2)
-    table = ints([encode_penalties(Sampling(), 1), encode_penalties(penalised, 2)])
-    history, rows = ints(2 * [[3, 4, 4, 5000, 5000]]), ints([(1, 3, 0, 0), (1, 4, 0, 0), (0, 4, 0, 0)])
-    logits = torch.ones(3, 5001)
-    logits[:, 3] = -1
-    expected = logits.clone()
-    expected[:2, [3, 4, 5000]] = torch.tensor([[-2, -0.25, -0.25], [-2, -0.25, -0.5]])
-    for device in (gpu, None):
-        assert penalise(device, logits, rows, table, history).equal(expected)
-
-
-def test_logprobs_come_from_before_the_penalties(gpu):
-    logits, results = torch.randn(1, 1001), torch.zeros(1, RESULT_WIDTH).int()
-    settings = ints([encode_settings(Sampling(logprobs=1))])
-    sample(gpu, logits, ints([(0, 3, 0, 0)]), settings, None, results, penalised=-logits)
-    token, logprobs = decode_result(results[0].cpu().numpy(), 1)
-    expected = logits[0].log_softmax(0)
-    assert (token, logprobs.logprob) == (logits.argmin(), pytest.approx(expected.min().item(), abs=1e-4))
-    assert logprobs.top == [(logits.argmax(), pytest.approx(expected.max().item(), abs=1e-4))]

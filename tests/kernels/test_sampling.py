@@ -28,11 +28,15 @@ MIXED_SETTINGS = [
     Sampling(1e-60, top_p=0.9, logprobs=1),
     Sampling(1e60, top_k=7),
     Sampling(1e60),
+    Sampling(2.0, min_p=0.2),
+    Sampling(3.0, top_k=40, min_p=0.5, top_p=0.7),
+    Sampling(4.0, min_p=0.05, top_p=0.6),
+    Sampling(1.0, min_p=1.0),
 ]
 
 
 def seeded(settings):
-    return [replace(sampling, seed=2**64 - 1 - index * 2**60) for index, sampling in enumerate(settings)]
+    return [replace(sampling, seed=2**64 - 1 - index * 2**59) for index, sampling in enumerate(settings)]
 
 
 def run(gpu, logits, settings, positions=None):
@@ -124,6 +128,7 @@ def probabilities(logits, sampling):
     """What the settings mean, in plain Python."""
     weights = {token: math.exp(logit / sampling.temperature) for token, logit in logits.items()}
     kept = sorted(weights, key=weights.get, reverse=True)[: sampling.top_k or None]
+    kept = [token for token in kept if weights[token] >= sampling.min_p * weights[kept[0]]]
     needed = sampling.top_p * sum(map(weights.get, kept))
     while sum(map(weights.get, kept[:-1])) >= needed:
         kept.pop()
@@ -131,7 +136,10 @@ def probabilities(logits, sampling):
 
 
 @pytest.mark.parametrize("varying", ["seed", "position"])
-@pytest.mark.parametrize("sampling", [Sampling(0.7), Sampling(1.3, top_p=0.6), Sampling(2.0, top_k=6, top_p=0.8)])
+@pytest.mark.parametrize(
+    "sampling",
+    [Sampling(0.7), Sampling(1.3, top_p=0.6), Sampling(2.0, top_k=6, top_p=0.8), Sampling(2.0, min_p=0.55, top_p=0.8)],
+)
 def test_draws_follow_the_distribution(gpu, sampling, varying):
     num_draws, num_kernel_draws = 1000, 16
     possible = {0: 0.5, 1: 1.2, 2: -0.4, 127: 0.0, 128: 0.9, 500: 1.5, 501: -1.0, 1000: 0.7}

@@ -12,7 +12,7 @@ from culet.config.speculation import Speculation
 from culet.errors import ConfigError
 from culet.executor.graphs import launches_of
 from culet.executor.loading import Models
-from culet.executor.runner import Logits, Runner
+from culet.executor.runner import Runner
 from culet.executor.shapes import PaddedShapes, Shape
 from culet.executor.slots import allocate_caches
 from culet.kernels import fp4
@@ -139,7 +139,6 @@ def launched_kernels(config, layout, target, shapes, drafts=None):
     runner = Runner(gpu, models, DRAFTING_LIMITS if drafts else LIMITS, caches)
     for part, arguments in launches_of(runner, shapes):
         part(*arguments)
-    runner.sample(1, Logits.PENALISED)
     return list(gpu.kernels)
 
 

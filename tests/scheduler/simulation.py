@@ -74,7 +74,7 @@ class SimulatedDevice:
 
     def collect(self):
         plan = self.queue.popleft()
-        for slot, sampling, _ in plan.admissions:
+        for slot, sampling, *_ in plan.admissions:
             self.slots[slot] = Slot(
                 sampling, self.salts.get(sampling.seed), plan.reused.get(slot, []), self.tables[slot]
             )

@@ -3,20 +3,29 @@
 from culet.config.engine import EngineConfig
 from culet.config.setup import Setup
 from culet.engine.drafts import DraftControl
+from culet.engine.guidance import Guidance
+from culet.engine.prompt_scores import PromptScores
 from culet.errors import EngineError
 from culet.executor.executor import Executor
 from culet.executor.pending import PendingStep
+from culet.plan.memory import STEPS_IN_FLIGHT
 from culet.request import Request, Update
 from culet.scheduler.acceptance import Acceptance
 from culet.scheduler.admission import check_request
 from culet.scheduler.scheduler import Scheduler
+from culet.scheduler.step import StepPlan
 
 
 class Engine:
     """A loaded model that serves token ids. Call `step` while it is `busy`, all from one thread."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, preload_grammars: bool = False) -> None:
+        """Without `preload_grammars`, the first request with a grammar pauses the others for a second or two."""
+        self._guidance, self._prompt_scores = Guidance(config), PromptScores()
+        preloading = self._guidance.compiler.preload() if preload_grammars else None
         self._executor = Executor(config)
+        if preloading:
+            preloading.result()
         self.model_config = self._executor.model_config
         self.limits = self._executor.memory.limits
         self.device_name = self._executor.device_name
@@ -24,13 +33,14 @@ class Engine:
         self.speculation = self._executor.speculation
         self._drafts = DraftControl(self.speculation) if self.speculation else None
         self._scheduler = Scheduler(self.limits, self._executor.memory.arena, config.enable_prefix_caching)
+        self._request_ids = [0] * self.limits.max_num_seqs  # Of each slot's latest request.
         self._pending: PendingStep | None = None
         self._fault: str | None = None
         self._closed = False
 
     @property
     def busy(self) -> bool:
-        return self._scheduler.busy
+        return self._scheduler.busy or self._guidance.num_compiling > 0
 
     @property
     def setup(self) -> Setup:
@@ -44,27 +54,33 @@ class Engine:
         """Queue a request, or raise `InvalidRequestError`. Its id must differ from those of unfinished requests."""
         self._check_usable()
         check_request(request, self.limits, self.model_config.vocab_size)
-        self._scheduler.add(request)
+        self._prompt_scores.add(request)
+        if self._guidance.add(request, self.model_config.vocab_size):
+            self._scheduler.add(request)
 
     def cancel(self, request_id: int) -> None:
         """Drop a request, which gets no further update. An unknown or finished id is ignored."""
         self._scheduler.cancel(request_id)
+        self._guidance.forget(request_id)
+        self._prompt_scores.forget(request_id)
 
     def step(self) -> list[Update]:
         """Launch the next step, then wait for the previous one and return what it yielded, which may be nothing."""
         self._check_usable()
         try:
+            refusals = self._schedule_compiled() if self._guidance.num_compiling else []
             num_drafts = self._drafts.next_length(self._scheduler.num_running) if self._drafts else 0
             previous, plan = self._pending, self._scheduler.plan(num_drafts)
-            self._pending = None if plan is None else self._executor.launch(plan)
-            return [] if previous is None else self._collect(previous)
+            self._pending = None
+            return refusals + (self._collect(previous) if plan is None else self._launch(plan, previous))
         except BaseException as error:
             # The host and the device may now disagree about lengths and pages, so later tokens could be wrong.
             self._fault = repr(error)
             raise
 
     def stats(self) -> dict[str, int | float]:
-        return self._scheduler.stats() | {"ranks": 1}
+        stats = self._scheduler.stats()
+        return stats | {"waiting": stats["waiting"] + self._guidance.num_compiling, "ranks": 1}
 
     def close(self) -> None:
         """Free the device's memory. Unfinished requests are abandoned."""
@@ -72,11 +88,45 @@ class Engine:
             self._closed, self._pending = True, None
             if self._drafts:
                 self._drafts.log(self.acceptance)
+            self._guidance.close()
             self._executor.close()
 
-    def _collect(self, step: PendingStep) -> list[Update]:
+    def _schedule_compiled(self) -> list[Update]:
+        ready, refusals = self._guidance.take_compiled(self.model_config.vocab_size, is_idle=not self._scheduler.busy)
+        for request in ready:
+            self._scheduler.add(request)
+        return self._ending(refusals)
+
+    def _launch(self, plan: StepPlan, previous: PendingStep | None) -> list[Update]:
+        """Collects the previous step too. Masks depend on its tokens, so they are made while this one's model runs."""
+        executor, request_ids = self._executor, self._request_ids
+        for admission in plan.admissions:
+            request_ids[admission.slot] = admission.request_id
+        scored = self._prompt_scores.runs(plan, request_ids)
+        if not self._guidance.binds(plan, request_ids, STEPS_IN_FLIGHT * self.limits.decode_tokens):
+            self._pending = executor.launch(plan, scored)
+            return self._collect(previous)
+        begun = executor.begin(plan, scored, shows_drafts=True)
+        updates = self._collect(previous)
+        masks, refusals = self._guidance.mask(plan, request_ids, begun.drafts(), executor.new_masks)
+        self._pending = executor.finish(begun, masks)
+        return updates + self._ending(refusals)
+
+    def _ending(self, failures: list[Update]) -> list[Update]:
+        """For failures that the scheduler may not know of."""
+        for update in failures:
+            self.cancel(update.request_id)
+        return failures
+
+    def _collect(self, step: PendingStep | None) -> list[Update]:
+        if step is None:
+            return []
         results = step.collect()
         updates = self._scheduler.collect(results)
+        if self._prompt_scores.are_wanted:
+            updates = self._prompt_scores.attach(step.scores, updates)
+            self._ending([update for update in updates if update.error])
+        self._guidance.observe(updates)
         if self._drafts:
             self._drafts.observe(step, results, self.acceptance)
         return updates

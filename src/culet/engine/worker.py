@@ -116,8 +116,7 @@ def _obey(command: Command, engine: "Engine", channel: _Channel) -> None:
                 try:
                     engine.add(request)
                 except InvalidRequestError as error:
-                    refusal = Update(request.id, [], None, "error", str(error), faulty_param=error.param)
-                    channel.send(Stepped([refusal]))
+                    channel.send(Stepped([Update.refusal(request.id, error)]))
         case Cancel(request_ids):
             for request_id in request_ids:
                 engine.cancel(request_id)
@@ -129,7 +128,7 @@ def _load_engine(config: EngineConfig) -> "Engine":
     # Imported here so that a broken install of torch is reported like any other failure to start.
     from culet.engine.engine import Engine
 
-    engine = Engine(config)
+    engine = Engine(config, preload_grammars=True)
     # A full collection walks every object of torch's, which stalls the device for tens of steps.
     gc.collect()
     gc.freeze()

@@ -33,6 +33,8 @@ class Drafting:
         self._lookup_sizes = range(speculation.prompt_lookup_min, speculation.prompt_lookup_max + 1)
         device, num_slots, rates = caches[0].device, len(tables.history), speculation.synthetic_acceptance_rates
         self._synthetic_rates = None if rates is None else torch.tensor(rates, dtype=torch.float32, device=device)
+        self._ahead = torch.arange(1, 1 + speculation.lengths[-1], device=device)
+        self.gathered = torch.zeros(num_slots, len(self._ahead), dtype=torch.int32, device=device)
 
         kinds = drafter.config.kinds if drafter else ()
         self.layout = functools.cache(lambda count: DraftLayout(count, kinds, gpu.target if gpu else None))
@@ -59,6 +61,12 @@ class Drafting:
         step, carry = Step(rows, batches, self._caches), self._drafter.first_carry(gpu, states)
         for index in range(num_drafts):
             carry = self._drafter.draft(gpu, step, carry, DraftOutput(rows, tables.history, index))
+
+    def gather(self) -> None:
+        """Copies each slot's newest drafts side by side. Grammars must see them before they are judged."""
+        history = self._tables.history
+        positions = (self._tables.progress.lengths[:, None] + self._ahead).clamp_(max=history.shape[1] - 1)
+        torch.gather(history, 1, positions, out=self.gathered)
 
     def accept(self, rows: Tensor, hidden: Tensor, results: Tensor) -> None:
         """Runs after every sampling, with drafts or without, so that the next step is free to draft."""

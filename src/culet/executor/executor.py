@@ -3,6 +3,7 @@
 import collections
 import logging
 import time
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,9 +15,12 @@ from culet.executor.device import open_device
 from culet.executor.first_start import check_kernels, needs_twins
 from culet.executor.graphs import Graphs, compile_kernels
 from culet.executor.loading import load_models
-from culet.executor.pending import PendingStep, Span
+from culet.executor.masks import Masks
+from culet.executor.pending import BegunStep, PendingStep, Span
 from culet.executor.runner import Logits, Runner
+from culet.executor.scoring import ScoredRun
 from culet.executor.shapes import PaddedShapes, Shape, exact_shape
+from culet.kernels.adjustments import UNMASKED
 from culet.kernels.runtime.check import CheckedGpu
 from culet.kernels.screen import suits_screen
 from culet.plan.memory import STEPS_IN_FLIGHT
@@ -50,7 +54,7 @@ class Executor:
         self._next_positions = np.zeros(limits.max_num_seqs, dtype=np.int32)  # Upper bounds, for dividing work.
         self._num_logprobs: list[int | None] = [None] * limits.max_num_seqs
         self._need_whole_rows: set[int] = set()  # The slots whose requests a screened head cannot serve.
-        self._penalised: set[int] = set()
+        self._adjusted: set[int] = set()
         self._num_outputs = 0
         if device.gpu:
             shapes = PaddedShapes(limits, self.speculation.lengths if self.speculation else (0,))
@@ -74,31 +78,55 @@ class Executor:
         """Of the last step's output rows, which follow its `sampled_slots`. Whole only if one asked for logprobs."""
         return self._runner.logits[: self._num_outputs]
 
-    def launch(self, plan: StepPlan) -> PendingStep:
+    def launch(self, plan: StepPlan, scored: Sequence[ScoredRun] = ()) -> PendingStep:
         """Queues a step. The one launched two before it must have been collected."""
-        runner, graphs, slots = self._runner, self._graphs, plan.sampled_slots
+        return self.finish(self.begin(plan, scored, shows_drafts=False), None)
+
+    def begin(self, plan: StepPlan, scored: Sequence[ScoredRun], shows_drafts: bool) -> BegunStep:
+        """The first half of `launch`. The host can make masks while it runs, and must then `finish` the step."""
+        runner, graphs = self._runner, self._graphs
         shape = self._shapes.pad(exact_shape(plan)) if self._shapes else exact_shape(plan)
         num_drafting = self._shapes.pad_decodes(len(plan.decodes)) if self._shapes else len(plan.decodes)
         self._host_buffers.rotate()
-        inputs, results = self._host_buffers[0]
+        inputs, _ = self._host_buffers[0]
         words = self._stage(inputs, plan, shape, num_drafting)
         self._advance(plan)
-        self._num_outputs = outputs = len(slots) + len(plan.decodes) * plan.num_drafts
 
         span = Span(self.device, timed=self.speculation is not None and self.speculation.adapts)
         runner.inputs[words].copy_(inputs[words], non_blocking=True)
         for slot, token_ids in plan.reused.items():
-            if slot in self._penalised or (self.speculation and self.speculation.method == "ngram"):
+            if slot in self._adjusted or (self.speculation and self.speculation.method == "ngram"):
                 runner.tables.restore_history(slot, token_ids)
         if plan.num_drafts:
             graphs.run(runner.draft, num_drafting, plan.num_drafts)
+        drafts = self._fetch_drafts() if plan.num_drafts and shows_drafts else None
+        if scored:
+            return BegunStep(plan, shape, span, runner.forward_and_score(shape, scored), drafts)
         graphs.run(runner.forward, shape)
+        return BegunStep(plan, shape, span, None, drafts)
+
+    def new_masks(self, count: int) -> Masks:
+        """On the host. Torch reuses the pinned memory of earlier ones, once their copies are done."""
+        max_rows, vocab_size = self._runner.logits.shape
+        return Masks(max_rows, count, vocab_size, torch.device("cpu"), pin=self.device.type == "cuda")
+
+    def finish(self, step: BegunStep, masks: Masks | None) -> PendingStep:
+        """Queues the step's sampling."""
+        runner, plan, slots, (_, results) = self._runner, step.plan, step.plan.sampled_slots, self._host_buffers[0]
+        self._num_outputs = outputs = len(slots) + len(plan.decodes) * plan.num_drafts
         if slots:
-            graphs.run(runner.sample, shape.outputs, self._wanted_logits(slots, shape.outputs))
+            wanted = Logits.ADJUSTED if masks else self._wanted_logits(slots, step.shape.outputs)
+            if masks:
+                runner.masks.words[: len(masks.words)].copy_(masks.words, non_blocking=True)
+            elif wanted == Logits.ADJUSTED:
+                runner.masks.indices.fill_(UNMASKED)
+            self._graphs.run(runner.sample, step.shape.outputs, wanted)
             results[:outputs].copy_(runner.results[:outputs], non_blocking=True)
-        span.end()
-        num_logprobs = [self._num_logprobs[slot] for slot in slots]
-        return PendingStep(plan, results.numpy()[:outputs], num_logprobs, self._next_positions, span)
+        step.span.end()
+        num_logprobs, withheld = [self._num_logprobs[slot] for slot in slots], masks.withheld_rows() if masks else []
+        return PendingStep(
+            plan, results.numpy()[:outputs], num_logprobs, self._next_positions, step.span, step.scores, withheld
+        )
 
     def close(self) -> None:
         """Frees the device's memory. The executor is of no use afterwards."""
@@ -132,16 +160,25 @@ class Executor:
             runner.drafting.layout(num_drafting).write(words[first:], plan.decodes, positions)
         return slice(first, end)
 
+    def _fetch_drafts(self) -> tuple[Tensor, Span]:
+        assert self._runner.drafting
+        self._graphs.run(self._runner.gather_drafts)
+        gathered, copying = self._runner.drafting.gathered, Span(self.device, timed=False)
+        on_host = torch.empty_like(gathered, device="cpu", pin_memory=gathered.is_cuda)
+        on_host.copy_(gathered, non_blocking=True)
+        copying.end()
+        return on_host, copying
+
     def _wanted_logits(self, slots: list[int], num_rows: int) -> Logits:
-        if not self._penalised.isdisjoint(slots):
-            return Logits.PENALISED
+        if not self._adjusted.isdisjoint(slots):
+            return Logits.ADJUSTED
         return self._runner.cheapest_logits(num_rows) if self._need_whole_rows.isdisjoint(slots) else Logits.WHOLE
 
     def _advance(self, plan: StepPlan) -> None:
         self._next_positions[plan.decodes] += 1 + plan.num_drafts
         for chunk in plan.chunks:
             self._next_positions[chunk.slot] = chunk.start + len(chunk.token_ids)
-        for slot, sampling, _ in plan.admissions:
+        for slot, sampling, *_ in plan.admissions:
             self._num_logprobs[slot] = sampling.logprobs
             (self._need_whole_rows.discard if suits_screen(sampling) else self._need_whole_rows.add)(slot)
-            (self._penalised.add if sampling.is_penalised else self._penalised.discard)(slot)
+            (self._adjusted.add if sampling.adjusts_logits else self._adjusted.discard)(slot)

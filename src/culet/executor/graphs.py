@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 
 from culet.executor.runner import Logits, Runner
+from culet.executor.scoring import ScoredRun
 from culet.executor.shapes import Shape
 from culet.kernels.runtime.gpu import Gpu
 
@@ -63,10 +64,9 @@ class Graphs:
 def compile_kernels(gpu: Gpu, runner: Runner, shapes: list[Shape]) -> None:
     """After this no step waits for a compiler: a shape without a graph uses the builds of the largest with one."""
     with gpu.rehearsal():
-        # Penalties get no graphs, which would hold memory for their copy of the logits at all times.
-        runner.sample(1, Logits.PENALISED)
         for part, arguments in launches_of(runner, shapes):
             part(*arguments)
+        runner.forward_and_score(max(shape for shape in shapes if shape.has_chunks), [ScoredRun(0, 0, [0], 0)])
 
 
 def launches_of(runner: Runner, shapes: list[Shape]) -> list[_Launch]:
@@ -75,6 +75,8 @@ def launches_of(runner: Runner, shapes: list[Shape]) -> list[_Launch]:
     for shape in shapes:
         if shape.drafts:
             launches.append((runner.draft, (shape.tokens // (1 + shape.drafts), shape.drafts)))
+            launches.append((runner.gather_drafts, ()))
         if rows := shape.outputs:
-            launches += [(runner.sample, (rows, wanted)) for wanted in (Logits.WHOLE, runner.cheapest_logits(rows))]
+            kinds = Logits.ADJUSTED, Logits.WHOLE, runner.cheapest_logits(rows)
+            launches += [(runner.sample, (rows, wanted)) for wanted in kinds]
     return list(dict.fromkeys(launches))

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from culet.executor.scoring import PendingScores
+from culet.executor.shapes import Shape
 from culet.kernels.attention_work import Ints
 from culet.kernels.sampling import PICKED, decode_result
 from culet.kernels.verdict import REJECTED
@@ -41,25 +43,51 @@ class Span:
 
 
 @dataclass(frozen=True, slots=True)
+class BegunStep:
+    """Its forward pass is queued, and its sampling is not."""
+
+    plan: StepPlan
+    shape: Shape
+    span: Span
+    scores: PendingScores | None
+    host_drafts: tuple[torch.Tensor, Span] | None  # By slot, if they were asked for.
+
+    def drafts(self) -> list[list[int]]:
+        """Waits for each decode's drafts, but not for the forward pass. Empty if the step has none."""
+        if self.host_drafts is None:
+            return []
+        by_slot, copying = self.host_drafts
+        copying.wait()
+        drafts: list[list[int]] = by_slot.numpy()[self.plan.decodes, : self.plan.num_drafts].tolist()
+        return drafts
+
+
+@dataclass(frozen=True, slots=True)
 class PendingStep:
     plan: StepPlan
     results: Ints  # The host's copy of the output rows' results, which is complete once `span` is over.
     num_logprobs: list[int | None]  # For each sampled slot.
     next_positions: Ints  # The executor's bounds, which count every draft as accepted until it is known not to be.
     span: Span
+    scores: PendingScores | None
+    withheld_rows: list[int]  # The device writes no result for these.
 
     def collect(self) -> list[Sampled]:
         """Waits for the step. The results are in the order of its plan's `sampled_slots`."""
         self.span.wait()
         decodes, decode_rows = self.plan.decodes, 1 + self.plan.num_drafts
         picked: list[int] = self.results[:, PICKED].tolist()
+        for row in self.withheld_rows:
+            picked[row] = REJECTED
         sampled, end = [], 0
         for index, num_logprobs in enumerate(self.num_logprobs):
             first, end = end, end + (decode_rows if index < len(decodes) else 1)
             token_ids = [token for token in picked[first:end] if token != REJECTED]
             if num_rejected := end - first - len(token_ids):
                 self.next_positions[decodes[index]] -= num_rejected
-            if token_ids[-1] < 0:
+            if not token_ids:
+                sampled.append(Sampled([], None, sat_out=True))
+            elif token_ids[-1] < 0:
                 sampled.append(Sampled([], None))
             elif num_logprobs is None:
                 sampled.append(Sampled(token_ids, None))

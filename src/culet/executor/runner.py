@@ -1,20 +1,24 @@
 """The parts of a step, as launches on buffers that never move. They are what the graphs record."""
 
 import functools
+from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum, auto
 
 import torch
 
 from culet.executor.drafting import Drafting
 from culet.executor.loading import Models
+from culet.executor.masks import Masks
+from culet.executor.scoring import PendingScores, ScoredRun, Scorer
 from culet.executor.shapes import Shape
 from culet.executor.slots import SlotTables
 from culet.executor.staging import StepLayout
+from culet.kernels.adjustments import adjust_logits
 from culet.kernels.attention import AttentionBatch, WorkList
 from culet.kernels.batch import ROW_WIDTH, begin_step
 from culet.kernels.cache import KindCache
 from culet.kernels.head import compute_logits
-from culet.kernels.penalties import penalise
 from culet.kernels.runtime.gpu import Gpu
 from culet.kernels.sampling import RESULT_WIDTH, sample
 from culet.kernels.screen import MAX_SCREENED_ROWS, screen_logits
@@ -27,7 +31,7 @@ class Logits(Enum):
 
     SCREENED = auto()
     WHOLE = auto()
-    PENALISED = auto()
+    ADJUSTED = auto()
 
 
 class Runner:
@@ -50,6 +54,8 @@ class Runner:
         self._hidden = torch.empty(max_rows, config.hidden_size, dtype=caches[0].dtype, device=device)
         self.logits = torch.empty(max_rows, config.vocab_size, dtype=torch.float32, device=device)
         self.results = torch.zeros(max_rows, RESULT_WIDTH, dtype=torch.int32, device=device)
+        self.masks = Masks(max_rows, max_rows, config.vocab_size, device)
+        self._scorer = Scorer(gpu, self._model.head, device)
 
     def draft_words(self, num_sequences: int) -> slice:
         """The part of `inputs` that `draft` reads."""
@@ -61,8 +67,44 @@ class Runner:
         assert self.drafting
         self.drafting.propose(num_sequences, num_drafts, self.inputs[self.draft_words(num_sequences)])
 
+    def gather_drafts(self) -> None:
+        """From the slots' histories to `drafting.gathered`, for the host."""
+        assert self.drafting
+        self.drafting.gather()
+
     def forward(self, shape: Shape) -> None:
         """From `inputs` to the cache and the outputs' final hidden states."""
+        self._model.forward(self._gpu, self._begin(shape), self._hidden[: shape.outputs])
+
+    def forward_and_score(self, shape: Shape, runs: Sequence[ScoredRun]) -> PendingScores:
+        """As `forward` for a step with chunks, but all its tokens go through every layer. It has no graph."""
+        step, hidden = self._begin(shape), self._hidden.new_empty(shape.tokens, self._hidden.shape[1])
+        assert step.outputs
+        self._model.forward(self._gpu, replace(step, outputs=None), hidden)
+        self._hidden[: shape.outputs] = hidden.index_select(0, step.outputs.sources)
+        return self._scorer.launch(hidden, runs)
+
+    def cheapest_logits(self, num_rows: int) -> Logits:
+        return Logits.SCREENED if self._screen and num_rows <= MAX_SCREENED_ROWS else Logits.WHOLE
+
+    def sample(self, num_rows: int, wanted: Logits) -> None:
+        """From those hidden states to `logits`, `results` and the slots' progress."""
+        gpu, tables, head = self._gpu, self.tables, self._model.head
+        rows = self._step_words[: num_rows * ROW_WIDTH].view(num_rows, ROW_WIDTH)
+        hidden, logits, results = self._hidden[:num_rows], self.logits[:num_rows], self.results[:num_rows]
+        if wanted == Logits.SCREENED and self._screen:
+            screen_logits(gpu, hidden, head, self._screen, rows, tables.settings, logits)
+        else:
+            compute_logits(gpu, hidden, head, logits)
+        adjusted = None
+        if wanted == Logits.ADJUSTED:
+            masks = self.masks.indices[:num_rows], self.masks.bits
+            adjusted = adjust_logits(gpu, logits, rows, tables.adjustments, tables.history, *masks)
+        sample(gpu, logits, rows, tables.settings, None if self.drafting else tables.progress, results, adjusted)
+        if self.drafting:
+            self.drafting.accept(rows, hidden, results)
+
+    def _begin(self, shape: Shape) -> Step:
         layout, tables = self.layout(shape), self.tables
         records = self._step_words[: layout.num_fixed_words].view(-1, ROW_WIDTH)
         edits = self._step_words[layout.num_fixed_words :]
@@ -82,23 +124,4 @@ class Runner:
         step = step_of(layout.outputs, [(layout.output_work(records, kind), None) for kind in kinds], None)
         if shape.has_chunks:
             step = step_of(layout.tokens, [layout.token_work(records, kind) for kind in kinds], step)
-        self._model.forward(self._gpu, step, self._hidden[: shape.outputs])
-
-    def cheapest_logits(self, num_rows: int) -> Logits:
-        return Logits.SCREENED if self._screen and num_rows <= MAX_SCREENED_ROWS else Logits.WHOLE
-
-    def sample(self, num_rows: int, wanted: Logits) -> None:
-        """From those hidden states to `logits`, `results` and the slots' progress."""
-        gpu, tables, head = self._gpu, self.tables, self._model.head
-        rows = self._step_words[: num_rows * ROW_WIDTH].view(num_rows, ROW_WIDTH)
-        hidden, logits, results = self._hidden[:num_rows], self.logits[:num_rows], self.results[:num_rows]
-        if wanted == Logits.SCREENED and self._screen:
-            screen_logits(gpu, hidden, head, self._screen, rows, tables.settings, logits)
-        else:
-            compute_logits(gpu, hidden, head, logits)
-        penalised = (
-            penalise(gpu, logits, rows, tables.penalties, tables.history) if wanted == Logits.PENALISED else None
-        )
-        sample(gpu, logits, rows, tables.settings, None if self.drafting else tables.progress, results, penalised)
-        if self.drafting:
-            self.drafting.accept(rows, hidden, results)
+        return step

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from culet.config.model import AttentionKind, ModelConfig
+from culet.kernels.adjustments import ADJUSTMENTS_WIDTH, encode_adjustments
 from culet.kernels.batch import SlotProgress
 from culet.kernels.cache import CacheScales, KindCache
-from culet.kernels.penalties import PENALTIES_WIDTH, encode_penalties
 from culet.kernels.sampling import SETTINGS_WIDTH, encode_settings
 from culet.pages.geometry import PAGE_TOKENS, ArenaGeometry
 from culet.scheduler.step import Limits, StepPlan
@@ -37,12 +37,12 @@ class SlotTables:
     def __init__(self, limits: Limits, kinds: tuple[AttentionKind, ...], device: torch.device) -> None:
         self._num_slots, num_kinds = limits.max_num_seqs, len(kinds)
         self._num_pages = -(-limits.max_model_len // PAGE_TOKENS)
-        self._first_penalty_word = self._num_slots * SETTINGS_WIDTH
-        self._first_page_word = self._first_penalty_word + self._num_slots * PENALTIES_WIDTH
+        self._first_adjustment_word = self._num_slots * SETTINGS_WIDTH
+        self._first_page_word = self._first_adjustment_word + self._num_slots * ADJUSTMENTS_WIDTH
         num_words = self._first_page_word + num_kinds * self._num_slots * self._num_pages
         self.words = torch.zeros(num_words, dtype=torch.int32, device=device)
-        self.settings = self.words[: self._first_penalty_word].view(self._num_slots, SETTINGS_WIDTH)
-        self.penalties = self.words[self._first_penalty_word : self._first_page_word].view(-1, PENALTIES_WIDTH)
+        self.settings = self.words[: self._first_adjustment_word].view(self._num_slots, SETTINGS_WIDTH)
+        self.adjustments = self.words[self._first_adjustment_word : self._first_page_word].view(-1, ADJUSTMENTS_WIDTH)
         self.page_tables = self.words[self._first_page_word :].view(num_kinds, self._num_slots, self._num_pages)
         self.progress = SlotProgress(*torch.zeros(2, self._num_slots, dtype=torch.int32, device=device))
         # Each position's token. Drafts wait here, past the slot's length, to be checked.
@@ -69,8 +69,8 @@ class SlotTables:
             self._first_page_word + (kind * self._num_slots + slot) * self._num_pages + index: page
             for kind, slot, index, page in plan.grants
         }
-        for slot, sampling, prompt_length in plan.admissions:
+        for slot, sampling, prompt_length, *_ in plan.admissions:
             edits.update(enumerate(encode_settings(sampling), start=slot * SETTINGS_WIDTH))
-            first_word = self._first_penalty_word + slot * PENALTIES_WIDTH
-            edits.update(enumerate(encode_penalties(sampling, prompt_length), start=first_word))
+            first_word = self._first_adjustment_word + slot * ADJUSTMENTS_WIDTH
+            edits.update(enumerate(encode_adjustments(sampling, prompt_length), start=first_word))
         return edits

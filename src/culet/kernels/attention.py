@@ -92,10 +92,10 @@ def rotate(gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch
     """See the twin."""
     if gpu is None:
         return rotate_twin(qkv, layer, batch, cache)
-    assert _has_kv(qkv, layer)
     q = _empty_heads(qkv, layer)
     constants, arguments = _head_arguments(qkv, layer, batch, cache)
-    grid = len(qkv), -(-(layer.num_heads + 2 * layer.kind.num_kv_heads) // _ROTATE_WARPS)
+    constants["ALL_HEADS"] = layer.num_heads + 2 * layer.kind.num_kv_heads * _has_kv(qkv, layer)
+    grid = len(qkv), -(-constants["ALL_HEADS"] // _ROTATE_WARPS)
     gpu.launch(Kernel.of("rotate", 32 * _ROTATE_WARPS, **constants), grid, q=q, **arguments)
     return q
 

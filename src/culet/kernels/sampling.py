@@ -1,7 +1,7 @@
 """Picks each row's next token on the device, by the settings of its slot.
 
-A draw is a Gumbel-max: every token that top-k and top-p keep adds noise to its logit, and the highest sum wins. The
-noise is a hash of the seed, the position and the token, so a request's text does not depend on what runs beside it.
+A draw is a Gumbel-max: every token that min-p, top-k and top-p keep adds noise to its logit, and the highest sum wins.
+The noise is a hash of the seed, the position and the token, so a request's text does not depend on what runs beside it.
 """
 
 import math
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from culet.kernels.batch import POSITION, SLOT, SlotProgress
+from culet.kernels.batch import POSITION, SLOT, TOKEN, SlotProgress
 from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Gpu, Kernel
 from culet.request import MAX_LOGPROBS, Sampling, TokenLogprobs
@@ -26,9 +26,10 @@ class _Settings(NamedTuple):
     top_p: float
     num_logprobs: int  # Negative when not even the picked token's is wanted.
     seed: int
+    min_p_margin: float  # How far below the highest logit min-p cuts.
 
 
-_SETTINGS_LAYOUT = struct.Struct("<fifiQ")
+_SETTINGS_LAYOUT = struct.Struct("<fifiQf4x")
 SETTINGS_WIDTH = _SETTINGS_LAYOUT.size // 4
 
 # A row of results, which is `Result` of pick_tokens.cu. Only the token is written unless logprobs are asked for.
@@ -45,12 +46,14 @@ _GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
 def encode_settings(sampling: Sampling) -> list[int]:
     """A slot's row of `settings`, as int32 words."""
     # Nothing changes past these limits, and within them a float32 and its inverse are neither zero nor infinite.
+    temperature = min(max(sampling.temperature, 1e-30), 1e30) if sampling.temperature else 0.0
     settings = _Settings(
-        temperature=min(max(sampling.temperature, 1e-30), 1e30) if sampling.temperature else 0.0,
+        temperature=temperature,
         top_k=min(sampling.top_k, 2**31 - 1),
         top_p=max(sampling.top_p, 1e-30),
         num_logprobs=-1 if sampling.logprobs is None else min(sampling.logprobs, MAX_LOGPROBS),
         seed=sampling.seed,
+        min_p_margin=-temperature * math.log(sampling.min_p) if sampling.min_p else math.inf,
     )
     return list(struct.unpack(f"<{SETTINGS_WIDTH}i", _SETTINGS_LAYOUT.pack(*settings)))
 
@@ -77,16 +80,46 @@ def sample(
     settings: Tensor,
     progress: SlotProgress | None,
     results: Tensor,
-    penalised: Tensor | None = None,
+    adjusted: Tensor | None = None,
 ) -> None:
     """Picks a token for each row that is not padding, writes its result, and moves its slot's `progress` past it.
 
     `logits` is [rows, vocabulary] float32, `settings` [slots, SETTINGS_WIDTH] and `results` [rows, RESULT_WIDTH].
-    Given `penalised` logits, it picks from those and takes only the logprobs from `logits`.
+    Given `adjusted` logits, it picks from those and takes only the logprobs from `logits`.
     """
     if gpu is None:
-        sample_reference(logits, rows, settings, progress, results, penalised)
-        return
+        sample_reference(logits, rows, settings, progress, results, adjusted)
+    else:
+        _launch(gpu, logits, rows, settings, progress, results, adjusted, given=False)
+
+
+@checked
+def score_tokens(gpu: Gpu | None, logits: Tensor, rows: Tensor, settings: Tensor, results: Tensor) -> None:
+    """Writes the results that `sample` would, had each row picked its own token. The settings ask for logprobs."""
+    if gpu is None:
+        score_tokens_twin(logits, rows, settings, results)
+    else:
+        _launch(gpu, logits, rows, settings, None, results, None, given=True)
+
+
+def score_tokens_twin(logits: Tensor, rows: Tensor, settings: Tensor, results: Tensor) -> None:
+    for row, row_logits, result in zip(rows.tolist(), logits, results, strict=True):
+        if row[SLOT] >= 0:
+            result[PICKED] = token = row[TOKEN] if row_logits.max().isfinite() else NO_TOKEN
+            if token >= 0:
+                _write_logprobs(row_logits, token, decode_settings(settings[row[SLOT]]).num_logprobs, result)
+
+
+def _launch(
+    gpu: Gpu,
+    logits: Tensor,
+    rows: Tensor,
+    settings: Tensor,
+    progress: SlotProgress | None,
+    results: Tensor,
+    adjusted: Tensor | None,
+    given: bool,
+) -> None:
     assert all(tensor.is_contiguous() for tensor in (logits, rows, settings, results))
     num_rows, vocab_size = logits.shape
     shape = {
@@ -103,7 +136,7 @@ def sample(
         return inputs
 
     raw = summarised(logits)
-    inputs = raw if penalised is None else summarised(penalised)
+    inputs = raw if adjusted is None else summarised(adjusted)
     gpu.launch(
         Kernel.of("pick_tokens", _NUM_SEGMENTS, MAX_LOGPROBS=MAX_LOGPROBS, **shape),
         (num_rows,),
@@ -113,6 +146,7 @@ def sample(
         lengths=progress.lengths if progress else None,
         last_tokens=progress.last_tokens if progress else None,
         results=results,
+        tokens_are_given=int(given),
     )
 
 
@@ -122,10 +156,10 @@ def sample_reference(
     settings: Tensor,
     progress: SlotProgress | None,
     results: Tensor,
-    penalised: Tensor | None,
+    adjusted: Tensor | None,
 ) -> None:
     """The twin of `sample`."""
-    picked_from = logits if penalised is None else penalised
+    picked_from = logits if adjusted is None else adjusted
     for row, raw_logits, row_logits, result in zip(rows.tolist(), logits, picked_from, results, strict=True):
         slot, position = row[SLOT], row[POSITION]
         if slot < 0:
@@ -144,6 +178,7 @@ def _pick(logits: Tensor, settings: _Settings, position: int) -> int:
     if settings.temperature == 0:
         return int(logits.argmax())
     tokens = _top_tokens(logits, settings.top_k or len(logits))
+    tokens = tokens[logits[tokens] >= logits.max() - settings.min_p_margin]
     kept = logits[tokens]
     scores = (kept - kept.max()) / settings.temperature
     if settings.top_p < 1:

@@ -72,7 +72,7 @@ def screen_bytes(head: Head) -> int:
 def suits_screen(sampling: Sampling) -> bool:
     """Whether the request looks at only a few of the highest logits."""
     keeps_few = sampling.temperature == 0 or 0 < sampling.top_k <= _MAX_TOP_K
-    return keeps_few and sampling.logprobs is None and not sampling.is_penalised
+    return keeps_few and sampling.logprobs is None and not sampling.adjusts_logits
 
 
 def screen_logits_twin(hidden: Tensor, head: Head, screen: Screen, num_wanted: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ _GRAPH_BYTES = 500 * 10**6
 _CPU_ARENA_BYTES = 4 * 10**9  # The host's memory is not ours to fill.
 _SCREEN_SHARE = 0.2  # Of the KV cache: the most that is given up for a screened head.
 STEPS_IN_FLIGHT = 2
+SCORED_ROWS = 128  # Of a prompt, whose logits are held at one time for its logprobs.
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +125,9 @@ def _scratch_bytes(model: ModelConfig, limits: Limits, element_bytes: int) -> in
     )
     logit_bytes = limits.max_num_seqs * limits.decode_tokens * model.vocab_size * 4
     history_bytes = limits.max_num_seqs * model.max_positions * 4  # At most: the context is not settled yet.
-    return 2 * (limits.max_step_tokens * elements_per_token * element_bytes + logit_bytes) + history_bytes
+    # A prompt is scored once its layers are done. Grammar masks have a bit for each logit.
+    passing_bytes = max(limits.max_step_tokens * elements_per_token * element_bytes, SCORED_ROWS * model.vocab_size * 4)
+    return 2 * (passing_bytes + logit_bytes) + logit_bytes // 32 + history_bytes
 
 
 def _page_kinds(model: ModelConfig, element_bytes: int) -> tuple[PageKind, ...]:

@@ -93,7 +93,8 @@ class Scheduler:
         admissions, reused = [], {}
         for sequence, chunk in batch.feeding:
             if chunk.start == sequence.num_reused:
-                admissions.append(Admission(sequence.slot, sequence.request.sampling, len(sequence.request.prompt)))
+                request = sequence.request
+                admissions.append(Admission(sequence.slot, request.sampling, len(request.prompt), request.id))
                 if chunk.start:
                     reused[sequence.slot] = sequence.tokens[: chunk.start]
             sequence.pending_steps += 1
@@ -127,6 +128,8 @@ class Scheduler:
             sequence.pending_samples -= 1
             if sequence.ended:
                 self._vacate_if_idle(sequence)
+                continue
+            if sampled.sat_out:
                 continue
             if len(sequence.tokens) == len(sequence.request.prompt):
                 self._num_prompt_tokens += len(sequence.tokens)

@@ -8,7 +8,7 @@ from culet.pages.table import PageTable
 from culet.request import FinishReason, Request, Update
 from culet.scheduler.step import Sampled
 
-_NOT_FINITE = "The model's logits were not finite (NaN or infinity). Its weights may be damaged."
+NOT_FINITE = "The model's logits were not finite (NaN or infinity). Its weights may be damaged."
 
 
 @dataclass(slots=True, eq=False)
@@ -72,10 +72,10 @@ class Sequence:
     def accept(self, sampled: Sampled) -> Update:
         """Append a step's yield, cut short at a stop token or at the length limit."""
         request = self.request
-        token_ids, logprobs = sampled
+        token_ids, logprobs, _ = sampled
         num_cached_tokens = self.num_cached_tokens if len(self.tokens) == len(request.prompt) else None
         if not token_ids:
-            return Update(request.id, [], None, "error", _NOT_FINITE, num_cached_tokens)
+            return Update(request.id, [], None, "error", NOT_FINITE, num_cached_tokens)
         finish_reason: FinishReason | None = None
         room = self.max_len - len(self.tokens)
         if len(token_ids) >= room:

@@ -22,6 +22,7 @@ class Admission(NamedTuple):
     slot: int
     sampling: Sampling
     prompt_length: int = 0  # Where the reply starts, for the penalties that count only its tokens.
+    request_id: int = 0
 
 
 class PageGrant(NamedTuple):
@@ -59,7 +60,8 @@ class StepPlan:
 
 
 class Sampled(NamedTuple):
-    """One slot's yield from one step. No token at all means that its logits were not finite."""
+    """One slot's yield from one step. No token at all means that its logits were not finite, unless it sat out."""
 
     token_ids: list[int]
     logprobs: list[TokenLogprobs] | None
+    sat_out: bool = False  # A decode whose grammar's mask came too late. The device has left the slot as it was.

@@ -8,9 +8,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from culet.config.fields import Fields
 from culet.config.gguf_config import LLAMA3_SPLITTERS
 from culet.config.gguf_file import GgufFile
+from culet.config.vocabulary import GGUF_WHOLE_TYPES, is_special_in_gguf
 from culet.errors import CheckpointError
 
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 _LLAMA3_PIECES = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
     r"[^\r\n\p{L}\p{N}]?\p{L}+",
@@ -66,9 +66,8 @@ def _added_tokens(fields: Fields, tokens: list[str], is_gemma: bool) -> list[Add
     types = fields.token_ids("tokenizer.ggml.token_type")
     if len(types) != len(tokens):
         fields.refuse("tokenizer.ggml.token_type", f"it must give a type for each of {len(tokens)} tokens")
-    # llama.cpp files the markers of Gemma's thoughts and tool calls as user-defined, only so that it prints them.
     return [
-        AddedToken(token, special=kind != _USER_DEFINED or (is_gemma and token.startswith("<")), normalized=False)
+        AddedToken(token, special=is_special_in_gguf(token, kind, is_gemma), normalized=False)
         for token, kind in zip(tokens, types, strict=True)
-        if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        if kind in GGUF_WHOLE_TYPES
     ]

@@ -12,6 +12,8 @@ from culet.text.grammar_calls import CallMarkers, call_rules
 from culet.text.tokenizer import Tokenizer
 
 _OPEN_CALL = "<|tool_call>"
+# Where the text is certain, the model still chooses how to split it into tokens. The engine has no encoder to do that.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 _LABEL_TOKENS = 2  # "thought" and a newline follow the marker that opens a thought.
 _MAX_KEPT_FOR_ANSWER = 1024
 
@@ -46,16 +48,14 @@ class Turn:
 
 def build_grammar(structured: StructuredOutputsParams | None, turn: Turn | None) -> Grammar | None:
     """None if the reply is free. Calls that the model may choose to make are bound only if something else is."""
-    calls = _calls(turn, structured is not None) if turn else None
-    if turn and turn.tools and calls:
-        some_calls = "call+" if turn.tools.parallel else "call"
-        if turn.tools.mode == "required":
-            return _grammar("tools", {"lark_grammar": f"start: {some_calls}\n{calls}"})
-        if structured is None:
-            return _grammar("tools", {"lark_grammar": f"start: TEXT? {some_calls}?\n{calls}"})
-        either = {"lark_grammar": f"start: @answer | {some_calls}\n{calls}"}
-        return _grammar(structured.param, either, {"name": "answer", **answer_grammar(structured)})
-    return _grammar(structured.param, answer_grammar(structured)) if structured else None
+    tools = turn.tools if turn else None
+    if not (turn and tools and (calls := _calls(turn, tools, structured is not None))):
+        return _grammar("start: @answer", structured) if structured else None
+    some_calls = "call+" if tools.parallel else "call"
+    if tools.mode == "required":
+        return _grammar(f"start: {some_calls}\n{calls}", None)
+    start = f"@answer | {some_calls}" if structured else "TEXT? call?"
+    return _grammar(f"start: {start}\n{calls}", structured)
 
 
 def build_thinking(turn: Turn, budget: int | None, max_tokens: int) -> Thinking | None:
@@ -69,9 +69,8 @@ def build_thinking(turn: Turn, budget: int | None, max_tokens: int) -> Thinking 
     return Thinking(ids[0], ids[1], turn.in_thought, budget)
 
 
-def _calls(turn: Turn, answer_is_bound: bool) -> str | None:
-    tools = turn.tools
-    if tools is None or tools.mode == "none" or (tools.mode == "auto" and tools.parallel and not answer_is_bound):
+def _calls(turn: Turn, tools: ToolChoice, answer_is_bound: bool) -> str | None:
+    if tools.mode == "none" or (tools.mode == "auto" and tools.parallel and not answer_is_bound):
         return None
     ids = turn.marker_ids(_OPEN_CALL, "<tool_call|>", '<|"|>')
     if ids and tools.schemas:
@@ -82,7 +81,10 @@ def _calls(turn: Turn, answer_is_bound: bool) -> str | None:
     return None
 
 
-def _grammar(param: str, *parts: dict[str, Any]) -> Grammar:
+def _grammar(rules: str, answer: StructuredOutputsParams | None) -> Grammar:
+    parts: list[dict[str, Any]] = [{"lark_grammar": f"{_OPTIONS}\n{rules}"}]
+    parts += [{"name": "answer", **answer_grammar(answer)}] if answer else []
+    param = answer.param if answer else "tools"
     try:
         return Grammar(json.dumps({"grammars": parts}, allow_nan=False), param)
     except (TypeError, ValueError, RecursionError) as error:

@@ -54,7 +54,11 @@ def call_rules(schemas: Mapping[str, Schema | None], markers: CallMarkers) -> st
         try:
             arguments = _Arguments(schema or {}, rules).rule() if schema else '"{" "}"'
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
-            reason = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)[:200]
+            reason = (
+                "it is nested too deeply, or is only a reference to itself"
+                if isinstance(error, RecursionError)
+                else str(error)[:200]
+            )
             raise InvalidRequestError(
                 f"The parameters of the tool {name!r} are no schema: {reason}.", "tools"
             ) from None
@@ -91,11 +95,11 @@ class _Arguments:
         return name
 
     def _alternatives(self, schema: Schema) -> str:
-        for keyword in ("$ref", "allOf", "anyOf", "oneOf"):
+        if "$ref" in schema:
+            return self._value(self._followed(schema))
+        for keyword in ("allOf", "anyOf", "oneOf"):
             if parts := schema.get(keyword):
                 rest = {key: value for key, value in schema.items() if key != keyword}
-                if keyword == "$ref":
-                    return self._value(_merged(self._referred(parts), rest))
                 if keyword == "allOf":
                     return self._value(_merged(*map(self._followed, parts), rest))
                 return " | ".join(self._value(_merged(rest, self._followed(part))) for part in parts)

@@ -9,14 +9,13 @@ from typing import Any
 
 import tokenizers
 
+from culet.config.vocabulary import spell
 from culet.errors import CheckpointError, InvalidRequestError
 from culet.text.conversation import Conversation, tidy_messages
 from culet.text.gguf_vocabulary import read_vocabulary
 from culet.text.markers import MARKERS, OPEN_THOUGHT
 from culet.text.template import ChatTemplate
 from culet.text.tools import declare_tools
-
-_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Tokenizer:
@@ -93,7 +92,7 @@ class Tokenizer:
         """What a token adds to the UTF-8 text. Nothing, for the rows that pad a model's vocabulary."""
         data = self._bytes_by_id.get(token_id)
         if data is None:
-            data = self._bytes_by_id[token_id] = self._spell(self._backend.id_to_token(token_id) or "")
+            data = self._bytes_by_id[token_id] = spell(self._backend.id_to_token(token_id) or "", self._is_byte_level)
         return data
 
     def token_text(self, token_id: int) -> str:
@@ -126,13 +125,6 @@ class Tokenizer:
             return [self._quote(item) for item in value]
         return value
 
-    def _spell(self, piece: str) -> bytes:
-        if self._is_byte_level:
-            return piece.translate(_BYTE_LEVEL_ALPHABET).encode("latin-1", errors="replace")
-        if fallback := _FALLBACK_BYTE.fullmatch(piece):
-            return bytes.fromhex(fallback[1])
-        return piece.replace("▁", " ").encode()
-
     def _find_bos_id(self, bos_token: str | None, template_source: str) -> int | None:
         # Naming a BOS does not mean using one (SmolLM2), and Gemma's tuned tokenizers leave it to the template.
         if bos_token is None:
@@ -140,15 +132,6 @@ class Tokenizer:
         bos_id: int | None = self._backend.token_to_id(bos_token)
         is_used = "bos_token" in template_source or self._backend.encode("").ids[:1] == [bos_id]
         return bos_id if is_used else None
-
-
-def _byte_level_alphabet() -> dict[int, int]:
-    """Byte-level vocabularies write a visible Latin-1 byte as itself, and the others in order from U+0100."""
-    invisible = [byte for byte in range(256) if byte == ord(" ") or not chr(byte).isprintable()]
-    return dict(enumerate(invisible, start=0x100))
-
-
-_BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
 
 
 def _load_backend(path: Path) -> tokenizers.Tokenizer:

@@ -15,11 +15,12 @@ struct Args {
   const Row* rows;
   const Settings* settings;
   const Summary* summaries;
-  const float* raw_logits;  // Before penalties, for logprobs.
+  const float* raw_logits;  // Before adjustments, for logprobs.
   const Summary* raw_summaries;
   int* lengths;  // Null if the rows' drafts are yet to be judged.
   int* last_tokens;
   Result* results;
+  int tokens_are_given;  // In the rows, to be scored.
 };
 
 // Summed in fixed point, so that the order in which the candidates come cannot change the result.
@@ -51,11 +52,13 @@ DEVICE int sample(const float* logits, const Summary& segment, const Settings& s
 
   Candidates candidates = {logits, segment.max};
   if (settings.has_top_k()) candidates.keep_top(settings.top_k);
+  candidates.floor = fmaxf(candidates.floor, draw.max_logit - settings.min_p_margin);
   const bool has_top_p = settings.top_p < 1.f;
   float mass = 0.f;
   if (has_top_p)
-    mass = settings.has_top_k() ? total_mass(candidates, draw)
-                                : across_block(segment.tempered_mass * draw.mass(segment.max), Add{});
+    mass = settings.has_top_k() || settings.has_min_p()
+               ? total_mass(candidates, draw)
+               : across_block(segment.tempered_mass * draw.mass(segment.max), Add{});
   for (;;) {
     const int token = draw_among(candidates, draw, segment_winner, winner_logit);
     if (!has_top_p || logits[token] == draw.max_logit) return token;
@@ -102,8 +105,9 @@ KERNEL(pick_tokens) {
   const float max_logit = score_of(top);
   int token = NO_TOKEN;
   if (is_finite(max_logit)) {
-    token = settings.is_greedy() ? token_of(top)
-                                 : sample(logits, segment, settings, Draw(settings, row.position, max_logit));
+    if (args.tokens_are_given) token = row.token;
+    else if (settings.is_greedy()) token = token_of(top);
+    else token = sample(logits, segment, settings, Draw(settings, row.position, max_logit));
     if (settings.num_logprobs >= 0) write_logprobs(args, token, settings.num_logprobs, result);
   }
   if (threadIdx.x == 0) result.token = token;

@@ -23,7 +23,7 @@ KERNEL(rotate) {
   launch_dependents();
   const int head = blockIdx.y * WARPS + threadIdx.x / 32;
   const Row row = args.rows[blockIdx.x];
-  const bool busy = row.slot >= 0 && head < HEADS + 2 * KV_HEADS;
+  const bool busy = row.slot >= 0 && head < ALL_HEADS;  // A layer that borrows its keys has only queries.
   void* target = args.q + (u64(blockIdx.x) * HEADS + head) * HEAD_DIM;
   if (busy && head >= HEADS) {
     const int page = args.page_table[row.slot * args.table_stride + row.position / PAGE_TOKENS];

@@ -12,7 +12,9 @@ struct Settings {
   float top_p;
   int num_logprobs;  // Negative when not even the picked token's is wanted.
   u64 seed;
+  float min_p_margin;  // How far below the highest logit min-p cuts.
 
+  DEVICE bool has_min_p() const { return min_p_margin < -minus_infinity(); }
   DEVICE bool is_greedy() const { return temperature == 0.f; }
   DEVICE bool has_top_k() const { return top_k > 0 && top_k < VOCAB_SIZE; }
   // A small top-k leaves so few tokens that making noise for all the others would be the larger part of the work.

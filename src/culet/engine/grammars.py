@@ -1,0 +1,116 @@
+"""Compiles grammars with llguidance, on threads of their own so that a slow one holds up no step."""
+
+import functools
+import itertools
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from culet.config.engine import EngineConfig
+from culet.config.generation import read_generation_defaults
+from culet.config.parse import read_model_config
+from culet.config.vocabulary import read_spellings
+from culet.errors import CheckpointError, CuletError, InvalidRequestError
+from culet.kernels.adjustments import mask_words
+from culet.kernels.attention_work import Ints
+from culet.request import Grammar
+from culet.weights.hub import fetch_metadata
+
+_NUM_THREADS = 4
+_NUM_REMEMBERED = 16
+_MAX_ERROR_CHARS = 500
+_LIMITS = LLParserLimits(verbose_errors=False)  # Otherwise an error quotes the whole grammar.
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    matcher: LLMatcher
+    first_mask: Ints
+    stop_ids: list[int]  # The model's, which follow the grammar's end.
+    can_roll_back: bool  # Lark's `stop` and `max_tokens` rule that out, and with it masks for drafts.
+
+    def checkable(self, drafts: list[int]) -> list[int]:
+        """The first drafts, as far as a mask can be had for the token after each."""
+        if not self.can_roll_back:
+            return []
+        return list(itertools.takewhile(lambda token_id: token_id not in self.stop_ids, drafts))
+
+
+class Compiler:
+    def __init__(self, config: EngineConfig) -> None:
+        self._threads = ThreadPoolExecutor(_NUM_THREADS, "culet-grammar")
+        self._one_at_a_time = threading.Lock()
+        self._read_tokenizer = functools.cache(lambda: _read_tokenizer(config))
+        self._compile_once = functools.lru_cache(_NUM_REMEMBERED)(_compile)
+
+    def preload(self) -> Future[None]:
+        """Builds llguidance's tokenizer ahead of need. That holds the GIL, for over a second with Gemma's."""
+        return self._threads.submit(self._preload)
+
+    def submit(self, grammar: Grammar) -> Future[Compiled]:
+        """The future raises `InvalidRequestError` if the grammar is of no use."""
+        return self._threads.submit(self._fresh_copy, grammar)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _preload(self) -> None:
+        with suppress(CuletError), self._one_at_a_time:  # The first request with a grammar will hear of it.
+            self._read_tokenizer()
+
+    def _fresh_copy(self, grammar: Grammar) -> Compiled:
+        try:
+            with self._one_at_a_time:
+                tokenizer = self._read_tokenizer()
+        except CuletError as error:
+            raise InvalidRequestError(f"This model cannot follow {grammar.param}. {error}", grammar.param) from None
+        compiled = self._compile_once(tokenizer, grammar)
+        return replace(compiled, matcher=compiled.matcher.deep_copy())
+
+
+def refusal(grammar: Grammar, matcher: LLMatcher) -> InvalidRequestError:
+    """For a matcher that has failed."""
+    error = matcher.get_error().removesuffix("<non-verbose/>").replace("NoExtensionBias", "no text satisfies it.")
+    reason = " ".join(error[:_MAX_ERROR_CHARS].split())
+    return InvalidRequestError(f"{grammar.param} cannot be enforced: {reason}", grammar.param)
+
+
+def _compile(tokenizer: LLTokenizer, grammar: Grammar) -> Compiled:
+    matcher = LLMatcher(tokenizer, grammar.source, log_level=0, limits=_LIMITS)
+    first_mask = np.empty(mask_words(tokenizer.vocab_size), dtype=np.int32)
+    matcher.unsafe_compute_mask_ptr(first_mask.ctypes.data, first_mask.nbytes)  # Some faults show only here.
+    if matcher.is_error():
+        raise refusal(grammar, matcher)
+    trial, allowed = matcher.deep_copy(), np.unpackbits(first_mask.view(np.uint8), bitorder="little")
+    can_roll_back = trial.consume_token(int(allowed.argmax())) and trial.rollback(1)
+    return Compiled(matcher, first_mask, tokenizer.eos_tokens, can_roll_back)
+
+
+@dataclass(frozen=True, slots=True)
+class _Tokens:
+    """What `TokenizerWrapper` reads."""
+
+    tokens: list[bytes]
+    special_token_ids: list[int]
+    eos_token_id: int
+    bos_token_id: None = None
+
+    def __call__(self, text: Any) -> list[int]:
+        """llguidance encodes text only to force tokens, which our grammars turn off: it would need the GIL."""
+        return []
+
+
+def _read_tokenizer(config: EngineConfig) -> LLTokenizer:
+    path = fetch_metadata(config)
+    size, (spellings, special_ids) = read_model_config(path).vocab_size, read_spellings(path)
+    stop_ids = sorted(token_id for token_id in read_generation_defaults(path).stop_token_ids if token_id < size)
+    if not stop_ids:
+        raise CheckpointError("Its config names no eos_token_id, so nothing could end the reply.")
+    special_ids = [token_id for token_id in {*special_ids, *stop_ids} if token_id < size]
+    tokens = _Tokens([spellings.get(token_id, b"") for token_id in range(size)], special_ids, stop_ids[0])
+    return LLTokenizer(TokenizerWrapper(tokens), eos_token=stop_ids)

@@ -1,0 +1,85 @@
+"""Where one reply stands in its thought and its grammar, and so which tokens may come next."""
+
+import functools
+from collections.abc import Sequence
+from enum import Enum, auto
+
+import numpy as np
+
+from culet.engine.grammars import Compiled
+from culet.kernels.adjustments import mask_words
+from culet.kernels.attention_work import Ints
+from culet.request import Request
+
+
+class _Phase(Enum):
+    START = auto()  # The first token may open a thought.
+    THOUGHT = auto()
+    ANSWER = auto()
+
+
+class Guide:
+    """For a request with a grammar, a thinking budget or both. The matcher sees only the answer."""
+
+    def __init__(self, request: Request, compiled: Compiled | None, vocab_size: int) -> None:
+        self.request, self.compiled = request, compiled
+        self.unconsumed: list[int] = []  # Of the answer, yet to be shown to the matcher.
+        self.next_mask = compiled.first_mask if compiled else None  # The grammar's, once it is known.
+        self._thinking, self._vocab_size = request.thinking, vocab_size
+        self._phase = _Phase.ANSWER
+        if request.thinking:
+            self._phase = _Phase.THOUGHT if request.thinking.is_open else _Phase.START
+        self._num_thought_tokens = 0
+
+    @property
+    def needs_matcher(self) -> bool:
+        return self.compiled is not None and self.next_mask is None
+
+    def may_bind(self, num_tokens: int) -> bool:
+        """Whether any of the next so many tokens could need a mask."""
+        return self.compiled is not None or (self._phase != _Phase.ANSWER and self._thought_room() < num_tokens)
+
+    def push(self, token_ids: list[int]) -> None:
+        for token_id in token_ids:
+            if self._thinking and self._phase == _Phase.THOUGHT:
+                self._num_thought_tokens += 1
+                if token_id == self._thinking.close_id:
+                    self._phase = _Phase.ANSWER
+            elif self._thinking and self._phase == _Phase.START and token_id == self._thinking.open_id:
+                self._phase = _Phase.THOUGHT
+            else:
+                self._phase, self.next_mask = _Phase.ANSWER, None
+                if self.compiled:
+                    self.unconsumed.append(token_id)
+
+    def known_masks(self, drafts: Sequence[int]) -> list[Ints | None]:
+        """Unless it `needs_matcher`: the masks of the next token and those after its drafts. None allows any token.
+
+        They end where a draft would change the phase. The rest of the rows are withheld, which costs only their yield.
+        """
+        thinking, compiled = self._thinking, self.compiled
+        if thinking is None or self._phase == _Phase.ANSWER:
+            return [self.next_mask] if compiled else [None] * (1 + len(drafts))
+        if self._phase == _Phase.START:
+            return [compiled.first_mask | _mask_of((thinking.open_id,), self._vocab_size) if compiled else None]
+        # Under a grammar the turn may not end in its thought, which would leave no answer.
+        free = _mask_without((thinking.open_id, *compiled.stop_ids), self._vocab_size) if compiled else None
+        closing, room = _mask_of((thinking.close_id,), self._vocab_size), self._thought_room()
+        num_rows = 1 + min([*drafts, thinking.close_id].index(thinking.close_id), room)
+        return [free if row < room else closing for row in range(num_rows)]
+
+    def _thought_room(self) -> int:
+        budget = self._thinking.budget if self._thinking else None
+        return self.request.max_tokens if budget is None else budget - self._num_thought_tokens
+
+
+@functools.lru_cache(8)
+def _mask_of(token_ids: tuple[int, ...], vocab_size: int) -> Ints:
+    allowed = np.zeros(32 * mask_words(vocab_size), dtype=np.uint8)
+    allowed[list(token_ids)] = 1
+    return np.packbits(allowed, bitorder="little").view(np.int32)
+
+
+@functools.lru_cache(8)
+def _mask_without(token_ids: tuple[int, ...], vocab_size: int) -> Ints:
+    return ~_mask_of(token_ids, vocab_size)

@@ -1,0 +1,165 @@
+"""What each grammar lets through, asked of llguidance with the engine's own vocabulary."""
+
+import json
+import re
+
+import gguf
+import pytest
+
+from culet import StructuredOutputsParams as Structured
+from culet.config.engine import EngineConfig
+from culet.config.vocabulary import read_spellings
+from culet.engine.grammars import Compiler
+from culet.errors import InvalidRequestError
+from culet.text.grammar import ToolChoice, Turn, build_grammar
+from culet.text.tokenizer import Tokenizer
+from tests.gguf_files import add_vocabulary, finish
+from tests.guided.harness import STOP_IDS
+
+
+@pytest.fixture(scope="module")
+def accepts(folder, tokenizer):
+    compiler = Compiler(EngineConfig(str(folder)))
+
+    def accepts(text, structured=None, tools=None):
+        matcher = compiler.submit(build_grammar(structured, Turn(tokenizer, tools=tools))).result().matcher
+        token_ids = tokenizer.encode_prompt(text)
+        whole = {matcher.validate_tokens([*token_ids, stop]) > len(token_ids) for stop in STOP_IDS}
+        assert len(whole) == 1
+        return whole.pop()
+
+    return accepts
+
+
+def call(arguments, name="f"):
+    """Strings are written between single quotes here."""
+    return f"<|tool_call>call:{name}{arguments}<tool_call|>".replace("'", '<|"|>')
+
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"], "additionalProperties": False}
+ANSWERS = [
+    (Structured(json=SCHEMA), ['{"a":1}', '{"a": 1}', '{\n    "a": 1\n}'], ['{"a":"1"}', "{}", '{"a":1} ']),
+    (Structured(json=json.dumps(SCHEMA)), ['{"a":1}'], ['{"a":  1}', '{\n\n"a":1}', "{\n" + 33 * " " + '"a":1}']),
+    (Structured(json={**SCHEMA, "x-guidance": {"whitespace_pattern": " *"}}), ['{"a":1}'], ['{"a":   1}']),
+    (Structured(json=SCHEMA, disable_any_whitespace=True), ['{"a": 1}'], ['{ "a": 1}']),
+    (Structured(json=SCHEMA, whitespace_pattern="\t"), ['{\t"a":1}'], ['{ "a":1}']),
+    (Structured(json_object=True), ['{"é":[null]}'], ["[]", "{", '{"a":"<turn|>"}']),
+    (Structured(regex=r"\d+/[a-c]"), ["12/b"], ["12/", "12/bb"]),
+    (Structured(choice=["yes", 'a "b"', "", "🦀"]), ["yes", 'a "b"', "", "🦀"], ["ye", "no"]),
+    (Structured(grammar='root ::= "a" digit+\ndigit ::= [0-9]'), ["a12"], ["a"]),
+    (Structured(grammar='start: "(" start? ")"'), ["(())"], ["(()"]),
+]
+
+
+@pytest.mark.parametrize(("structured", "good", "bad"), ANSWERS)
+def test_answers(accepts, structured, good, bad):
+    assert [text for text in good + bad if accepts(text, structured)] == good
+
+
+NODE = {"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}}}
+VALUES = [
+    ({"type": "string"}, ["''", "'a\"\\\n{é}'"], ["1", '"a"', "'a<turn|>'"]),
+    ({"type": "STRING", "nullable": True}, ["'a'", "null"], ["1"]),
+    ({"type": "string", "minLength": 2, "maxLength": 3}, ["'ab'", "'éé\n'"], ["'a'", "'abcd'"]),
+    ({"type": "string", "maxLength": 1}, ["''", "'a'"], ["'ab'"]),
+    ({"type": "string", "pattern": r"^\d+/[$^]$"}, ["'1/$'"], ["'a1/$'", "'1/$a'"]),
+    ({"pattern": "b"}, ["'abc'"], ["'ac'"]),
+    ({"type": "string", "pattern": "^(?!a)"}, ["'b'"], ["1"]),
+    ({"type": "integer", "minimum": 3, "maximum": 12}, ["3", "12"], ["2", "13", "3.5"]),
+    ({"type": ["number", "boolean", "null"]}, ["-1.5e3", "true", "null"], ["'1'"]),
+    ({"enum": ["a", "ab", "é🦀", "", 1, None, {"k": ["v"]}]}, ["'ab'", "'é🦀'", "''", "1", "{k:['v']}"], ["'b'", "2"]),
+    ({"const": False}, ["false"], ["true"]),
+    ({}, ["[1,{a:'b','c d':[]}]", "'a'", "{}"], ["[1,]", "a"]),
+    ({"type": "array", "items": {"type": "integer"}}, ["[]", "[1,22,3]"], ["[1,]", "['a']", "[1, 2]"]),
+    ({"items": {"type": "integer"}, "minItems": 2, "maxItems": 3}, ["[1,2]", "[1,2,3]"], ["[]", "[1]", "[1,2,3,4]"]),
+    (
+        {"prefixItems": [{"const": 1}, {"const": 2}], "items": False, "minItems": 1},
+        ["[1]", "[1,2]"],
+        ["[2]", "[1,2,3]"],
+    ),
+    ({"$ref": "#/$defs/node"}, ["{}", "{next:{next:null}}"], ["{next:1}", "{other:null}"]),
+    ({"oneOf": [{"type": "integer"}, {"type": "string"}]}, ["1", "'a'"], ["null"]),
+    ({"allOf": [SCHEMA, {"properties": {"b": {"const": 2}}, "required": ["b"]}]}, ["{a:1,b:2}"], ["{a:1}", "{b:2}"]),
+    ({"type": "object", "additionalProperties": {"type": "integer"}}, ["{}", "{x:1,y:2}"], ["{x:'a'}"]),
+    (SCHEMA | {"additionalProperties": True}, ["{a:1,ab:'x'}"], ["{a:1,a:2}", "{b:1}"]),
+    ({"properties": {"b": {}, "A": {}, "c d": {}}}, ["{}", "{b:1}", "{A:1,'c d':2}"], ["{,b:1}", "{b:1,b:1}"]),
+    ({"properties": {"type": {}, "required": {}}, "required": ["type"]}, ["{required:1,type:2}"], ["{required:1}"]),
+]
+
+
+@pytest.mark.parametrize(("schema", "good", "bad"), VALUES)
+def test_arguments(accepts, schema, good, bad):
+    parameters = {"properties": {"v": schema}, "required": ["v"], "$defs": {"node": NODE}}
+    tools = ToolChoice({"f": parameters}, "required")
+    assert [text for text in good + bad if accepts(call(f"{{v:{text}}}"), tools=tools)] == good
+
+
+def test_tool_choices(accepts, tokenizer):
+    schemas, one, other, answer = {"f": SCHEMA, "f2": None}, call("{a:1}"), call("{}", "f2"), '{"a":1}'
+    texts = [one, other + one, "Hi" + one, "Hi", answer, "", call("{}"), call("{}", "g")]
+    for tools, structured, good in [
+        (ToolChoice(schemas, "required"), None, [one, other + one]),
+        (ToolChoice(schemas, "required", parallel=False), Structured(json=SCHEMA), [one]),
+        (ToolChoice(schemas, parallel=False), None, [one, "Hi" + one, "Hi", answer, ""]),
+        (ToolChoice(schemas), Structured(json=SCHEMA), [one, other + one, answer]),
+        (ToolChoice(schemas, "none"), Structured(json=SCHEMA), [answer]),
+    ]:
+        assert [text for text in texts if accepts(text, structured, tools)] == good
+    assert build_grammar(None, Turn(tokenizer, tools=ToolChoice(schemas))) is None
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {},
+        {"regex": "a", "choice": ["a"]},
+        {"choice": []},
+        {"choice": "ab"},
+        {"choice": ["\ud800"]},
+        {"json": "{"},
+        {"json": "[]"},
+        {"json": {"const": float("nan")}},
+        {"json": {"type": "strong"}},
+        {"json": {"$ref": "#/$defs/missing"}},
+        {"json": {"type": "integer", "minimum": 2, "maximum": 1}},
+        {"regex": "("},
+        {"regex": "\ud800"},
+        {"grammar": "root ::= missing"},
+        {"json": {"$ref": "#"}},  # llguidance finds fault with this one only at the first mask.
+    ],
+)
+def test_a_bad_form_is_refused_by_name(accepts, form):
+    with pytest.raises(InvalidRequestError, match=r"^response_format") as caught:
+        accepts("", Structured(**form, param="response_format"))
+    assert caught.value.param == "response_format" and len(str(caught.value)) < 700
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"$ref": "#/missing"}, {"type": 3}, {"properties": 3}, {"items": {}, "minItems": "a"}, {"$ref": "#/properties/v"}],
+)
+def test_bad_parameters_are_refused_by_name(accepts, schema):
+    with pytest.raises(InvalidRequestError) as caught:
+        accepts("", tools=ToolChoice({"f": {"properties": {"v": schema}, "required": ["v"]}}, "required"))
+    assert caught.value.param == "tools"
+
+
+@pytest.mark.parametrize(("source", "splitter"), [("gemma_text_files", None), ("smollm2", "smollm")])
+def test_real_vocabularies(request, tmp_path, source, splitter):
+    folder, writer = request.getfixturevalue(source), gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    tokenizer, vocabulary = Tokenizer(folder), read_spellings(folder)
+    assert all(data == tokenizer.token_bytes(token_id) for token_id, data in vocabulary.spellings.items())
+    assert set(vocabulary.special_ids) == tokenizer.special_ids
+    add_vocabulary(writer, folder, splitter)
+    from_gguf = read_spellings(finish(writer))
+    assert from_gguf.spellings == vocabulary.spellings and set(from_gguf.special_ids) == tokenizer.special_ids
+
+    required = Turn(tokenizer, tools=ToolChoice({"f": {"properties": {"v": {"type": "string"}}}}, "required"))
+    if splitter:
+        with pytest.raises(InvalidRequestError, match=re.escape("lacks Gemma 4's tokens")):
+            build_grammar(None, required)
+        grammar, text = build_grammar(Structured(json_object=True), None), '{"é 🦀": [1.5]}<|im_end|>'
+    else:
+        grammar, text = build_grammar(None, required), call("{v:'é 🦀'}") + "<|tool_response>"
+    token_ids = tokenizer.encode_prompt(text)[splitter is None :]
+    assert Compiler(EngineConfig(str(folder))).submit(grammar).result().matcher.consume_tokens(token_ids)
