@@ -19,7 +19,7 @@ from culet.errors import CheckpointError, CuletError, InvalidRequestError
 from culet.kernels.adjustments import mask_words
 from culet.kernels.attention_work import Ints
 from culet.request import Grammar
-from culet.weights.hub import fetch_metadata
+from culet.weights.hub import fetch_metadata, fetch_tokenizer
 
 _NUM_THREADS = 4
 _NUM_REMEMBERED = 16
@@ -107,7 +107,7 @@ class _Tokens:
 
 def _read_tokenizer(config: EngineConfig) -> LLTokenizer:
     path = fetch_metadata(config)
-    size, (spellings, special_ids) = read_model_config(path).vocab_size, read_spellings(path)
+    size, (spellings, special_ids) = read_model_config(path).vocab_size, read_spellings(fetch_tokenizer(config, path))
     stop_ids = sorted(token_id for token_id in read_generation_defaults(path).stop_token_ids if token_id < size)
     if not stop_ids:
         raise CheckpointError("Its config names no eos_token_id, so nothing could end the reply.")
