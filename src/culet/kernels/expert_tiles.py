@@ -50,7 +50,8 @@ def choose_expert_tiles(tokens: int, form: Format, target: Target) -> ExpertTile
         tiles = ExpertTiles(tokens, 8, 256, 4, target.has_warpgroup_products, run_slices=4)
     else:
         # Bound by reading x from L2, once for each job. So jobs are as tall as the registers allow.
-        tiles = ExpertTiles(tokens, 12, least_slice, 6, target.has_warpgroup_products)
+        warps = 8 if tokens == 128 and form.scale_dtype else 12
+        tiles = ExpertTiles(tokens, warps, least_slice, 6, target.has_warpgroup_products)
     if replace(tiles, stages=2).shared_bytes(form) > room_bytes:
         tiles = replace(tiles, slice_bytes=least_slice)
     while tiles.shared_bytes(form) > room_bytes:

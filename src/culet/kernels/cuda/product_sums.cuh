@@ -115,7 +115,8 @@ struct Sums {
 #pragma unroll
       for (int j = 0; j < 2 * TOKEN_TILES; j++) {
         const int token = j / 2 * 8 + 2 * q + j % 2;
-        if (TOKENS >= 8 || token < TOKENS) shared[warp_k][token][pass * PASS_ROWS + row] = of(i, j);
+        const float sum = of(i, j);
+        if (TOKENS >= 8 || token < TOKENS) shared[warp_k][token][pass * PASS_ROWS + row] = sum;
       }
     }
   }
