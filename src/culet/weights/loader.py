@@ -10,10 +10,11 @@ from torch import Tensor
 from culet.errors import CheckpointError
 from culet.kernels.cache import CacheScales
 from culet.kernels.layouts import Matrix, Stack, Unfused
+from culet.kernels.packed import Format
 from culet.weights.formats import DENSE
 from culet.weights.quantize import quantize
 from culet.weights.selection import Selection
-from culet.weights.stack import Part, fuse
+from culet.weights.stack import Part, fuse, join_small
 
 
 class Reader(Protocol):
@@ -60,15 +61,24 @@ class Loader:
         return self.matrix(module, rows, width)
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
-        return fuse([self._part(module, outputs, inputs)], inputs, self._device, self._dtype)
+        return fuse(self._parts({module: outputs}, inputs), inputs, self._device, self._dtype)
 
     def stack(self, parts: Mapping[str, int], inputs: int) -> Stack:
-        runs = groupby((self._part(module, outputs, inputs) for module, outputs in parts.items()), lambda p: p.format)
+        runs = groupby(self._parts(parts, inputs), lambda part: part.format)
         matrices = tuple(fuse(list(run), inputs, self._device, self._dtype) for _, run in runs)
         return matrices[0] if len(matrices) == 1 else Unfused(matrices)
 
-    def _part(self, module: str, outputs: int, inputs: int) -> Part:
-        part = self._reader.part(module, outputs, inputs)
-        if part.format != DENSE or (form := self._selection(module, inputs)) is None:
-            return part
-        return Part(form, outputs, lambda rows: quantize(part.read(rows).values, form))
+    def _parts(self, modules: Mapping[str, int], inputs: int) -> list[Part]:
+        """In the formats that they are to have."""
+        stored = {module: self._reader.part(module, outputs, inputs) for module, outputs in modules.items()}
+        parts: list[Part] = []
+        for form, run in groupby(
+            stored, lambda name: self._selection(name, inputs) if stored[name].format == DENSE else None
+        ):
+            alike = [stored[module] for module in run]
+            parts += alike if form is None else [_quantized(part, form) for part in join_small(alike, inputs)]
+        return parts
+
+
+def _quantized(part: Part, form: Format) -> Part:
+    return Part(form, part.outputs, lambda rows: quantize(part.read(rows).values, form))

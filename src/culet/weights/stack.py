@@ -36,6 +36,19 @@ def fuse(parts: Sequence[Part], inputs: int, device: torch.device, dtype: torch.
     return matrix
 
 
+def join_small(parts: Sequence[Part], inputs: int) -> list[Part]:
+    """The same dense rows in fewer parts. Converting each expert by itself would leave the GPU waiting for Python."""
+
+    def joined(group: Sequence[Part]) -> Part:
+        def read(rows: slice) -> Dense:
+            return Dense(torch.cat([part.read(slice(0, part.outputs)).values for part in group])[rows])
+
+        return group[0] if len(group) == 1 else Part(DENSE, sum(part.outputs for part in group), read)
+
+    count = max(_PIECE_WEIGHTS // (inputs * max(part.outputs for part in parts)), 1)
+    return [joined(parts[first : first + count]) for first in range(0, len(parts), count)]
+
+
 def _empty(form: Format, outputs: int, inputs: int, device: torch.device, dtype: torch.dtype) -> Matrix:
     if form == DENSE:
         return Dense(torch.empty(outputs, inputs, dtype=dtype, device=device))

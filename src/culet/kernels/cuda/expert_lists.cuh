@@ -45,6 +45,7 @@ struct ListTiles {
         expert = threadIdx.x % 32 * 4 + i, first = offset, count = min(counts[i] - offset, u32(SIZE));
       start += ceil_div(counts[i], SIZE);
     }
-    return {int(__reduce_max_sync(~0u, expert)), int(__reduce_max_sync(~0u, first)), int(__reduce_max_sync(~0u, count))};
+    const auto from_owner = [](u32 value) { return int(__reduce_max_sync(~0u, value)); };
+    return {from_owner(expert), from_owner(first), from_owner(count)};
   }
 };

@@ -97,8 +97,8 @@ DEVICE void fetch_job(const Args& args, Shared& shared, const Job& job, u32& tur
     }, fetcher);
     shared.signals.weights_in[turn % STAGES].arrive_after_copies();
   }
-  if (GATED && job.first_output == 0)
-    for (int token = fetcher; token < job.tile.count; token += FETCHERS) args.places[list[token]] = job.first_place + token;
+  if (!GATED || job.first_output > 0) return;
+  for (int i = fetcher; i < job.tile.count; i += FETCHERS) args.places[list[i]] = job.first_place + i;
 }
 
 DEVICE void multiply_job(const Args& args, Shared& shared, const Job& job, u32& turn) {
@@ -136,10 +136,10 @@ KERNEL(expert_product) {
   shared.signals.prepare();
   if (GATED) wait_for_inputs();
   const ListTiles<TOKENS> tiles(args.counts);
-  const u32 num_jobs = tiles.num_tiles * TILE_JOBS;
+  const int num_jobs = tiles.num_tiles * TILE_JOBS, stride = gridDim.x, first = blockIdx.x;
   if (!GATED) {
-    for (u32 n = 0, number = blockIdx.x; threadIdx.x >= THREADS && n < EARLY_JOBS && number < num_jobs; n++)
-      Job(tiles, number).prefetch(args, 0, SLICES), number += gridDim.x;
+    const int end = threadIdx.x < THREADS ? 0 : min(num_jobs, EARLY_JOBS * stride);
+    for (int number = first; number < end; number += stride) Job(tiles, number).prefetch(args, 0, SLICES);
     wait_for_inputs();
   }
   launch_dependents();
@@ -147,11 +147,11 @@ KERNEL(expert_product) {
   u32 turn = 0;
   if (threadIdx.x >= THREADS) {
 #pragma unroll 1
-    for (u32 number = blockIdx.x; number < num_jobs; number += gridDim.x) fetch_job(args, shared, {tiles, number}, turn);
+    for (int number = first; number < num_jobs; number += stride) fetch_job(args, shared, Job(tiles, number), turn);
     commit_copies();
     wait_copies<0>();
   } else {
 #pragma unroll 1
-    for (u32 number = blockIdx.x; number < num_jobs; number += gridDim.x) multiply_job(args, shared, {tiles, number}, turn);
+    for (int number = first; number < num_jobs; number += stride) multiply_job(args, shared, Job(tiles, number), turn);
   }
 }

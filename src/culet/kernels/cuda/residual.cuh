@@ -12,7 +12,8 @@ DEVICE int vector_column(int v) { return 8 * (threadIdx.x + v * THREADS); }
 DEVICE void add_row(float (&x)[VECTORS][8], const bf16* matrix, u64 row, float factor) {
 #pragma unroll
   for (int v = 0; v < VECTORS; v++) {
-    const Packed<8> values = vector_column(v) < INPUTS ? load<8>(matrix + row * INPUTS + vector_column(v)) : Packed<8>{};
+    const int column = vector_column(v);
+    const Packed<8> values = column < INPUTS ? load<8>(matrix + row * INPUTS + column) : Packed<8>{};
 #pragma unroll
     for (int i = 0; i < 8; i++) x[v][i] += factor * values[i];
   }

@@ -33,8 +33,10 @@ DEVICE void choose(const Args& args, int token) {
   const bool is_padding = args.rows[token].slot < 0;
   u32 keys[ceil_div(EXPERTS, 32)], best = ~0u, own = 0;
 #pragma unroll
-  for (int expert = 0; expert < EXPERTS; expert += 32)
-    keys[expert / 32] = expert + lane < EXPERTS ? key_of(args.scores[token * EXPERTS + expert + lane], expert + lane) : 0;
+  for (int i = 0; i < ceil_div(EXPERTS, 32); i++) {
+    const int expert = 32 * i + lane;
+    keys[i] = expert < EXPERTS ? key_of(args.scores[token * EXPERTS + expert], expert) : 0;
+  }
 #pragma unroll
   for (int rank = 0; rank < CHOSEN; rank++) {
     u32 next = 0;
