@@ -129,8 +129,8 @@ def measure(model, sequences, *, fp8_weights=False, fp8_activations=False):
     weights = model.state_dict()
     if fp8_weights:
         for name in weights:
-            if name.endswith("_proj.weight"):
-                weights[name] = Fp8.quantize(weights[name]).widen(torch.float32)
+            if name.endswith(("_proj.weight", "_proj")):
+                weights[name] = Fp8.quantize(weights[name].flatten(0, -2)).widen(torch.float32).view_as(weights[name])
     rounded = {name: weight.bfloat16() for name, weight in weights.items()}
 
     rows = defaultdict(list)
@@ -164,7 +164,7 @@ def _linears_with_fp8_inputs(model):
     """Past the last write to the cache, a step keeps only the rows that need logits, and those are few."""
     *earlier, last = (layer for layer in model.model.layers if hasattr(layer.self_attn, "k_proj"))
     linears = [module for layer in earlier for name, module in layer.named_modules() if name.endswith("_proj")]
-    return [*linears, last.self_attn.q_proj, last.self_attn.k_proj, last.self_attn.v_proj]
+    return [*linears, *filter(None, (last.self_attn.q_proj, last.self_attn.k_proj, last.self_attn.v_proj))]
 
 
 def _quantize_input(in_big_step, _linear, inputs):

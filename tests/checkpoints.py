@@ -177,7 +177,9 @@ def _build(model_class, config, folder, device, seed, embedding_length=1):
 
 def _randomise(name, weight, generator, embedding_length):
     if name.endswith("router.proj.weight"):
-        weight.normal_(generator=generator)  # The router divides by the root of the width itself.
+        # The router divides by the root of the width itself. Scores this far apart leave the last chosen expert a small
+        # share, so that the rounding which swaps it for the next does not drown all other errors.
+        weight.normal_(std=5, generator=generator)
     elif weight.ndim >= 2:
         weight.normal_(std=weight.shape[-1] ** -0.5, generator=generator)
     elif name.endswith("layer_scalar"):

@@ -17,6 +17,7 @@ from culet.kernels.adjustments import UNMASKED, WITHHELD
 from culet.pages.geometry import PAGE_TOKENS
 from culet.request import Sampling
 from culet.scheduler.step import Admission, Chunk, PageGrant, Sampled, StepPlan
+from tests.checkpoints import FULL, LIKE_26B, tiny_gemma
 from tests.kernels.emulator import EmulatedGpu
 
 NUM_SLOTS, PAGES_EACH = 3, 6
@@ -93,8 +94,21 @@ def test_the_head_is_screened_unless_a_sampled_slot_needs_its_whole_row(llama_fo
         assert screened.logits.isinf().any() == is_screened
 
 
+@pytest.fixture
+def large_folder(tmp_path):
+    """26B-A4B's experts with 12B's heads, of which one token's fill an attention tile."""
+    settings = LIKE_26B | {
+        "num_hidden_layers": 1,
+        "layer_types": [FULL],
+        "num_attention_heads": 16,
+        "global_head_dim": 64,
+    }
+    tiny_gemma(tmp_path, **settings, embedding_length=4)
+    return tmp_path
+
+
 # Nine drafts and the token before them overflow an attention tile.
-@pytest.mark.parametrize(("model", "num_drafts"), [("gemma_folder", 3), ("llama_folder", 9)])
+@pytest.mark.parametrize(("model", "num_drafts"), [("gemma_folder", 3), ("llama_folder", 9), ("large_folder", 3)])
 def test_drafted_steps_match_the_twins(model, num_drafts, drafter_folder, request, monkeypatch):
     folder, speculation = str(request.getfixturevalue(model)), {"num_speculative_tokens": num_drafts}
     speculation |= {"model": str(drafter_folder)} if model == "gemma_folder" else {"method": "ngram"}

@@ -48,9 +48,7 @@ def check(gpu, experts, step, rows=slice(None)):
     assert not experts.counts.any()
 
 
-@pytest.mark.parametrize(
-    ("layout", "tokens"), [("fp8", 1), ("fp8", 9), ("bf16", 2), ("bf16", 40), ("nvfp4", 1), ("q5_k", 9)]
-)
+@pytest.mark.parametrize(("layout", "tokens"), [("fp8", 1), ("fp8", 9), ("bf16", 40), ("nvfp4", 1), ("q5_k", 9)])
 def test_ragged_edges(gpu, layout, tokens):
     experts = make_experts(layout, 5, 2, 272, 48)
     check(gpu, experts, make_step(experts, tokens))

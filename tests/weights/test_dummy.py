@@ -85,6 +85,13 @@ def test_published_mixes(shared, tmp_path, source, flag, expected):
     assert [name_of(weights.matrix(module, 2, 256).format) for module in modules] == expected.split()
 
 
+def test_nvidias_26b_has_only_its_experts_in_nvfp4(shared):
+    weights = dummy(shared / "gemma4" / "configs" / "nvidia-Gemma-4-26B-A4B-NVFP4")
+    modules = ["experts.127.up_proj", "experts.0.down_proj", "mlp.up_proj", "router.proj", "self_attn.k_proj"]
+    formats = [name_of(weights.matrix(f"layers.11.{module}", 2, 704).format) for module in modules]
+    assert formats == ["nvfp4", "nvfp4", "bf16", "bf16", "bf16"]
+
+
 @pytest.mark.parametrize(
     ("declared", "expected"),
     [
