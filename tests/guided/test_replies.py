@@ -130,7 +130,7 @@ def test_drafts_and_preemption_change_nothing(folder, tokenizer, undrafted, monk
                 history[slot, lengths[slot] + 1 + index] = text[lengths[slot] + 1 + index] + (index == spoiled)
 
     monkeypatch.setattr(Drafting, "propose", propose)
-    monkeypatch.setattr(matching, "_SLOW_S", 30)  # So that a busy machine sends none to run alone, without drafts.
+    monkeypatch.setattr(matching, "_SHORTEST_WAIT_S", 30)  # So that no draft is lost to a busy machine.
     monkeypatch.setattr(room, "_HEADROOM_STEPS", 0)
     drafting = load(folder, speculative_config=NGRAM, **flags)
     replies = run(drafting, requests)
@@ -140,9 +140,8 @@ def test_drafts_and_preemption_change_nothing(folder, tokenizer, undrafted, monk
 
 
 def test_masks_that_are_always_late_change_nothing(folder, drafter_folder, tokenizer, undrafted, monkeypatch):
-    for name in "_SLOW_S", "_PATIENCE_S", "_GRACE_S":
-        monkeypatch.setattr(matching, name, 0)
-    monkeypatch.setattr(matching.Match, "is_unfinished", property(lambda match: match.guide.request.id % 2))
+    monkeypatch.setattr(matching, "_LONGEST_WAIT_S", 0)
+    monkeypatch.setattr(matching, "_SHORTEST_WAIT_S", 0)
     drafting = load(folder, speculative_config={"model": str(drafter_folder), "num_speculative_tokens": 2})
     check_same(run(drafting, mixed_requests(tokenizer)), undrafted)
 
@@ -164,9 +163,7 @@ def test_a_stuck_grammar_holds_up_no_other_request(engine, monkeypatch, stage):
     if stage == "compiling":
         blocking(grammars.Compiler, "_fresh_copy", lambda _, grammar: grammar == stuck.grammar)
     else:
-        monkeypatch.setattr(matching.Match, "is_unfinished", property(lambda match: match.guide.request.id == stuck.id))
-        blocking(matching.Matching, "_run_alone", lambda _, match: match.guide.request.id == stuck.id)
-        blocking(matching.Matching, "_run_batch", lambda *_: bool(threading.Event().wait(0.005)))
+        blocking(matching.Matching, "_run", lambda _, match: match.guide.request.id == stuck.id)
 
     def release(replies):
         if all(reply.finish_reason for reply in replies[1:]) and not others_are_done.is_set():

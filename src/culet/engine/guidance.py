@@ -84,20 +84,19 @@ class Guidance:
     ) -> tuple[Masks, list[Update]]:
         """The step's masks, and the refusals of the grammars that failed. Every earlier step has been observed."""
         guided = self._guided_rows(plan, request_ids, drafts)
-        num_masks = sum(1 + len(rows.drafts) for rows in guided)
-        masks = new_masks(num_masks)
-        unknown = [rows for rows in guided if rows.guide.needs_matcher]
-        batch = self._matching.run([(rows.guide, rows.drafts) for rows in unknown], masks.bits.numpy())
-        if batch is None:
-            masks, batch = new_masks(num_masks), []
+        masks = new_masks(sum(1 + len(rows.drafts) for rows in guided))
+        unknown, bits = [rows for rows in guided if rows.guide.needs_matcher], masks.bits.numpy()
+        num_taken = self._matching.start([(rows.guide, rows.drafts) for rows in unknown], bits)
         needed = [rows.guide for rows in unknown if not rows.is_decode]
-        apart = self._matching.gather(needed, others_wait=len(unknown) - len(batch) < len(plan.sampled_slots))
-        failed = [match for match in batch + apart if match.matcher.is_error()]
-        _write(masks, guided, batch)
+        over = self._matching.finish(needed, others_wait=len(plan.sampled_slots) > 1 or bool(plan.chunks))
+        for match in over:
+            if match.masks is not bits:  # It was late, and the drafts that it saw are gone.
+                match.guide.next_mask = match.masks[match.first_mask]
+        _write(masks, guided, {match.guide: match for match in over if match.masks is bits}, num_taken)
         return masks, [
             Update.refusal(match.guide.request.id, refusal(grammar, match.matcher))
-            for match in failed
-            if (grammar := match.guide.request.grammar)
+            for match in over
+            if match.matcher.is_error() and (grammar := match.guide.request.grammar)
         ]
 
     def close(self) -> None:
@@ -115,11 +114,9 @@ class Guidance:
         return guided
 
 
-def _write(masks: Masks, guided: list[_Rows], batch: list[Match]) -> None:
-    """Points each row at its mask, and adds the masks that the batch has not written."""
-    indices, bits = masks.indices.numpy(), masks.bits.numpy()
-    matches = {match.guide: match for match in batch}
-    end = batch[-1].first_mask + 1 + len(batch[-1].drafts) if batch else 0
+def _write(masks: Masks, guided: list[_Rows], matches: dict[Guide, Match], end: int) -> None:
+    """Points each row at its mask. The `matches` have written theirs before `end`, and the others are added there."""
+    indices, bits = masks.indices.tolist(), masks.bits.numpy()
     last_copied = None
     for guide, first, drafts, _ in guided:
         own: list[int] = []
@@ -131,3 +128,4 @@ def _write(masks: Masks, guided: list[_Rows], batch: list[Match]) -> None:
                     bits[end], end, last_copied = mask, end + 1, mask
                 own.append(UNMASKED if mask is None else end - 1)
         indices[first : first + 1 + len(drafts)] = own + [WITHHELD] * (1 + len(drafts) - len(own))
+    masks.indices.numpy()[:] = indices

@@ -23,7 +23,7 @@ class Guide:
 
     def __init__(self, request: Request, compiled: Compiled | None, vocab_size: int) -> None:
         self.request, self.compiled = request, compiled
-        self.unconsumed: list[int] = []  # Of the answer, yet to be shown to the matcher.
+        self._unconsumed: list[int] = []  # Of the answer, yet to be shown to the matcher.
         self.next_mask = compiled.first_mask if compiled else None  # The grammar's, once it is known.
         self._thinking, self._vocab_size = request.thinking, vocab_size
         self._phase = _Phase.ANSWER
@@ -50,7 +50,11 @@ class Guide:
             else:
                 self._phase, self.next_mask = _Phase.ANSWER, None
                 if self.compiled:
-                    self.unconsumed.append(token_id)
+                    self._unconsumed.append(token_id)
+
+    def take_unconsumed(self) -> list[int]:
+        token_ids, self._unconsumed = self._unconsumed, []
+        return token_ids
 
     def known_masks(self, drafts: Sequence[int]) -> list[Ints | None]:
         """Unless it `needs_matcher`: the masks of the next token and those after its drafts. None allows any token.
