@@ -1,16 +1,21 @@
 import argparse
 import json
+import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from culet.bench.closed_loop import closed_loop
 from culet.bench.results import Run, merge_results, variant_name
-from culet.bench.workloads import select_workloads
+from culet.bench.workloads import Load, select_workloads
 from culet.cli import bench
+from culet.config.engine import EngineConfig
+from culet.engine.engine import Engine
 from culet.errors import ConfigError
 from culet.request import Request, Sampling, Update
 from tests.engine.simulated_executor import SimulatedExecutor
+from tests.scheduler.simulation import VOCAB_SIZE
 
 
 class Metronome:
@@ -42,18 +47,18 @@ def run_bench(*words):
 
 def test_a_finished_request_is_replaced_at_once():
     engine = Metronome()
-    assert engine.time([2, 6, 3], concurrency=2) == (11 / 6, 1000, None)
+    assert engine.time([2, 6, 3], concurrency=2) == (11 / 6, 1000, None, 0)
     assert engine.most_live == 2
 
 
 def test_the_steady_rate_covers_only_the_steps_in_which_all_decode():
-    assert Metronome().time([5, 20], concurrency=2) == (25 / 20, 1000, (2, 1))
+    assert Metronome().time([5, 20], concurrency=2) == (25 / 20, 1000, (2, 1), 0)
 
 
 def test_workloads_have_the_published_shapes():
     shapes = {
         workload.name: (len(workload.load.lengths), workload.load.concurrency, workload.repeats)
-        for workload in select_workloads(["stream", "chat32", "chat128", "prefill", "prefill256", "long"])
+        for workload in select_workloads(["stream", "chat32", "chat128", "prefill", "prefill256", "long", "agent"])
     }
     assert shapes == {
         "stream": (1, 1, 3),
@@ -63,7 +68,22 @@ def test_workloads_have_the_published_shapes():
         "prefill8192": (1, 1, 3),
         "prefill32768": (1, 1, 3),
         "long": (8, 8, 1),
+        "agent": (128, 128, 1),
     }
+
+
+def test_only_the_agent_workload_may_gain_from_the_cache(monkeypatch):
+    SimulatedExecutor().install(monkeypatch)
+    engine, (agent, prefill) = Engine(EngineConfig("simulated")), select_workloads(["agent", "prefill256"])
+    small = replace(agent, warm_up=Load([(9, 2)], 1), load=Load([(80, 9)] * 4, 4), prefixes=Load([(64, 1)] * 2, 1))
+    figures = small.measure(engine, VOCAB_SIZE, random.Random(0))
+    assert figures.keys() == {"agent", "agent_ttft_ms", "agent_steady", "agent_cached_share"}
+    assert figures["agent_cached_share"] == 64 / 80
+
+    prefill.measure(engine, VOCAB_SIZE, random.Random(1))
+    assert engine.stats()["prefix_cache_hits"] == 4 * 64
+    with pytest.raises(ConfigError, match="found its prompts in the cache"):
+        prefill.measure(engine, VOCAB_SIZE, SimpleNamespace(choices=lambda ids, k: [ids[0]] * k))
 
 
 def test_only_e4b_goes_without_its_name():

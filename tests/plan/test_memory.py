@@ -62,9 +62,11 @@ def test_a_step_has_room_for_every_running_sequence():
     assert plan(max_num_batched_tokens=16).limits == Limits(131_072, max_num_seqs=16, max_step_tokens=16)
 
 
-def test_no_more_is_reserved_than_the_limits_can_fill():
-    arena = plan(max_model_len=4096, max_num_seqs=8, max_num_batched_tokens=256).arena
-    filled_bytes = 8 * (512 * 40 + 4096 * 16) * 1024
+@pytest.mark.parametrize(("enable_prefix_caching", "num_sequences"), [(False, 8), (True, 8 + 64)])
+def test_no_more_is_reserved_than_the_limits_and_the_prefix_cache_can_use(enable_prefix_caching, num_sequences):
+    flags = {"max_model_len": 4096, "max_num_seqs": 8, "max_num_batched_tokens": 256}
+    arena = plan(enable_prefix_caching=enable_prefix_caching, **flags).arena
+    filled_bytes = num_sequences * (512 * 40 + 4096 * 16) * 1024
     assert filled_bytes < arena.num_bytes < 1.1 * filled_bytes
 
 

@@ -29,6 +29,7 @@ class Timing(NamedTuple):
     tokens_per_s: float  # Output tokens over the whole run.
     ttft_ms: float  # The median, from a request's submission to its first token.
     steady: Steady | None  # None if the requests never all decoded together.
+    cached_share: float  # Of the prompts' tokens.
 
 
 class _Mark(NamedTuple):
@@ -45,7 +46,7 @@ def closed_loop(
     sent_at_s: dict[int, float] = {}  # Of those still without a token.
     ttfts_s: list[float] = []
     marks: list[_Mark] = []
-    num_live = num_tokens = num_updates = 0
+    num_live = num_tokens = num_updates = num_cached_tokens = 0
     start_s = clock()
     while unsent or num_live:
         while unsent and num_live < concurrency:
@@ -60,6 +61,7 @@ def closed_loop(
                 raise EngineError(update.error)
             if update.request_id in sent_at_s:
                 ttfts_s.append(now_s - sent_at_s.pop(update.request_id))
+                num_cached_tokens += update.num_cached_tokens or 0
             num_tokens += len(update.token_ids)
             num_live -= update.finish_reason is not None
         num_updates += len(updates)
@@ -67,7 +69,8 @@ def closed_loop(
             marks.append(_Mark(now_s, num_tokens, num_updates))
     duration_s = clock() - start_s
     assert num_tokens == sum(request.max_tokens for request in requests)
-    return Timing(num_tokens / duration_s, statistics.median_high(ttfts_s) * 1e3, _steady(marks))
+    cached_share = num_cached_tokens / sum(len(request.prompt) for request in requests)
+    return Timing(num_tokens / duration_s, statistics.median_high(ttfts_s) * 1e3, _steady(marks), cached_share)
 
 
 def _steady(marks: list[_Mark]) -> Steady | None:

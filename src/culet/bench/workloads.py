@@ -1,5 +1,6 @@
 """The engine's workloads: random prompts, greedy, each reply run to its full length."""
 
+import itertools
 import json
 import random
 import statistics
@@ -14,6 +15,8 @@ from culet.request import Request, Sampling
 
 Figures = dict[str, float]
 
+_BOS = 2  # Gemma's. It is all that fresh prompts share, and less than a page.
+
 
 class Load(NamedTuple):
     lengths: Sequence[tuple[int, int]]  # Prompt tokens and output tokens of each request.
@@ -27,6 +30,7 @@ class Workload:
     load: Load
     report: Callable[[str, list[Timing]], Figures]
     repeats: int = 1
+    prefixes: Load | None = None  # Served after the warm-up. The load's prompts then begin with theirs, in turn.
 
     def check_fits(self, max_model_len: int) -> None:
         longest = max(map(sum, [*self.warm_up.lengths, *self.load.lengths]))
@@ -37,20 +41,29 @@ class Workload:
             )
 
     def measure(self, engine: Stepper, vocab_size: int, rng: random.Random) -> Figures:
-        def run(load: Load) -> Timing:
-            return closed_loop(engine, _fresh_requests(load, vocab_size, rng), load.concurrency)
+        # Clear of the special tokens at both ends of Gemma's vocabulary.
+        ordinary_ids = range(min(1000, vocab_size // 2), min(250_000, vocab_size))
 
-        run(self.warm_up)
-        return self.report(self.name, [run(self.load) for _ in range(self.repeats)])
+        def draw(load: Load, starts: Sequence[list[int]]) -> list[list[int]]:
+            pairs = zip(load.lengths, itertools.cycle(starts))
+            return [start + rng.choices(ordinary_ids, k=length - len(start)) for (length, _), start in pairs]
 
+        def run(load: Load, prompts: list[list[int]]) -> Timing:
+            requests = [
+                Request(request_id, prompt, Sampling(), output_tokens)
+                for request_id, (prompt, (_, output_tokens)) in enumerate(zip(prompts, load.lengths, strict=True))
+            ]
+            return closed_loop(engine, requests, load.concurrency)
 
-def _fresh_requests(load: Load, vocab_size: int, rng: random.Random) -> list[Request]:
-    """Prompts that share only Gemma's BOS, drawn clear of the special tokens at both ends of its vocabulary."""
-    ordinary_ids = range(min(1000, vocab_size // 2), min(250_000, vocab_size))
-    return [
-        Request(request_id, [2, *rng.choices(ordinary_ids, k=prompt_tokens - 1)], Sampling(), output_tokens)
-        for request_id, (prompt_tokens, output_tokens) in enumerate(load.lengths)
-    ]
+        starts = [[_BOS]]
+        run(self.warm_up, draw(self.warm_up, starts))
+        if self.prefixes:
+            starts = draw(self.prefixes, starts)
+            run(self.prefixes, starts)
+        timings = [run(self.load, draw(self.load, starts)) for _ in range(self.repeats)]
+        if not self.prefixes and any(timing.cached_share for timing in timings):
+            raise ConfigError(f"The {self.name} workload found its prompts in the cache, so its figures do not count.")
+        return self.report(self.name, timings)
 
 
 def _median_steady(name: str, timings: list[Timing]) -> Steady:
@@ -81,6 +94,12 @@ def _report_long(name: str, timings: list[Timing]) -> Figures:
     return {name: round(_median_steady(name, timings).tokens_per_s)}
 
 
+def _report_agent(name: str, timings: list[Timing]) -> Figures:
+    (timing,) = timings
+    steady = {f"{name}_steady": round(timing.steady.tokens_per_s)} if timing.steady else {}
+    return _report_chat(name, timings) | steady | {f"{name}_cached_share": round(timing.cached_share, 4)}
+
+
 def _prefill(num_tokens: int) -> Workload:
     load = Load([(num_tokens, 1)], 1)
     return Workload(f"prefill{num_tokens}", load, load, _report_prefill, repeats=3)
@@ -94,6 +113,13 @@ _WORKLOADS = [
     Workload("chat128", Load(_CHAT[:128], 128), Load(_CHAT[:640], 128), _report_chat),
     *_PREFILLS,
     Workload("long", Load([(8192, 8)] * 8, 8), Load([(24576, 384)] * 8, 8), _report_long),
+    Workload(
+        "agent",
+        Load([(8192, 8)] * 2, 2),
+        Load([(22016 + 2560, 1024)] * 128, 128),
+        _report_agent,
+        prefixes=Load([(22016, 1)] * 8, 1),
+    ),
 ]
 _BY_NAME = {workload.name: [workload] for workload in _WORKLOADS} | {"prefill": _PREFILLS}
 WORKLOAD_NAMES = tuple(_BY_NAME)

@@ -13,6 +13,7 @@ from culet.scheduler.step import Limits
 _LARGE_GPU_BYTES = 40 * 10**9
 _GRAPH_BYTES = 500 * 10**6
 _CPU_ARENA_BYTES = 4 * 10**9  # The host's memory is not ours to fill.
+_CACHED_SEQUENCES = 64  # Of the full length: the most that the prefix cache gets beyond what running requests can fill.
 _SCREEN_SHARE = 0.2  # Of the KV cache: the most that is given up for a screened head.
 STEPS_IN_FLIGHT = 2
 SCORED_ROWS = 128  # Of a prompt, whose logits are held at one time for its logprobs.
@@ -94,7 +95,9 @@ def _fit(
         )
     limits = replace(limits, max_model_len=longest)
     if config.kv_cache_memory_bytes is None:
-        arena = replace(arena, num_slabs=min(arena.num_slabs, _slabs_for_all(arena, limits)))
+        num_kept = limits.max_num_seqs + (_CACHED_SEQUENCES if config.enable_prefix_caching else 0)
+        useful_slabs = _slabs_for_all(arena, replace(limits, max_num_seqs=num_kept))
+        arena = replace(arena, num_slabs=min(arena.num_slabs, useful_slabs))
     return MemoryPlan(limits, arena, scratch_bytes, weight_bytes)
 
 
