@@ -10,6 +10,7 @@ import pytest
 
 from culet.config.engine import EngineConfig
 from culet.errors import CheckpointError
+from culet.text.tokenizer import Tokenizer
 from culet.weights.hub import fetch_metadata, fetch_weights
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -92,3 +93,8 @@ def small_e4b(gemma_text_files, tmp_path_factory):
     }
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+@pytest.fixture(scope="session")
+def gemma_tokenizer(gemma_text_files):
+    return Tokenizer(gemma_text_files)

@@ -6,7 +6,7 @@ import sys
 import numpy
 import pytest
 
-from culet import LLM, SamplingParams
+from culet import LLM, SamplingParams, StructuredOutputsParams
 from culet.errors import ConfigError, InvalidRequestError
 from tests.engine.simulated_executor import SimulatedExecutor
 
@@ -145,3 +145,33 @@ def test_a_stop_string_cuts_the_text_and_frees_the_request(smol):
         output = result.outputs[0]
         assert (result.prompt, output.text, output.stop_reason) == ("1, 2, 3, 4,", " 5, 6,", " 7")
     assert smol.stats()["kv_cache_usage"] == 0
+
+
+def test_several_replies_take_consecutive_seeds(llm):
+    options = {"temperature": 5, "max_tokens": 6, "ignore_eos": True}
+    (result,) = llm.generate(PROMPT, SamplingParams(n=3, seed=4, **options))
+    alone = [reply(llm, PROMPT, SamplingParams(seed=seed, **options)).token_ids for seed in (4, 5, 6)]
+    assert [(output.index, output.token_ids) for output in result.outputs] == list(enumerate(alone))
+    assert alone[0] != alone[1]
+
+
+def test_a_prefix_is_shared_only_under_one_salt_and_is_still_scored(llm):
+    def run(salt, **options):
+        prompt = {"prompt_token_ids": list(range(100, 170)), "cache_salt": salt}
+        return llm.generate(prompt, SamplingParams(max_tokens=1, **options))[0]
+
+    assert [run(salt).num_cached_tokens > 0 for salt in "aab"] == [False, True, False]
+    first, *later = run("a", prompt_logprobs=0).prompt_logprobs
+    assert (first, [list(position) for position in later]) == (None, [[token_id] for token_id in range(101, 170)])
+
+
+def test_chat_returns_calls_or_the_raw_text(small_e4b):
+    llm = LLM(small_e4b, load_format="dummy", **CPU)
+    asked, tools = [{"role": "user", "content": "Time?"}], [{"type": "function", "function": {"name": "now"}}]
+    params = [SamplingParams(), SamplingParams(skip_special_tokens=False)]
+    parsed, raw = (each.outputs[0] for each in llm.chat([asked] * 2, params, tools=tools, tool_choice=tools[0]))
+    assert (parsed.text, [(call.name, call.arguments) for call in parsed.tool_calls]) == ("", [("now", {})])
+    assert (raw.text, raw.tool_calls) == ("<|tool_call>call:now{}<tool_call|>", [])
+    with pytest.raises(InvalidRequestError, match="structured_outputs"):
+        llm.chat(asked, SamplingParams(structured_outputs=StructuredOutputsParams(json={"type": "colour"})))
+    assert llm.stats()["running"] == 0

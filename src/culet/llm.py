@@ -1,17 +1,15 @@
 """The Python API, shaped like vLLM's. It runs the engine in the caller's process."""
 
 import dataclasses
-import itertools
 import logging
 import os
-import random
 import reprlib
 import signal
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -22,12 +20,16 @@ from culet.config.engine import EngineConfig
 from culet.config.generation import read_generation_defaults
 from culet.engine.engine import Engine
 from culet.errors import ConfigError, InvalidRequestError
-from culet.request import FinishReason, Request, TokenLogprobs, Update
-from culet.scheduler.admission import check_request
+from culet.request import FinishReason, Update
+from culet.text.calls import ToolCall
 from culet.text.conversation import Conversation, Message
-from culet.text.params import SamplingParams, build_request
-from culet.text.reply import Delta, ReplyText
+from culet.text.jobs import Choice, Job, JobBuilder
+from culet.text.logprobs import Logprob, by_token, prompt_by_token
+from culet.text.params import SamplingParams
+from culet.text.parser import Thought, calls_among, joined
+from culet.text.reply import Delta, failure, join_deltas
 from culet.text.tokenizer import Tokenizer
+from culet.text.tools import Tool
 from culet.weights.hub import fetch_metadata, fetch_tokenizer
 
 _log = logging.getLogger(__name__)
@@ -37,21 +39,16 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 @dataclass(frozen=True, slots=True)
-class Logprob:
-    logprob: float
-    rank: int | None  # 1 is the likeliest. None for a sampled token outside the alternatives asked for.
-    decoded_token: str | None  # None without a tokenizer.
-
-
-@dataclass(slots=True)
 class CompletionOutput:
-    index: int = 0
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    cumulative_logprob: float | None = None
-    logprobs: list[dict[int, Logprob]] | None = None
-    finish_reason: FinishReason | None = None
-    stop_reason: str | int | None = None  # The caller's own stop string or stop token, if one ended the reply.
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None  # The caller's own stop string or stop token, if one ended the reply.
+    reasoning: str | None
+    tool_calls: list[ToolCall]
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,34 +56,45 @@ class RequestOutput:
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
     outputs: list[CompletionOutput]
+    num_cached_tokens: int
     finished: bool = True
-    num_cached_tokens: int = 0
 
 
 class LLM:
     """A loaded model. The keywords are the engine's flags with underscores. Calls from several threads take turns."""
 
-    def __init__(self, model: str | os.PathLike[str], *, skip_tokenizer_init: bool = False, **flags: Any) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        skip_tokenizer_init: bool = False,
+        chat_template: str | os.PathLike[str] | None = None,
+        **flags: Any,
+    ) -> None:
         known = [setting.name for setting in dataclasses.fields(EngineConfig)]
         if unknown := sorted(flags.keys() - known):
-            raise ConfigError(f"LLM has no keyword {unknown[0]!r}; it takes {', '.join(known)}, skip_tokenizer_init.")
+            raise ConfigError(
+                f"LLM has no keyword {unknown[0]!r}; it takes {', '.join(known)}, skip_tokenizer_init, chat_template."
+            )
         config = EngineConfig(os.fspath(model), **flags)
         folder = fetch_metadata(config)
-        self._defaults = read_generation_defaults(folder, config.generation_config, config.override_generation_config)
-        self._tokenizer = None if skip_tokenizer_init else Tokenizer(fetch_tokenizer(config, folder))
-        self._engine = Engine(config)
-        weakref.finalize(self, self._engine.close)
-        self._rng = random.Random(config.seed)
-        self._request_ids = itertools.count()
+        defaults = read_generation_defaults(folder, config.generation_config, config.override_generation_config)
+        self._tokenizer = None if skip_tokenizer_init else Tokenizer(fetch_tokenizer(config, folder), chat_template)
+        self._engine = engine = Engine(config)
+        weakref.finalize(self, engine.close)
+        self._builder = JobBuilder(
+            self._tokenizer, defaults, engine.limits, engine.model_config.vocab_size, config.seed
+        )
         self._turn = threading.Lock()
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """Complete each prompt: a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`. Results keep the order."""
-        batch = [prompts] if isinstance(prompts, str | Mapping) else prompts
-        return self._complete([self._encode(prompt) for prompt in batch], sampling_params, use_tqdm)
+        batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        return self._complete(list(map(_prompt_job, batch, _for_each(sampling_params, len(batch)))), use_tqdm)
 
     def chat(
         self,
@@ -94,69 +102,65 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Reply to one conversation, or to each of a list, through the checkpoint's chat template."""
-        tokenizer = self._require_tokenizer("messages")
         if not isinstance(messages, list | tuple) or not messages:
             raise InvalidRequestError(f"messages must be a non-empty list, not {reprlib.repr(messages)}.", "messages")
-        conversations: Sequence[Any] = messages if isinstance(messages[0], list | tuple) else [messages]
-        encoded = [
-            tokenizer.encode_chat(
-                Conversation(
-                    conversation,
-                    add_generation_prompt=add_generation_prompt,
-                    template_variables=chat_template_kwargs or {},
-                )
-            )
-            for conversation in conversations
+        histories: Sequence[Any] = messages if isinstance(messages[0], list | tuple) else [messages]
+        shared = Conversation(
+            messages=(),
+            tools=tools or (),
+            tool_choice=tool_choice,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            template_variables=chat_template_kwargs or {},
+        )
+        jobs = [
+            Job([dataclasses.replace(shared, messages=history)], params, parses_replies=params.skip_special_tokens)
+            for history, params in zip(histories, _for_each(sampling_params, len(histories)), strict=True)
         ]
-        return self._complete([(None, token_ids) for token_ids in encoded], sampling_params, use_tqdm)
+        return self._complete(jobs, use_tqdm)
 
     def stats(self) -> dict[str, int | float]:
         """The engine's counters since it was loaded."""
         return self._engine.stats()
 
-    def _require_tokenizer(self, param: str) -> Tokenizer:
-        if self._tokenizer is None:
-            raise InvalidRequestError(f"Text in {param} needs the tokenizer, but skip_tokenizer_init is set.", param)
-        return self._tokenizer
-
-    def _encode(self, prompt: Prompt) -> tuple[str | None, list[int]]:
-        match {"prompt": prompt} if isinstance(prompt, str) else prompt:
-            case {"prompt_token_ids": Iterable() as given, **rest} if rest.keys() <= {"prompt"}:
-                token_ids = list(given)
-                if all(isinstance(token_id, Integral) for token_id in token_ids):
-                    return None, [int(token_id) for token_id in token_ids]
-            case {"prompt": str(text), **rest} if not rest:
-                return text, self._require_tokenizer("prompt").encode_prompt(text)
-        forms = 'a string, {"prompt": string} or {"prompt_token_ids": integers}'
-        raise InvalidRequestError(f"A prompt must be {forms}, not {reprlib.repr(prompt)}.", "prompt")
-
-    def _complete(
-        self, prompts: list[tuple[str | None, list[int]]], sampling_params: Params, show_progress: bool
-    ) -> list[RequestOutput]:
-        if not isinstance(sampling_params, Sequence):
-            sampling_params = [sampling_params or SamplingParams()] * len(prompts)
-        if len(sampling_params) != len(prompts):
-            raise InvalidRequestError(f"Got {len(prompts)} prompts but {len(sampling_params)} sampling_params.")
-
+    def _complete(self, jobs: list[Job], show_progress: bool) -> list[RequestOutput]:
         # Check them all before queueing any, so that a refusal leaves nothing behind.
-        limits, replies, results = self._engine.limits, [], []
-        for (text, token_ids), params in zip(prompts, sampling_params, strict=True):
-            if not isinstance(params, SamplingParams):
-                raise InvalidRequestError(f"sampling_params must be a SamplingParams, not {reprlib.repr(params)}.")
-            if params.stop_strings:
-                self._require_tokenizer("stop")
-            request_id = next(self._request_ids)
-            request = build_request(request_id, token_ids, params, self._defaults, limits.max_model_len, self._rng)
-            check_request(request, limits, self._engine.model_config.vocab_size)
-            replies.append(_Reply(request, params, self._tokenizer))
-            results.append(RequestOutput(str(request_id), text, token_ids, [replies[-1].output]))
+        groups = [[_Reply(choice) for choice in self._builder.build(job)] for job in jobs]
         with self._turn:
-            self._run({reply.request.id: reply for reply in replies}, show_progress)
-        return results
+            self._run({reply.request.id: reply for replies in groups for reply in replies}, show_progress)
+        return list(map(self._result, jobs, groups))
+
+    def _result(self, job: Job, replies: list["_Reply"]) -> RequestOutput:
+        (prompt,), first = job.prompts, replies[0]
+        return RequestOutput(
+            request_id=str(first.request.id),
+            prompt=prompt if isinstance(prompt, str) else None,
+            prompt_token_ids=first.request.prompt,
+            prompt_logprobs=prompt_by_token(first.request.prompt, first.deltas[0].prompt_logprobs, self._tokenizer),
+            outputs=[self._output(index, join_deltas(each.deltas), job.params) for index, each in enumerate(replies)],
+            num_cached_tokens=first.num_cached_tokens,
+        )
+
+    def _output(self, index: int, reply: Delta, params: SamplingParams) -> CompletionOutput:
+        stop_ids = set(reply.token_ids[-1:]).intersection(params.stop_token_ids or ())
+        return CompletionOutput(
+            index=index,
+            text=reply.text,
+            token_ids=reply.token_ids,
+            cumulative_logprob=None if reply.logprobs is None else sum(scores.logprob for scores in reply.logprobs),
+            logprobs=None if reply.logprobs is None else by_token(reply.token_ids, reply.logprobs, self._tokenizer),
+            finish_reason=reply.finish_reason,
+            stop_reason=reply.stop_string or min(stop_ids, default=None),
+            reasoning=joined(reply.parts, Thought) or None,
+            tool_calls=calls_among(reply.parts),
+        )
 
     def _run(self, replies: dict[int, "_Reply"], show_progress: bool) -> None:
         console = Console(stderr=True)
@@ -185,44 +189,50 @@ class LLM:
 
 
 class _Reply:
-    """Gathers one request's updates into its output."""
+    """Gathers one request's updates."""
 
-    def __init__(self, request: Request, params: SamplingParams, tokenizer: Tokenizer | None) -> None:
-        self.request = request
-        self.output = CompletionOutput()
-        if params.logprobs is not None:
-            self.output.logprobs, self.output.cumulative_logprob = [], 0.0
-        self._params = params
-        self._tokenizer = tokenizer
-        self._text = None if tokenizer is None else ReplyText(tokenizer, params)
+    def __init__(self, choice: Choice) -> None:
+        self.request, self._text = choice
+        self.deltas: list[Delta] = []
+        self.num_cached_tokens = 0
 
     def push(self, update: Update) -> bool:
         """Returns whether the reply is over."""
+        if update.faulty_param:
+            raise failure(update)
         if update.error:
             _log.warning("Request %d failed: %s", update.request_id, update.error)
+        self.num_cached_tokens += update.num_cached_tokens or 0
         if self._text is None or update.error:
-            delta = Delta("", update.token_ids, update.logprobs, update.finish_reason)
+            delta = Delta([], update.token_ids, update.logprobs, update.finish_reason, update.prompt_logprobs)
         else:
             delta = self._text.push(update)
-        output = self.output
-        output.text += delta.text
-        output.token_ids += delta.token_ids
-        output.finish_reason, output.stop_reason = delta.finish_reason, delta.stop_string
-        if not delta.stop_string and delta.token_ids and delta.token_ids[-1] in (self._params.stop_token_ids or ()):
-            output.stop_reason = delta.token_ids[-1]
-        if delta.logprobs and output.logprobs is not None and output.cumulative_logprob is not None:
-            output.logprobs += map(self._by_token, delta.token_ids, delta.logprobs)
-            output.cumulative_logprob += sum(entry.logprob for entry in delta.logprobs)
+        self.deltas.append(delta)
         return delta.finish_reason is not None
 
-    def _by_token(self, sampled_id: int, logprobs: TokenLogprobs) -> dict[int, Logprob]:
-        ranks = {token_id: rank for rank, (token_id, _) in enumerate(logprobs.top, start=1)}
-        return {
-            token_id: Logprob(
-                logprob, ranks.get(token_id), self._tokenizer.token_text(token_id) if self._tokenizer else None
-            )
-            for token_id, logprob in [(sampled_id, logprobs.logprob), *logprobs.top]
-        }
+
+def _for_each(sampling_params: Params, num_prompts: int) -> Sequence[SamplingParams]:
+    if not isinstance(sampling_params, Sequence):
+        sampling_params = [sampling_params or SamplingParams()] * num_prompts
+    if len(sampling_params) != num_prompts:
+        raise InvalidRequestError(f"Got {num_prompts} prompts but {len(sampling_params)} sampling_params.")
+    for params in sampling_params:
+        if not isinstance(params, SamplingParams):
+            raise InvalidRequestError(f"sampling_params must be a SamplingParams, not {reprlib.repr(params)}.")
+    return sampling_params
+
+
+def _prompt_job(prompt: Prompt, params: SamplingParams) -> Job:
+    fields: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt
+    match fields:
+        case {"prompt_token_ids": Iterable() as given, **rest} if rest.keys() <= {"prompt", "cache_salt"}:
+            token_ids = list(given)
+            if all(isinstance(token_id, Integral) for token_id in token_ids):
+                return Job([[int(token_id) for token_id in token_ids]], params, fields.get("cache_salt"))
+        case {"prompt": str(text), **rest} if rest.keys() <= {"cache_salt"}:
+            return Job([text], params, fields.get("cache_salt"))
+    forms = 'a string, {"prompt": string} or {"prompt_token_ids": integers}'
+    raise InvalidRequestError(f"A prompt must be {forms}, not {reprlib.repr(prompt)}.", "prompt")
 
 
 @contextmanager

@@ -166,7 +166,7 @@ def test_a_faulty_config_file_is_explained(start, tmp_path, capsys, text, compla
 
 def test_keys_come_from_flags_or_the_environment_and_stay_out_of_the_log(start, caplog):
     os.environ["VLLM_API_KEY"] = "secret1"
-    assert start("m").server.api_key == "secret1"
-    assert start("m --api-key secret2 --hf-token secret3").server.api_key == "secret2"
+    assert start("m").server.api_keys == ("secret1",)
+    assert start("m --api-key secret2 secret4 --hf-token secret3").server.api_keys == ("secret2", "secret4")
     assert os.environ["HF_TOKEN"] == "secret3"
     assert "secret" not in caplog.text

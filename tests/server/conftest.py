@@ -1,6 +1,7 @@
 import pytest
 
 from tests.server.harness import Server
+from tests.server.scripted import ScriptedServer
 
 
 @pytest.fixture(scope="session")
@@ -29,3 +30,15 @@ def smol(smol_server):
 def gemma(gemma_server):
     with gemma_server.client("secret") as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def scripted_server(gemma_tokenizer):
+    with ScriptedServer(gemma_tokenizer) as server:
+        yield server
+
+
+@pytest.fixture
+def scripted(scripted_server):
+    scripted_server.engine.reset()
+    return scripted_server

@@ -10,12 +10,42 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import pytest
+
 PATIENCE_SECONDS = 120  # Reached only when something hangs.
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-class Server:
+class Reachable:
+    """The ways to call a server at `self.url`."""
+
+    def fetch(self, path, body=None):
+        """The status and the JSON of one plain request, for what the official clients would never send."""
+        with self.open(path, body) as response:
+            return response.status, json.loads(response.read() or "null")
+
+    def post(self, path, **fields):
+        return self.fetch(path, json.dumps(fields).encode())
+
+    def open(self, path, body=None, headers=(), method=None):
+        request = urllib.request.Request(self.url + path, body, dict(headers), method=method)
+        try:
+            return _direct.open(request, timeout=PATIENCE_SECONDS)
+        except urllib.error.HTTPError as error:
+            return error
+
+    def client(self, api_key="unused"):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=PATIENCE_SECONDS)
+
+    def anthropic_client(self, api_key="unused"):
+        anthropic = pytest.importorskip("anthropic")
+        return anthropic.Anthropic(base_url=self.url, api_key=api_key, max_retries=0, timeout=PATIENCE_SECONDS)
+
+
+class Server(Reachable):
     def __init__(self, model, *flags, process_group=None):
         command = [sys.executable, "-m", "culet", "serve", str(model), "--port", "0", *flags]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=process_group)
@@ -53,20 +83,6 @@ class Server:
     def engine_pid(self):
         (pid,) = Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split()
         return int(pid)
-
-    def fetch(self, path, body=None):
-        """The status and the JSON of one plain request, for what the `openai` client would never send."""
-        try:
-            response = _direct.open(self.url + path, body, timeout=PATIENCE_SECONDS)
-        except urllib.error.HTTPError as error:
-            response = error
-        with response:
-            return response.status, json.loads(response.read() or "null")
-
-    def client(self, api_key="unused"):
-        import openai
-
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=PATIENCE_SECONDS)
 
     def _read_log(self):
         with self.process.stderr as lines:

@@ -61,3 +61,33 @@ def test_logprobs_have_the_legacy_shape(smol):
 def test_a_penalty_thins_out_the_commas_of_a_count(smol, penalty):
     plain, penalised = (complete(smol, PROMPTS[0], max_tokens=24, extra_body=extra) for extra in ({}, penalty))
     assert plain.choices[0].text.count(",") > penalised.choices[0].text.count(",")
+
+
+def test_choices_are_numbered_prompt_by_prompt_and_echo_their_own(smol):
+    reply = complete(smol, PROMPTS, n=2, echo=True, max_tokens=1)
+    assert [choice.text for choice in reply.choices] == ["1, 2, 3, 4, "] * 2 + ["Monday, Tuesday, Wednesday"] * 2
+    assert reply.usage.prompt_tokens == complete(smol, PROMPTS, max_tokens=1).usage.prompt_tokens
+    assert reply.usage.completion_tokens == 4
+
+
+def test_echo_scores_the_prompt_as_generation_scored_it_even_once_cached(smol):
+    prompt = "Count on. " * 8 + PROMPTS[1]
+    (written,) = complete(smol, prompt, logprobs=1).choices
+    reply = complete(smol, prompt + written.text, logprobs=1, echo=True, max_tokens=0)
+    (echoed,) = reply.choices
+    scores = echoed.logprobs
+    assert echoed.text == "".join(scores.tokens) == prompt + written.text
+    assert (scores.token_logprobs[0], scores.top_logprobs[0], reply.usage.completion_tokens) == (None, None, 0)
+    assert scores.token_logprobs[-4:] == pytest.approx(written.logprobs.token_logprobs, abs=1e-3)
+    assert scores.text_offset[-4] == len(prompt)
+
+    chunks = complete(smol, prompt, logprobs=1, echo=True, stream=True)
+    assert [token for chunk in chunks for token in chunk.choices[0].logprobs.tokens] == scores.tokens
+    (plain,) = complete(smol, prompt + written.text, max_tokens=1, extra_body={"prompt_logprobs": 0}).choices
+    by_id = [entry["logprob"] for position in plain.prompt_logprobs[1:] for entry in position.values()]
+    assert by_id == pytest.approx(scores.token_logprobs[1:], abs=1e-3)
+
+
+def test_no_stop_string_ends_a_reply_before_min_tokens(smol):
+    (choice,) = complete(smol, PROMPTS[0], stop=",", max_tokens=9, extra_body={"min_tokens": 3}).choices
+    assert choice.text == " 5, 6"

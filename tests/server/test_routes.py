@@ -24,12 +24,13 @@ BAD_FIELDS = [
     (CHAT, "max_completion_tokens", 0),
     (CHAT, "top_logprobs", 2),
     (CHAT, "chat_template_kwargs", {"messages": []}),
-    (CHAT, "n", 2),
+    (CHAT, "n", 0),
+    (CHAT, "best_of", 2),
     (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}]),
     (CHAT, "tool_choice", "required"),
-    (CHAT, "response_format", {"type": "json_object"}),
+    (CHAT, "response_format", {"type": "json_schema"}),
     (CHAT, "presence_penalty", 2.5),
-    (CHAT, "logit_bias", {"5": 1}),
+    (CHAT, "logit_bias", {"5000000": 1}),
     (COMPLETIONS, "prompt", ""),
     (COMPLETIONS, "prompt", []),
     (COMPLETIONS, "prompt", [1, "a"]),
@@ -38,8 +39,8 @@ BAD_FIELDS = [
     (COMPLETIONS, "prompt", "word " * 600),
     (COMPLETIONS, "logprobs", 21),
     (COMPLETIONS, "stop", [""]),
-    (COMPLETIONS, "echo", True),
-    (COMPLETIONS, "guided_regex", "a+"),
+    (COMPLETIONS, "suffix", "x"),
+    (COMPLETIONS, "guided_regex", 7),
 ]
 
 

@@ -4,11 +4,6 @@ from culet.text.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="session")
-def gemma_tokenizer(gemma_text_files):
-    return Tokenizer(gemma_text_files)
-
-
-@pytest.fixture(scope="session")
 def smol_tokenizer(smollm2):
     return Tokenizer(smollm2)
 

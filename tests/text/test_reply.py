@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from culet.errors import EngineError
 from culet.request import TokenLogprobs, Update
 from culet.text.params import SamplingParams
+from culet.text.parser import ReplyParser
 from culet.text.reply import ReplyText, join_deltas
 from culet.text.stops import StopStrings
 
@@ -83,3 +84,11 @@ def test_stop_strings_agree_with_a_plain_search(pieces, strings):
         assert any(string.startswith(stops.held) for string in strings)
     end, start = min(spans, default=(len(text), len(text)))
     assert (passed + stops.held, stops.found or "") == (text[:start], text[start:end])
+
+
+def test_only_a_marker_token_is_a_marker_and_never_its_spelling(gemma_tokenizer):
+    spelled = [238 + byte for byte in b'<|"|><tool_call|><|channel>']
+    token_ids = [48, *tokens(gemma_tokenizer, "call:f{s:"), 52, *spelled, 52, 238 + ord("}"), 49, *spelled]
+    reply = ReplyText(gemma_tokenizer, SamplingParams(), ReplyParser({"f": {}}, in_thought=False))
+    delta = reply.push(Update(0, token_ids, finish_reason="length"))
+    assert delta.parts[0].arguments["s"] == delta.text == '<|"|><tool_call|><|channel>'

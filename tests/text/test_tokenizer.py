@@ -6,7 +6,7 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from culet.errors import CheckpointError, InvalidRequestError
+from culet.errors import CheckpointError, ConfigError, InvalidRequestError
 from culet.text.conversation import Conversation
 from culet.text.tokenizer import Tokenizer
 
@@ -137,3 +137,13 @@ def test_a_template_that_fails_refuses_the_request(smollm2, tmp_path, template, 
 def test_a_folder_without_a_tokenizer_is_named(tmp_path):
     with pytest.raises(CheckpointError, match=r"tokenizer\.json"):
         Tokenizer(tmp_path)
+
+
+def test_a_users_template_and_its_defaults_replace_the_checkpoints(smollm2, tmp_path):
+    (path := tmp_path / "own.jinja").write_text(source := "{{ mood }}: {{ messages[0].content }}")
+    for given in (source, str(path)):
+        tokenizer = Tokenizer(smollm2, given, {"mood": "glad"})
+        assert tokenizer.decode(encode(tokenizer, HI)) == "glad: Hi"
+    assert tokenizer.decode(encode(tokenizer, HI, template_variables={"mood": "sad"})) == "sad: Hi"
+    with pytest.raises(ConfigError, match="chat_template"):
+        Tokenizer(smollm2, str(tmp_path / "absent.jinja"))

@@ -10,9 +10,11 @@ import uvloop
 
 from culet.cli.flags import add_engine_flags, engine_config
 from culet.errors import InvalidRequestError
-from culet.server.service import Job, Service
+from culet.server.service import Service
 from culet.text.conversation import Conversation, Message
+from culet.text.jobs import Job
 from culet.text.params import SamplingParams
+from culet.text.parser import Text, Thought, joined
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--system-prompt", metavar="TEXT", help="a system message to start with")
     add("--max-tokens", type=int, metavar="N", help="the longest answer (default: the room left in the context)")
     add("--temperature", type=float, help="0 is greedy (default: the checkpoint's)")
+    add("--think", action="store_true", help="let the model think first, on standard error")
     add_engine_flags(parser)
 
 
@@ -29,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     history: list[Message] = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
     # The loop runs only during an answer, so that Ctrl-C cancels the answer and the prompt can block as usual.
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        service = runner.run(Service.start(engine_config(args)))
+        service = runner.run(Service.start(engine_config(args), template_defaults={"enable_thinking": args.think}))
         try:
             if args.prompt is None:
                 _converse(runner, service, history, params)
@@ -67,12 +70,14 @@ def _user_lines() -> Iterator[str]:
 async def _answer(service: Service, history: list[Message], question: str, params: SamplingParams) -> None:
     """Streams the answer, and adds the turn to `history` even if it is cut short."""
     asked = {"role": "user", "content": question}
-    requests = await service.prepare(Job([Conversation([*history, asked])], params))
+    generation = service.prepare(Job([Conversation([*history, asked])], params))
     pieces = []
     try:
-        async with aclosing(service.generate(requests, params)) as batches:
+        async with aclosing(generation.run()) as batches:
             async for events in batches:
-                pieces.append("".join(event.delta.text for event in events))
+                parts = [part for event in events for part in event.delta.parts]
+                print(joined(parts, Thought), end="", file=sys.stderr, flush=True)
+                pieces.append(joined(parts, Text))
                 print(pieces[-1], end="", flush=True)
     finally:
         history += [asked, {"role": "assistant", "content": "".join(pieces)}]

@@ -5,8 +5,8 @@ import os
 
 from culet.cli.flags import add_engine_flags, engine_config
 from culet.cli.parser import json_object, json_value
-from culet.errors import ConfigError
-from culet.server.run import ServerConfig, run_server
+from culet.server.config import ServerConfig
+from culet.server.run import run_server
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=_port, default=8000, help="0 takes any free port (default: %(default)s)")
     add("--served-model-name", nargs="+", metavar="NAME", help="what clients call the model (default: MODEL)")
-    add("--api-key", nargs="+", metavar="KEY", help="require this key of clients (default: $VLLM_API_KEY)")
+    add("--api-key", nargs="+", metavar="KEY", help="require one of these keys of clients (default: $VLLM_API_KEY)")
     add("--chat-template", metavar="FILE", help="a Jinja file, or its text, in place of the checkpoint's template")
     add("--default-chat-template-kwargs", type=json_object, metavar="JSON", help='such as {"enable_thinking": true}')
     for what in ("origins", "methods", "headers"):
@@ -25,14 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = engine_config(args)
-    api_key, *other_keys = args.api_key or [os.environ.get("VLLM_API_KEY")]
-    if other_keys:
-        raise ConfigError("--api-key takes one key.")
     server = ServerConfig(
         host=args.host,
         port=args.port,
         model_names=tuple(args.served_model_name or [config.model]),
-        api_key=api_key,
+        api_keys=tuple(filter(None, args.api_key or [os.environ.get("VLLM_API_KEY")])),
         allowed_origins=args.allowed_origins,
         allowed_methods=args.allowed_methods,
         allowed_headers=args.allowed_headers,

@@ -6,44 +6,50 @@ import msgspec
 
 from culet.errors import InvalidRequestError
 from culet.request import MAX_LOGPROBS
-from culet.server.body import Unsupported, decode_body
-from culet.server.openai import UNSUPPORTED, Body, Exchange, Json, finite_logprob
-from culet.server.service import Job
+from culet.server.body import Json, TokenCount, Unsupported, decode_body
+from culet.server.exchange import new_id
+from culet.server.formats import Effort, thinking_variables
+from culet.server.openai import UNSUPPORTED, Body, ChoicesExchange, finite_logprob
+from culet.text.calls import ToolCall
 from culet.text.conversation import Conversation
+from culet.text.jobs import Job
+from culet.text.logprobs import prompt_by_token
+from culet.text.parser import Text, Thought, calls_among, joined
 from culet.text.reply import Delta
 from culet.text.tokenizer import Tokenizer
 
 _UNSUPPORTED: Unsupported = {
     **UNSUPPORTED,
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
+    "echo": (False,),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "web_search_options": (),
-    "reasoning_effort": ("none",),
-    "thinking_token_budget": (),
     "verbosity": ("medium",),
     "modalities": (["text"],),
     "audio": (),
     "documents": ([],),
     "chat_template": (),
-    "continue_final_message": (False,),
-    "add_special_tokens": (False,),
 }
 
 
 class _ChatBody(Body, kw_only=True):
     messages: list[Json]
+    tools: list[Json] = msgspec.field(default_factory=list)
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
     max_tokens: int | None = None
-    max_completion_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] = 0
+    reasoning_effort: Effort | None = None
+    include_reasoning: bool = True
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
     chat_template_kwargs: Json = msgspec.field(default_factory=dict)
 
 
-class ChatExchange(Exchange):
-    id_prefix = "chatcmpl"
+class ChatExchange(ChoicesExchange):
+    id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
@@ -57,31 +63,64 @@ class ChatExchange(Exchange):
         )
         conversation = Conversation(
             body.messages,
-            add_generation_prompt=body.add_generation_prompt,
-            template_variables=body.chat_template_kwargs,
+            body.tools,
+            body.tool_choice,
+            body.parallel_tool_calls,
+            body.add_generation_prompt,
+            body.continue_final_message,
+            thinking_variables(body.reasoning_effort) | body.chat_template_kwargs,
         )
-        super().__init__(body, Job([conversation], params), tokenizer, default_model)
-        self._has_sent_role = False
+        self._accept(body, Job([conversation], params, body.cache_salt), tokenizer, default_model)
+        self._shows_thoughts = body.include_reasoning
+        self._has_begun = [False] * params.n
+        self._num_calls = [0] * params.n
+
+    def whole(self, replies: list[Delta]) -> Json:
+        answer = super().whole(replies)
+        if scores := prompt_by_token(self.generation.requests[0].prompt, replies[0].prompt_logprobs, self._tokenizer):
+            answer["prompt_logprobs"] = scores
+        return answer
 
     def _whole_choice(self, index: int, reply: Delta) -> Json:
-        message = {"role": "assistant", "content": reply.text}
-        return {
-            "index": index,
-            "message": message,
-            "logprobs": self._logprobs(reply),
-            "finish_reason": reply.finish_reason,
-        }
+        message = {"role": "assistant", "content": None, **self._fields(index, reply)}
+        return self._choice(index, reply) | {"message": message}
 
-    def _chunk_choice(self, index: int, delta: Delta) -> Json:
+    def _chunk_choice(self, index: int, delta: Delta) -> Json | None:
+        match delta.parts:
+            case [Text(text)]:  # Nearly every chunk.
+                change: Json = {"content": text}
+            case []:
+                change = {"content": ""} if not self._num_calls[index] else {}
+                if not (delta.logprobs or delta.finish_reason):
+                    return None
+            case _:
+                change = self._fields(index, delta)
         # The role rides with the first text: benchmarks take the first chunk to be the first token.
-        change = {"content": delta.text} if self._has_sent_role else {"role": "assistant", "content": delta.text}
-        self._has_sent_role = True
-        return {
-            "index": index,
-            "delta": change,
-            "logprobs": self._logprobs(delta),
-            "finish_reason": delta.finish_reason,
-        }
+        if not self._has_begun[index]:
+            self._has_begun[index] = True
+            change["role"] = "assistant"
+        choice = self._choice(index, delta)
+        choice["delta"] = change
+        return choice
+
+    def _fields(self, index: int, delta: Delta) -> Json:
+        text, thought, calls = delta.text, joined(delta.parts, Thought), calls_among(delta.parts)
+        fields: Json = {"content": text} if text or not (thought or calls) else {}
+        if thought and self._shows_thoughts:
+            fields["reasoning"] = fields["reasoning_content"] = thought  # Clients read one or the other.
+        if calls:
+            fields["tool_calls"] = [self._call(self._num_calls[index] + nth, call) for nth, call in enumerate(calls)]
+            self._num_calls[index] += len(calls)
+        return fields
+
+    def _call(self, call_index: int, call: ToolCall) -> Json:
+        function = {"name": call.name, "arguments": call.arguments_json}
+        place = {"index": call_index} if self.is_streamed else {}
+        return {**place, "id": new_id("call_"), "type": "function", "function": function}
+
+    def _choice(self, index: int, delta: Delta) -> Json:
+        reason = "tool_calls" if delta.finish_reason == "stop" and self._num_calls[index] else delta.finish_reason
+        return {"index": index, "logprobs": self._logprobs(delta), "finish_reason": reason}
 
     def _logprobs(self, delta: Delta) -> Json | None:
         if delta.logprobs is None:

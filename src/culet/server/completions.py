@@ -4,59 +4,95 @@ from typing import Any
 
 from culet.errors import InvalidRequestError
 from culet.request import TokenLogprobs
-from culet.server.body import Unsupported, decode_body
-from culet.server.openai import UNSUPPORTED, Body, Exchange, Json, finite_logprob
-from culet.server.service import Job, Prompt
+from culet.server.body import Json, Unsupported, decode_body
+from culet.server.generation import Usage
+from culet.server.openai import UNSUPPORTED, Body, ChoicesExchange, finite_logprob
+from culet.text.jobs import Job, Prompt
+from culet.text.logprobs import prompt_by_token
 from culet.text.reply import Delta
 from culet.text.tokenizer import Tokenizer
 
-_MAX_PROMPTS = 2048
+_UNSUPPORTED: Unsupported = {**UNSUPPORTED, "suffix": ("",), "prompt_embeds": ()}
 
-_UNSUPPORTED: Unsupported = {**UNSUPPORTED, "suffix": ("",), "prompt_embeds": (), "add_special_tokens": (True,)}
+_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+_Row = tuple[str, float | None, dict[str, float] | None, int]
 
 
 class _CompletionsBody(Body, kw_only=True):
     prompt: str | list[int | str | list[int]]
     max_tokens: int = 16
     logprobs: int | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
 
 
-class CompletionsExchange(Exchange):
-    id_prefix = "cmpl"
+class CompletionsExchange(ChoicesExchange):
+    id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, data: bytes, tokenizer: Tokenizer, default_model: str) -> None:
-        body = decode_body(data, _CompletionsBody, _UNSUPPORTED)
-        job = Job(_split_prompts(body.prompt), body.sampling_params(body.max_tokens, body.logprobs))
-        super().__init__(body, job, tokenizer, default_model)
-        self._text_offsets = [0] * len(job.prompts)
-
-    def _chunk_choice(self, index: int, delta: Delta) -> Json:
-        logprobs = self._logprobs(index, delta)
-        return {"index": index, "text": delta.text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        self._body = body = decode_body(data, _CompletionsBody, _UNSUPPORTED)
+        # The engine always yields a token. For a caller who wants the prompt's scores alone, it is left out.
+        self._is_echo_alone = body.echo and body.max_tokens == 0
+        counts = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
+        params = body.sampling_params(
+            max_tokens=1 if self._is_echo_alone else body.max_tokens,
+            logprobs=body.logprobs,
+            prompt_logprobs=max(counts, default=None),
+        )
+        job = Job(_split_prompts(body.prompt), params, body.cache_salt, adds_bos=body.add_special_tokens)
+        self._accept(body, job, tokenizer, default_model)
+        self._text_offsets: dict[int, int] = {}  # For each choice that has begun.
 
     def _whole_choice(self, index: int, reply: Delta) -> Json:
-        return self._chunk_choice(index, reply)
+        choice = self._choice(index, reply)
+        if self._body.prompt_logprobs is not None:
+            prompt_ids = self.generation.requests[index].prompt
+            choice["prompt_logprobs"] = prompt_by_token(prompt_ids, reply.prompt_logprobs, self._tokenizer)
+        return choice
 
-    def _logprobs(self, index: int, delta: Delta) -> Json | None:
-        if delta.logprobs is None:
-            return None
-        tokens = [self._tokenizer.token_text(token_id) for token_id in delta.token_ids]
-        offsets = []
-        for token in tokens:
-            offsets.append(self._text_offsets[index])
+    def _chunk_choice(self, index: int, delta: Delta) -> Json | None:
+        choice = self._choice(index, delta)
+        return choice if choice["text"] or delta.logprobs or delta.finish_reason else None
+
+    def _count(self) -> Usage:
+        return self.generation.usage._replace(reply_tokens=0) if self._is_echo_alone else self.generation.usage
+
+    def _choice(self, index: int, delta: Delta) -> Json:
+        if self._is_echo_alone:
+            delta = Delta([], [], [], "length", delta.prompt_logprobs)
+        echo = ""
+        rows: list[_Row] = []
+        if index not in self._text_offsets:
+            echo, rows = self._echo(index, delta) if self._body.echo else ("", [])
+            self._text_offsets[index] = len(echo)
+        logprobs = None
+        if self._body.logprobs is not None:
+            rows += self._rows(index, delta.token_ids, delta.logprobs or [])
+            logprobs = {name: [row[column] for row in rows] for column, name in enumerate(_COLUMNS)}
+        return {"index": index, "text": echo + delta.text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+
+    def _echo(self, index: int, first: Delta) -> tuple[str, list[_Row]]:
+        prompt, prompt_ids = self.job.prompts[index // self._body.n], self.generation.requests[index].prompt
+        text = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt_ids)
+        if self._body.logprobs is None:
+            return text, []
+        opening = self._tokenizer.token_text(prompt_ids[0])
+        self._text_offsets[index] = len(opening) if text.startswith(opening) else 0  # An added BOS is not in the text.
+        return text, [(opening, None, None, 0), *self._rows(index, prompt_ids[1:], first.prompt_logprobs or [])]
+
+    def _rows(self, index: int, token_ids: list[int], logprobs: list[TokenLogprobs]) -> list[_Row]:
+        rows: list[_Row] = []
+        for token_id, scores in zip(token_ids, logprobs, strict=True):
+            token = self._tokenizer.token_text(token_id)
+            rows.append((token, finite_logprob(scores.logprob), self._top(token_id, scores), self._text_offsets[index]))
             self._text_offsets[index] += len(token)
-        return {
-            "tokens": tokens,
-            "token_logprobs": [finite_logprob(scores.logprob) for scores in delta.logprobs],
-            "top_logprobs": [self._top(*scored) for scored in zip(delta.token_ids, delta.logprobs, strict=True)],
-            "text_offset": offsets,
-        }
+        return rows
 
     def _top(self, picked_id: int, scores: TokenLogprobs) -> dict[str, float]:
         """This dialect always lists the picked token. Of tokens that read alike, the likeliest keeps the entry."""
         top: dict[str, float] = {}
-        for token_id, logprob in [*scores.top, (picked_id, scores.logprob)]:
+        for token_id, logprob in [*scores.top[: self._body.logprobs], (picked_id, scores.logprob)]:
             top.setdefault(self._tokenizer.token_text(token_id), finite_logprob(logprob))
         return top
 
@@ -66,6 +102,4 @@ def _split_prompts(prompt: str | list[Any]) -> list[Prompt]:
         return [prompt]
     if any(isinstance(item, int) for item in prompt):
         raise InvalidRequestError("prompt must be a string, a list of token ids, or a list of either.", "prompt")
-    if len(prompt) > _MAX_PROMPTS:
-        raise InvalidRequestError(f"prompt holds {len(prompt)} prompts; send at most {_MAX_PROMPTS}.", "prompt")
     return prompt

@@ -1,103 +1,116 @@
 """What OpenAI's chat and completions dialects have in common: sampling fields, envelopes, usage and errors."""
 
-import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any, ClassVar
 
 import msgspec
 
-from culet.server.body import Unsupported
-from culet.server.service import Event, Job
+from culet.errors import InvalidRequestError
+from culet.server.body import Json, Unsupported
+from culet.server.exchange import Exchange, new_id
+from culet.server.formats import ResponseFormat, structured_form
+from culet.server.generation import Event, Usage
+from culet.text.grammar_answer import StructuredOutputsParams
+from culet.text.jobs import Job
 from culet.text.params import SamplingParams
 from culet.text.reply import Delta
 from culet.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
-
 UNSUPPORTED: Unsupported = {
-    "n": (1,),
     "best_of": (1,),
-    "echo": (False,),
-    "response_format": ({"type": "text"},),
-    "logit_bias": ({},),
     # vLLM's additions.
     "length_penalty": (1,),
-    "min_p": (0,),
-    "min_tokens": (0,),
     "use_beam_search": (False,),
     "allowed_token_ids": (),
     "bad_words": ([],),
     "logits_processors": ([],),
-    "prompt_logprobs": (),
     "truncate_prompt_tokens": (),
-    "include_stop_str_in_output": (False,),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
-    "structured_outputs": ({},),
     "structural_tag": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
+    "repetition_detection": (),
 }
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+_DONE = b"data: [DONE]\n\n"
 
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
-class Body(msgspec.Struct, kw_only=True):
-    model: str | None = None
-    stream: bool = False
-    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+class SamplingFields(msgspec.Struct, kw_only=True):
+    """Each is the field of `SamplingParams` with the same name."""
+
+    n: int = 1
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float = 0.0
+    logit_bias: dict[int, float] | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     seed: int | None = None
+    min_tokens: int = 0
+    prompt_logprobs: int | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-
-    def sampling_params(self, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
-        return SamplingParams(
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            seed=self.seed,
-            max_tokens=max_tokens,
-            logprobs=logprobs,
-            stop=self.stop or None,
-            stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
-            skip_special_tokens=self.skip_special_tokens,
-        )
+    thinking_token_budget: int | None = None
 
 
-class Exchange(ABC):
-    """One HTTP request in one dialect: the job that it asks for, and the shape of the answer."""
+class Body(SamplingFields, kw_only=True):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    cache_salt: str | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: Json | None = None
+    guided_json: str | Json | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
 
+    def sampling_params(self, **own_fields: Any) -> SamplingParams:
+        if self.stream and self.prompt_logprobs is not None:
+            raise InvalidRequestError("prompt_logprobs cannot be streamed; set stream to false.", "prompt_logprobs")
+        fields = {name: getattr(self, name) for name in SamplingFields.__struct_fields__}
+        fields.update(own_fields, stop=self.stop or None, structured_outputs=self._form())
+        return SamplingParams(**fields)
+
+    def _form(self) -> StructuredOutputsParams | None:
+        forms = [self.response_format and self.response_format.form("response_format")]
+        if self.structured_outputs:
+            forms.append(structured_form(self.structured_outputs))
+        for kind in ("json", "regex", "choice", "grammar"):
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                fields = {kind: value, "whitespace_pattern": self.guided_whitespace_pattern}
+                forms.append(StructuredOutputsParams(**fields, param=f"guided_{kind}"))
+        given = [form for form in forms if form]
+        if len(given) > 1:
+            raise given[1].refusal(f"{given[0].param} already gives the answer a form")
+        return given[0] if given else None
+
+
+class ChoicesExchange(Exchange):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: Body, job: Job, tokenizer: Tokenizer, default_model: str) -> None:
+    def _accept(self, body: Body, job: Job, tokenizer: Tokenizer, default_model: str) -> None:
         self.job = job
         self.model = body.model or default_model
         self.is_streamed = body.stream
-        self._streams_usage = body.stream_options.include_usage
+        self._options = body.stream_options
         self._tokenizer = tokenizer
         self._envelope = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "id": new_id(self.id_prefix),
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": self.model,
@@ -107,44 +120,65 @@ class Exchange(ABC):
     def _whole_choice(self, index: int, reply: Delta) -> Json: ...
 
     @abstractmethod
-    def _chunk_choice(self, index: int, delta: Delta) -> Json: ...
+    def _chunk_choice(self, index: int, delta: Delta) -> Json | None:
+        """None if there is nothing to show yet."""
 
-    def whole(self, replies: list[Delta], num_prompt_tokens: int) -> Json:
+    def whole(self, replies: list[Delta]) -> Json:
         choices = [self._whole_choice(index, reply) for index, reply in enumerate(replies)]
-        usage = _usage(num_prompt_tokens, sum(len(reply.token_ids) for reply in replies))
-        return {**self._envelope, "choices": choices, "usage": usage}
+        return {**self._envelope, "choices": choices, "usage": self._usage(), "timings": self._timings()}
 
     def chunks(self, events: list[Event]) -> bytes:
-        return b"".join(
-            _server_sent({**self._envelope, "choices": [self._chunk_choice(index, delta)]})
-            for index, delta in events
-            if delta.text or delta.logprobs or delta.finish_reason
-        )
+        envelope = self._envelope
+        if self._options.continuous_usage_stats and self._options.include_usage:
+            envelope = {**envelope, "usage": self._usage()}
+        chunks = [{**envelope, "choices": [choice]} for event in events if (choice := self._chunk_choice(*event))]
+        if not self.generation.is_over:
+            return b"".join(map(_server_sent, chunks))
+        if self._options.include_usage:
+            chunks.append({**envelope, "choices": [], "usage": self._usage()})
+        chunks[-1]["timings"] = self._timings()
+        return b"".join(map(_server_sent, chunks)) + _DONE
 
-    def closing(self, num_prompt_tokens: int, num_reply_tokens: int) -> bytes:
-        usage = {**self._envelope, "choices": [], "usage": _usage(num_prompt_tokens, num_reply_tokens)}
-        return (_server_sent(usage) if self._streams_usage else b"") + b"data: [DONE]\n\n"
+    def failure(self, status: int, message: str) -> bytes:
+        return _server_sent(error_body(status, message)) + _DONE
 
-    def failure(self, message: str) -> bytes:
-        """Ends a stream whose status has already been sent."""
-        return _server_sent(error_body(500, message)) + b"data: [DONE]\n\n"
+    def _count(self) -> Usage:
+        return self.generation.usage
+
+    def _usage(self) -> Json:
+        usage = self._count()
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.reply_tokens,
+            "total_tokens": usage.prompt_tokens + usage.reply_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.thought_tokens},
+        }
+
+    def _timings(self) -> Json:
+        """As llama.cpp reports them. The first token comes with the prompt, so it is no part of the reply's rate."""
+        run, usage = self.generation, self.generation.usage
+        num_read, num_later = usage.prompt_tokens - usage.cached_tokens, usage.reply_tokens - len(run.replies)
+        timings: Json = {"cache_n": usage.cached_tokens, "prompt_n": num_read, "predicted_n": usage.reply_tokens}
+        for stage, num_tokens, seconds in (
+            ("prompt", num_read, run.first_token_at - run.started_at),
+            ("predicted", num_later, run.last_token_at - run.first_token_at),
+        ):
+            timings[f"{stage}_ms"] = 1000 * seconds
+            timings[f"{stage}_per_token_ms"] = 1000 * seconds / max(num_tokens, 1)
+            timings[f"{stage}_per_second"] = num_tokens / seconds if seconds else 0.0
+        return timings
 
 
 def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
     kind = "server_error" if status >= 500 else "invalid_request_error"
+    if message.startswith("prompt is too long"):
+        code = "context_length_exceeded"
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def finite_logprob(logprob: float) -> float:
     return max(logprob, _LOWEST_LOGPROB)
-
-
-def _usage(num_prompt_tokens: int, num_reply_tokens: int) -> Json:
-    return {
-        "prompt_tokens": num_prompt_tokens,
-        "completion_tokens": num_reply_tokens,
-        "total_tokens": num_prompt_tokens + num_reply_tokens,
-    }
 
 
 def _server_sent(value: Json) -> bytes:

@@ -1,26 +1,31 @@
 """The routes, and the two ways of answering a job: streamed and whole."""
 
-import hmac
-import logging
+import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from functools import partial
+from importlib.metadata import version
 
-import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from culet.errors import EngineError, InvalidRequestError
+from culet.server import tokens
+from culet.server.access import Access
+from culet.server.anthropic import MessagesExchange
+from culet.server.body import Json
 from culet.server.chat import ChatExchange
 from culet.server.completions import CompletionsExchange
-from culet.server.openai import Exchange, Json, error_body
-from culet.server.page import PAGE_PATHS, add_page
-from culet.server.service import Event, Service
+from culet.server.config import ServerConfig
+from culet.server.errors import UnknownModelError, json_response, shape_errors
+from culet.server.exchange import Exchange
+from culet.server.generation import Event
+from culet.server.metrics import Metrics
+from culet.server.page import add_page
+from culet.server.responses import ResponsesExchange
+from culet.server.service import Service
 from culet.text.reply import Delta, join_deltas
-from culet.text.tokenizer import Tokenizer
-
-_log = logging.getLogger(__name__)
 
 _MAX_BODY_BYTES = 16 << 20
 _STREAM_HEADERS = {
@@ -28,37 +33,43 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # Or nginx holds tokens back until its buffer fills.
 }
-
-_Dialect = Callable[[bytes, Tokenizer, str], Exchange]
+_DIALECTS: dict[str, type[Exchange]] = {
+    "/v1/chat/completions": ChatExchange,
+    "/v1/completions": CompletionsExchange,
+    "/v1/responses": ResponsesExchange,
+    "/v1/messages": MessagesExchange,
+}
+_TOKENIZER_ROUTES = {
+    "/tokenize": tokens.tokenize,
+    "/detokenize": tokens.detokenize,
+    "/v1/messages/count_tokens": tokens.count_tokens,
+}
 
 
 class Api:
     """Answers 503 until it is given a service."""
 
-    def __init__(self, model: str, model_names: Sequence[str], api_key: str | None) -> None:
+    def __init__(self, model: str, config: ServerConfig) -> None:
         self.service: Service | None = None
         self._model = model
-        self._model_names = model_names
-        self._api_key = api_key
+        self._model_names = config.model_names
+        self._access = Access(config)
+        self._metrics = Metrics(config.model_names[0])
         self._created = int(time.time())
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[_shape_errors, self._require_key], client_max_size=_MAX_BODY_BYTES)
+        app = web.Application(middlewares=[shape_errors, self._access.guard], client_max_size=_MAX_BODY_BYTES)
+        app.on_response_prepare.append(self._access.add_cors_headers)
         add_page(app.router)
         app.router.add_get("/health", self._health)
+        app.router.add_get("/version", _version)
+        app.router.add_get("/metrics", self._show_metrics)
         app.router.add_get("/v1/models", self._list_models)
-        for path, dialect in (("/v1/chat/completions", ChatExchange), ("/v1/completions", CompletionsExchange)):
+        for path, dialect in _DIALECTS.items():
             app.router.add_post(path, partial(self._generate, dialect))
+        for path, answer in _TOKENIZER_ROUTES.items():
+            app.router.add_post(path, partial(self._use_tokenizer, answer))
         return app
-
-    @web.middleware
-    async def _require_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if self._api_key and request.path != "/health" and request.path not in PAGE_PATHS:
-            scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-            offered, expected = (text.encode(errors="surrogateescape") for text in (key, self._api_key))
-            if scheme.lower() != "bearer" or not hmac.compare_digest(offered, expected):
-                return _error(401, "Send the server's API key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
-        return await handler(request)
 
     def _running_service(self) -> Service:
         if self.service is None:
@@ -71,6 +82,10 @@ class Api:
         self._running_service()
         return web.Response()
 
+    async def _show_metrics(self, request: web.Request) -> web.Response:
+        text = self._metrics.render(await self._running_service().engine.stats())
+        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
     async def _list_models(self, request: web.Request) -> web.Response:
         card = {
             "object": "model",
@@ -80,75 +95,57 @@ class Api:
             "max_model_len": self._running_service().limits.max_model_len,
             "meta": self._running_service().setup,
         }
-        return _json({"object": "list", "data": [{"id": name, **card} for name in self._model_names]})
+        return json_response({"object": "list", "data": [{"id": name, **card} for name in self._model_names]})
 
-    async def _generate(self, dialect: _Dialect, request: web.Request) -> web.StreamResponse:
-        service = self._running_service()
-        exchange = dialect(await request.read(), service.tokenizer, self._model_names[0])
-        if exchange.model not in self._model_names:
-            message = f"The model {exchange.model[:200]!r} is not served here; ask for {self._model_names[0]!r}."
-            return _error(404, message, "model", "model_not_found")
-        requests = await service.prepare(exchange.job)
-        num_prompt_tokens = sum(len(each.prompt) for each in requests)
+    async def _use_tokenizer(self, answer: Callable[[Service, bytes], Json], request: web.Request) -> web.Response:
+        return json_response(await asyncio.to_thread(answer, self._running_service(), await request.read()))
+
+    async def _generate(self, dialect: type[Exchange], request: web.Request) -> web.StreamResponse:
+        arrived_at = time.monotonic()
+        # A long prompt takes as long to read and tokenise as dozens of steps, and other streams must go on meanwhile.
+        exchange = await asyncio.to_thread(self._accept, dialect, self._running_service(), await request.read())
         # aiohttp cancels this task when the client goes away, and closing the generator passes that on.
-        async with aclosing(service.generate(requests, exchange.job.params)) as batches:
+        async with aclosing(self._metrics.watch(exchange.generation, arrived_at)) as batches:
             if exchange.is_streamed:
-                return await _answer_streamed(request, exchange, batches, num_prompt_tokens)
-            return await _answer_whole(exchange, batches, num_prompt_tokens)
+                return await _answer_streamed(request, exchange, batches)
+            return await _answer_whole(exchange, batches)
+
+    def _accept(self, dialect: type[Exchange], service: Service, data: bytes) -> Exchange:
+        exchange = dialect(data, service.tokenizer, self._model_names[0])
+        if exchange.model not in self._model_names:
+            raise UnknownModelError(
+                f"The model {exchange.model[:200]!r} is not served here; ask for {self._model_names[0]!r}."
+            )
+        exchange.generation = service.prepare(exchange.job)
+        return exchange
 
 
 async def _answer_streamed(
-    request: web.Request, exchange: Exchange, batches: AsyncGenerator[list[Event]], num_prompt_tokens: int
+    request: web.Request, exchange: Exchange, batches: AsyncGenerator[list[Event]]
 ) -> web.StreamResponse:
+    # The status waits for the first token, since the engine may yet refuse the request's grammar.
+    opening = exchange.chunks(await anext(batches))
     response = web.StreamResponse(headers=_STREAM_HEADERS)
-    num_reply_tokens = 0
     with suppress(ConnectionError):  # A write can find the client gone before the cancellation arrives.
         await response.prepare(request)
+        await response.write(opening)
         try:
             async for events in batches:
-                num_reply_tokens += sum(len(event.delta.token_ids) for event in events)
                 if chunks := exchange.chunks(events):
                     await response.write(chunks)
-            ending = exchange.closing(num_prompt_tokens, num_reply_tokens)
-        except EngineError as error:
-            ending = exchange.failure(str(error))
-        await response.write_eof(ending)
+        except (EngineError, InvalidRequestError) as error:
+            await response.write(exchange.failure(500 if isinstance(error, EngineError) else 400, str(error)))
+        await response.write_eof()
     return response
 
 
-async def _answer_whole(
-    exchange: Exchange, batches: AsyncGenerator[list[Event]], num_prompt_tokens: int
-) -> web.Response:
-    deltas: list[list[Delta]] = [[] for _ in exchange.job.prompts]
+async def _answer_whole(exchange: Exchange, batches: AsyncGenerator[list[Event]]) -> web.Response:
+    deltas: list[list[Delta]] = [[] for _ in exchange.generation.replies]
     async for events in batches:
         for index, delta in events:
             deltas[index].append(delta)
-    return _json(exchange.whole([join_deltas(each) for each in deltas], num_prompt_tokens))
+    return json_response(exchange.whole([join_deltas(each) for each in deltas]))
 
 
-@web.middleware
-async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except InvalidRequestError as error:
-        return _error(400, str(error), error.param)
-    except EngineError as error:
-        return _error(500, str(error))
-    except web.RequestPayloadError:
-        return _error(400, "The request body does not match its Content-Encoding or Transfer-Encoding.")
-    except web.HTTPError as error:
-        response = _error(error.status, error.text or error.reason)
-        if allowed := error.headers.get("Allow"):
-            response.headers["Allow"] = allowed
-        return response
-    except Exception:
-        _log.exception("%s %s failed.", request.method, request.path)
-        return _error(500, "The server failed on this request; its log has the details.")
-
-
-def _error(status: int, message: str, param: str | None = None, code: str | None = None) -> web.Response:
-    return _json(error_body(status, message, param, code), status)
-
-
-def _json(value: Json, status: int = 200) -> web.Response:
-    return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
+async def _version(request: web.Request) -> web.Response:
+    return json_response({"version": version("culet")})

@@ -5,16 +5,14 @@ import gc
 import ipaddress
 import logging
 import signal
-from collections.abc import Mapping
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
-from typing import Any
 
 import uvloop
 from aiohttp import web
 
 from culet.config.engine import EngineConfig
 from culet.errors import ConfigError, EngineError
+from culet.server.config import ServerConfig
 from culet.server.routes import Api
 from culet.server.service import Service
 
@@ -22,20 +20,6 @@ _log = logging.getLogger(__name__)
 
 _BACKLOG_CONNECTIONS = 2048  # Load generators open all their connections at once.
 _LAST_WRITES_SECONDS = 1.0
-
-
-@dataclass(frozen=True, slots=True)
-class ServerConfig:
-    host: str
-    port: int  # Zero takes any free port.
-    model_names: tuple[str, ...]
-    api_key: str | None
-    allowed_origins: tuple[str, ...] = ("*",)  # Pages from these origins may call the server from a browser.
-    allowed_methods: tuple[str, ...] = ("*",)
-    allowed_headers: tuple[str, ...] = ("*",)
-    allow_credentials: bool = False
-    chat_template: str | None = None  # Jinja source, or the path of a file of it, in place of the checkpoint's.
-    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # A request's own win.
 
 
 def run_server(engine_config: EngineConfig, config: ServerConfig) -> None:
@@ -50,7 +34,7 @@ async def _serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
 
-    api = Api(engine_config.model, config.model_names, config.api_key)
+    api = Api(engine_config.model, config)
     runner = web.AppRunner(
         api.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_SECONDS
     )
@@ -58,7 +42,8 @@ async def _serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     try:
         url = await _listen(runner, config)
         _log.info("Listening on %s while %s loads.", url, engine_config.model)
-        async with aclosing(await Service.start(engine_config)) as service:
+        service = await Service.start(engine_config, config.chat_template, config.default_chat_template_kwargs)
+        async with aclosing(service):
             api.service = service
             gc.freeze()  # What is alive now stays, and walking it would pause every stream.
             _log.info("Ready at %s/v1 with a context of %d tokens.", url, service.limits.max_model_len)
@@ -76,6 +61,6 @@ async def _listen(runner: web.AppRunner, config: ServerConfig) -> str:
             f"Cannot listen on {config.host} port {config.port} ({error}); choose another --host or --port."
         ) from error
     host, port = runner.addresses[0][:2]
-    if not config.api_key and not ipaddress.ip_address(host).is_loopback:
+    if not config.api_keys and not ipaddress.ip_address(host).is_loopback:
         _log.warning("Anyone who can reach %s can use this server; --api-key prevents that.", host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

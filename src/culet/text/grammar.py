@@ -25,6 +25,7 @@ class ToolChoice:
     schemas: Mapping[str, Mapping[str, Any] | None]  # Each tool's parameters, by its name.
     mode: Literal["auto", "none", "required"] = "auto"
     parallel: bool = True
+    strict: bool = False  # Calls are bound to `schemas` even where the model is free to make none.
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +71,7 @@ def build_thinking(turn: Turn, budget: int | None, max_tokens: int) -> Thinking 
 
 
 def _calls(turn: Turn, tools: ToolChoice, answer_is_bound: bool) -> str | None:
-    if tools.mode == "none" or (tools.mode == "auto" and tools.parallel and not answer_is_bound):
+    if tools.mode == "none" or (tools.mode == "auto" and tools.parallel and not (tools.strict or answer_is_bound)):
         return None
     ids = turn.marker_ids(_OPEN_CALL, "<tool_call|>", '<|"|>')
     if ids and tools.schemas:

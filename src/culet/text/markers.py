@@ -6,6 +6,8 @@ OPEN_CALL = "<|tool_call>"
 CLOSE_CALL = "<tool_call|>"
 QUOTE = '<|"|>'  # Stands on both sides of a string, which has no escapes.
 
+THINK = "<|think|>"  # In the prompt's opening, it turns thinking on.
+
 MARKERS = (OPEN_THOUGHT, CLOSE_THOUGHT, OPEN_CALL, CLOSE_CALL, QUOTE)
 ENDS_OF_TURN = ("<eos>", "<turn|>", "<|tool_response>")
 

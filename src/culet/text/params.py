@@ -14,21 +14,24 @@ from culet.request import MAX_BIASED_TOKENS, MAX_LOGPROBS, Request, Sampling
 from culet.text.grammar import Turn, build_grammar, build_thinking
 from culet.text.grammar_answer import StructuredOutputsParams
 
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARS = 1024
+
 _INT32_MAX = 2**31 - 1
 _INT64_MAX = 2**63 - 1
 _MAX_TEMPERATURE = 100
 _GREEDY_BELOW = 1e-5  # Dividing logits by less could overflow float32.
 _MIN_TOP_P = 1e-6  # Below the likeliest token's share of any vocabulary, yet far from rounding to zero in float32.
-_MAX_STOP_STRINGS = 64
-_MAX_STOP_CHARS = 1024
+_MAX_CHOICES = 128
 _MAX_LOGIT_BIASES = 1024
 _MAX_BIAS = 100
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SamplingParams:
-    """How to generate one reply, with vLLM's names and meanings."""
+    """How to generate a reply, with vLLM's names and meanings."""
 
+    n: int = 1  # How many replies. With a seed, each takes the next.
     temperature: float | None = None  # None takes the checkpoint's default, as for `top_k` and `top_p`.
     top_k: int | None = None  # 0 or -1 keeps every token.
     top_p: float | None = None
@@ -44,6 +47,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None  # Likewise for the prompt's.
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputsParams | None = None
@@ -83,9 +87,11 @@ class SamplingParams:
             value = getattr(self, name)
             if value is not None and not _is_integer(value, lowest, highest):
                 raise _refusal(name, f"an integer from {lowest} to {highest}", value)
+        if not _is_integer(self.n, 1, _MAX_CHOICES):
+            raise _refusal("n", f"an integer from 1 to {_MAX_CHOICES}", self.n)
         if not _is_integer(self.min_tokens, 0, most := self.max_tokens or _INT32_MAX):
             raise _refusal("min_tokens", f"an integer from 0 to max_tokens ({most})", self.min_tokens)
-        for name in ("ignore_eos", "skip_special_tokens"):
+        for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
             if not isinstance(getattr(self, name), bool):
                 raise _refusal(name, "true or false", getattr(self, name))
         if self.stop_token_ids is not None and not (
@@ -95,10 +101,10 @@ class SamplingParams:
             raise _refusal("stop_token_ids", "a list of token ids", self.stop_token_ids)
         if not (
             isinstance(self.stop, str | list | tuple | None)
-            and len(self.stop_strings) <= _MAX_STOP_STRINGS
-            and all(isinstance(text, str) and 0 < len(text) <= _MAX_STOP_CHARS for text in self.stop_strings)
+            and len(self.stop_strings) <= MAX_STOP_STRINGS
+            and all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_CHARS for text in self.stop_strings)
         ):
-            raise _refusal("stop", f"up to {_MAX_STOP_STRINGS} strings of 1 to {_MAX_STOP_CHARS} characters", self.stop)
+            raise _refusal("stop", f"up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_CHARS} characters", self.stop)
 
     @property
     def stop_strings(self) -> Sequence[str]:

@@ -1,12 +1,13 @@
-"""One reply's tokens, turned into text as they arrive."""
+"""One reply's tokens, turned into text, thought and tool calls as they arrive."""
 
 import codecs
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from culet.errors import EngineError
+from culet.errors import EngineError, InvalidRequestError
 from culet.request import FinishReason, TokenLogprobs, Update
 from culet.text.params import SamplingParams
+from culet.text.parser import Part, ReplyParser, Text, joined
 from culet.text.stops import StopStrings
 from culet.text.tokenizer import Tokenizer
 
@@ -16,28 +17,40 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 class Delta(NamedTuple):
     """What one update adds to a reply. Nothing in it is ever taken back."""
 
-    text: str
+    parts: list[Part]
     token_ids: list[int]  # Up to and including the one that ended the reply.
     logprobs: list[TokenLogprobs] | None
     finish_reason: FinishReason | None
+    prompt_logprobs: list[TokenLogprobs] | None = None
     stop_string: str | None = None  # When set, the engine does not know that the reply is over: cancel the request.
+
+    @property
+    def text(self) -> str:
+        return joined(self.parts, Text)
 
 
 def join_deltas(deltas: Sequence[Delta]) -> Delta:
     """A whole reply as one delta."""
-    last = deltas[-1]
-    return last._replace(
-        text="".join(delta.text for delta in deltas),
+    has_logprobs = deltas[0].logprobs is not None
+    return deltas[-1]._replace(
+        parts=[part for delta in deltas for part in delta.parts],
         token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
-        logprobs=None if last.logprobs is None else [scores for delta in deltas for scores in delta.logprobs or ()],
+        logprobs=[scores for delta in deltas for scores in delta.logprobs or ()] if has_logprobs else None,
+        prompt_logprobs=deltas[0].prompt_logprobs,
     )
 
 
 class ReplyText:
     """Decodes each token once. Half a character, or the start of a stop string, waits for the tokens that follow."""
 
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, parser: ReplyParser | None = None) -> None:
+        """Without a parser the reply is all text. With one, stop strings are sought in the answer alone."""
+        self.num_tokens = 0
+        self.num_thought_tokens = 0
         self._tokenizer = tokenizer
+        self._params = params
+        self._parser = parser or ReplyParser({}, in_thought=False)
+        self._markers_by_id = tokenizer.markers_by_id if parser else {}
         self._hidden_ids = tokenizer.special_ids if params.skip_special_tokens else frozenset()
         self._utf8 = _Utf8Decoder(errors="replace")
         self._stops = StopStrings(params.stop_strings) if params.stop_strings else None
@@ -45,20 +58,56 @@ class ReplyText:
     def push(self, update: Update) -> Delta:
         """Takes the request's updates in order, until a delta has a finish reason. Raises if the request failed."""
         if update.finish_reason == "error":
-            raise EngineError(update.error)
+            raise failure(update)
+        parser, token_ids, logprobs, reason = self._parser, update.token_ids, update.logprobs, update.finish_reason
+        parts: list[Part] = []
+        stop_string = None
         # A stop token counts as generated, but is no part of the text.
-        spoken_ids = update.token_ids[:-1] if update.finish_reason == "stop" else update.token_ids
-        text = ""
-        for num_tokens, token_id in enumerate(spoken_ids, start=1):
-            if token_id in self._hidden_ids:
-                continue
-            text += self._release(self._utf8.decode(self._tokenizer.token_bytes(token_id)))
-            if self._stops and self._stops.found:
-                logprobs = update.logprobs and update.logprobs[:num_tokens]
-                return Delta(text, update.token_ids[:num_tokens], logprobs, "stop", self._stops.found)
-        if update.finish_reason:
-            text += (self._stops.held if self._stops else "") + self._utf8.decode(b"", final=True)
-        return Delta(text, update.token_ids, update.logprobs, update.finish_reason)
+        for count, token_id in enumerate(token_ids[:-1] if reason == "stop" else token_ids, start=1):
+            if token_id in self._markers_by_id:
+                parser.feed(self._utf8.decode(b"", final=True))
+                parser.mark(self._markers_by_id[token_id])
+            elif token_id not in self._hidden_ids:
+                parser.feed(self._utf8.decode(self._tokenizer.token_bytes(token_id)))
+            self.num_thought_tokens += parser.is_in_thought
+            if stop_string := self._move_parts(parts, self.num_tokens + count):
+                token_ids, logprobs = token_ids[:count], logprobs and logprobs[:count]
+                break
+        self.num_tokens += len(token_ids)
+        if reason and not stop_string:
+            parser.feed(self._utf8.decode(b"", final=True))
+            parser.finish(is_turn_over=reason == "stop")
+            stop_string = self._move_parts(parts, self.num_tokens)
+            self._release_held(parts)
+        return Delta(parts, token_ids, logprobs, "stop" if stop_string else reason, update.prompt_logprobs, stop_string)
 
-    def _release(self, text: str) -> str:
-        return self._stops.feed(text) if self._stops else text
+    def _move_parts(self, parts: list[Part], num_tokens: int) -> str | None:
+        """Moves the parser's parts to `parts`, up to any stop string, which it returns."""
+        parsed, self._parser.parts = self._parser.parts, []
+        if self._stops is None or num_tokens <= self._params.min_tokens:
+            parts += parsed
+            return None
+        for part in parsed:
+            if not isinstance(part, Text):
+                self._release_held(parts)
+                parts.append(part)
+                continue
+            text = self._stops.feed(part.text)
+            if self._params.include_stop_str_in_output:
+                text += self._stops.found or ""
+            if text:
+                parts.append(Text(text))
+            if self._stops.found:
+                return self._stops.found
+        return None
+
+    def _release_held(self, parts: list[Part]) -> None:
+        if self._stops and self._stops.held:
+            parts.append(Text(self._stops.release()))
+
+
+def failure(update: Update) -> EngineError | InvalidRequestError:
+    """Some grammars prove to be faulty only once the engine compiles them."""
+    if update.faulty_param:
+        return InvalidRequestError(update.error or "", update.faulty_param)
+    return EngineError(update.error)

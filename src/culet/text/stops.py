@@ -25,6 +25,13 @@ class StopStrings:
         self.held = pending[num_safe_chars:]
         return pending[:num_safe_chars]
 
+    def release(self) -> str:
+        """Gives up the held text, since what follows does not continue it."""
+        for matcher in self._matchers:
+            matcher.num_matched_chars = 0
+        held, self.held = self.held, ""
+        return held
+
 
 class _Matcher:
     """Knuth-Morris-Pratt for one string: constant time a character, however the string overlaps itself."""

@@ -1,15 +1,17 @@
 """A checkpoint's chat template, run in a sandbox with the settings that its authors wrote it for."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from culet.errors import CheckpointError, InvalidRequestError
+from culet.errors import CheckpointError, ConfigError, InvalidRequestError
 from culet.text.conversation import Message
 from culet.text.tools import Tool
 
@@ -54,6 +56,16 @@ class ChatTemplate:
         except InvalidRequestError:
             return False
         return from_parts == from_string
+
+
+def read_given_template(given: str | os.PathLike[str]) -> str:
+    """A user's template, given as its source or as a file's path."""
+    if isinstance(given, str) and ("{{" in given or "{%" in given):
+        return given
+    try:
+        return Path(given).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"chat_template is neither Jinja source nor a file that can be read: {error}") from error
 
 
 def _break_finished_scans(tree: nodes.Template) -> nodes.Template:

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer and chat template: prompts to token ids, and token ids to bytes."""
 
 import json
+import os
 import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,16 +14,21 @@ from culet.config.vocabulary import spell
 from culet.errors import CheckpointError, InvalidRequestError
 from culet.text.conversation import Conversation, tidy_messages
 from culet.text.gguf_vocabulary import read_vocabulary
-from culet.text.markers import MARKERS, OPEN_THOUGHT
-from culet.text.template import ChatTemplate
+from culet.text.markers import MARKERS, OPEN_THOUGHT, THINK
+from culet.text.template import ChatTemplate, read_given_template
 from culet.text.tools import declare_tools
 
 
 class Tokenizer:
     """Safe to share between threads. Encoding releases the GIL."""
 
-    def __init__(self, path: Path, template_source: str | None = None) -> None:
-        """From a model's folder or GGUF file. `template_source` takes the place of its chat template."""
+    def __init__(
+        self,
+        path: Path,
+        template: str | os.PathLike[str] | None = None,
+        template_defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        """From a model's folder or GGUF file. `template` is Jinja source or a file of it, in place of the model's."""
         if path.is_file():
             self._backend, settings = read_vocabulary(path)
         else:
@@ -47,7 +53,9 @@ class Tokenizer:
 
         named_tokens = _named_tokens(settings)
         source = _read_template_source(path, settings)
-        self._template = ChatTemplate(chosen, named_tokens) if (chosen := template_source or source) else None
+        chosen = source if template is None else read_given_template(template)
+        self._template = None if chosen is None else ChatTemplate(chosen, named_tokens)
+        self._template_defaults = dict(template_defaults or {})
         self._bos_id = self._find_bos_id(named_tokens.get("bos_token"), source or "")
 
     def encode_prompt(self, text: str, adds_bos: bool = True) -> list[int]:
@@ -64,7 +72,8 @@ class Tokenizer:
             param = "tools" if tools else "messages"
             raise InvalidRequestError(f"Only Gemma 4 models can use tools; leave them out of {param}.", param)
         try:
-            messages, tools, variables = self._quote((messages, tools, conversation.template_variables))
+            variables = {**self._template_defaults, **conversation.template_variables}
+            messages, tools, variables = self._quote((messages, tools, variables))
         except RecursionError:
             raise InvalidRequestError("messages or chat_template_kwargs is nested too deeply.", "messages") from None
         if not conversation.continue_final_message:
@@ -79,6 +88,9 @@ class Tokenizer:
         if not found or messages[-1]["role"] == "tool" or "tool_calls" in messages[-1]:
             raise InvalidRequestError("continue_final_message needs a last message of text.", "continue_final_message")
         return self._encode(text, "messages")
+
+    def invites_thought(self, token_ids: Sequence[int]) -> bool:
+        return self._special_ids_by_text.get(THINK) in token_ids
 
     def ends_in_thought(self, token_ids: Sequence[int]) -> bool:
         last_special_id = next((each for each in reversed(token_ids) if each in self.special_ids), -1)

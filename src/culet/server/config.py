@@ -1,0 +1,19 @@
+"""The server's own settings. Each is a flag of `culet serve`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class ServerConfig:
+    host: str
+    port: int  # Zero takes any free port.
+    model_names: tuple[str, ...]
+    api_keys: tuple[str, ...]  # With none, anyone may call.
+    allowed_origins: tuple[str, ...] = ("*",)  # Pages from these origins may call the server from a browser.
+    allowed_methods: tuple[str, ...] = ("*",)
+    allowed_headers: tuple[str, ...] = ("*",)
+    allow_credentials: bool = False
+    chat_template: str | None = None  # Jinja source, or the path of a file of it, in place of the checkpoint's.
+    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # A request's own win.

@@ -1,0 +1,53 @@
+"""Every failure as a status and a body, in the shape of the dialect that was spoken."""
+
+import logging
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from culet.errors import EngineError, InvalidRequestError
+from culet.server import anthropic, openai
+from culet.server.body import Json
+
+_log = logging.getLogger(__name__)
+
+_CODES = {401: "invalid_api_key"}
+
+
+class UnknownModelError(InvalidRequestError):
+    pass
+
+
+@web.middleware
+async def shape_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except UnknownModelError as error:
+        return _error(request, 404, str(error), "model", "model_not_found")
+    except InvalidRequestError as error:
+        return _error(request, 400, str(error), error.param)
+    except EngineError as error:
+        return _error(request, 500, str(error))
+    except web.RequestPayloadError:
+        return _error(request, 400, "The request body does not match its Content-Encoding or Transfer-Encoding.")
+    except web.HTTPError as error:
+        response = _error(request, error.status, error.text or error.reason, code=_CODES.get(error.status))
+        if allowed := error.headers.get("Allow"):
+            response.headers["Allow"] = allowed
+        return response
+    except Exception:
+        _log.exception("%s %s failed.", request.method, request.path)
+        return _error(request, 500, "The server failed on this request; its log has the details.")
+
+
+def json_response(value: Json, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
+
+
+def _error(
+    request: web.Request, status: int, message: str, param: str | None = None, code: str | None = None
+) -> web.Response:
+    if request.path.startswith("/v1/messages"):
+        return json_response(anthropic.error_body(status, message), status)
+    return json_response(openai.error_body(status, message, param, code), status)

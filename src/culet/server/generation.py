@@ -1,0 +1,75 @@
+"""One job on its way through the engine: its events, and what it has cost so far."""
+
+import time
+from collections.abc import AsyncGenerator
+from typing import NamedTuple
+
+from culet.engine.process import EngineProcess, Inbox
+from culet.request import FinishReason
+from culet.text.jobs import Choice
+from culet.text.reply import Delta
+
+
+class Event(NamedTuple):
+    choice_index: int
+    delta: Delta
+
+
+class Usage(NamedTuple):
+    """A prompt counts once, however many replies it has."""
+
+    prompt_tokens: int
+    cached_tokens: int  # Of the prompt's.
+    reply_tokens: int
+    thought_tokens: int  # Of the replies'.
+
+
+class Generation:
+    def __init__(self, engine: EngineProcess, choices: list[Choice], choices_per_prompt: int) -> None:
+        self.requests = [request for request, _ in choices]
+        self.replies = [text for _, text in choices if text]
+        self.finish_reasons: dict[int, FinishReason] = {}  # By choice.
+        self.started_at = self.first_token_at = self.last_token_at = 0.0
+        self._engine = engine
+        self._choices_per_prompt = choices_per_prompt
+        self._num_prompt_tokens = sum(len(request.prompt) for request in self.requests[::choices_per_prompt])
+        self._num_cached_tokens = 0
+
+    @property
+    def is_over(self) -> bool:
+        return len(self.finish_reasons) == len(self.requests)
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            self._num_prompt_tokens,
+            self._num_cached_tokens,
+            sum(reply.num_tokens for reply in self.replies),
+            sum(reply.num_thought_tokens for reply in self.replies),
+        )
+
+    async def run(self) -> AsyncGenerator[list[Event]]:
+        """Yields the events that are ready, until every reply has ended. Closing it cancels what is left."""
+        open_indices = {request.id: index for index, request in enumerate(self.requests)}
+        inbox = Inbox()
+        self.started_at = time.monotonic()
+        self._engine.add(self.requests, inbox)
+        try:
+            while open_indices:
+                events = []
+                for update in await inbox.take():
+                    if (index := open_indices.get(update.request_id)) is None:  # It had run on past a stop string.
+                        continue
+                    if update.num_cached_tokens and index % self._choices_per_prompt == 0:
+                        self._num_cached_tokens += update.num_cached_tokens
+                    delta = self.replies[index].push(update)
+                    events.append(Event(index, delta))
+                    if delta.finish_reason:
+                        self.finish_reasons[index] = delta.finish_reason
+                        del open_indices[update.request_id]
+                        self._engine.cancel([update.request_id])
+                self.last_token_at = time.monotonic()
+                self.first_token_at = self.first_token_at or self.last_token_at
+                yield events
+        finally:
+            self._engine.cancel(open_indices)

@@ -1,0 +1,123 @@
+"""OpenAI's Responses dialect, without stored state: POST /v1/responses."""
+
+import itertools
+import time
+
+from culet.server.body import Json
+from culet.server.exchange import BlockExchange, new_id
+from culet.server.responses_request import ResponsesBody, ToolName, seal
+from culet.text.calls import ToolCall
+from culet.text.parser import Text
+from culet.text.reply import Delta
+from culet.text.tokenizer import Tokenizer
+
+_REPEATED_FIELDS = (
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "reasoning",
+    "temperature",
+    "text",
+    "tool_choice",
+    "tools",
+    "top_p",
+)
+
+
+class ResponsesExchange(BlockExchange):
+    def __init__(self, data: bytes, tokenizer: Tokenizer, default_model: str) -> None:
+        super().__init__()
+        body = ResponsesBody.decode(data)
+        self.job, self._tool_names = body.job()
+        self.model, self.is_streamed = body.model or default_model, body.stream
+        self._seals_thoughts = "reasoning.encrypted_content" in body.include
+        self._sequence_numbers = itertools.count()
+        self._items: list[Json] = []
+        self._response: Json = {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": self.model,
+            "status": "in_progress",
+            "output": self._items,
+            "store": False,
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            **{name: getattr(body, name) for name in _REPEATED_FIELDS},
+        }
+
+    def failure(self, status: int, message: str) -> bytes:
+        error = {"code": "server_error" if status >= 500 else "invalid_prompt", "message": message}
+        self._report("failed", response=self._response | {"status": "failed", "error": error})
+        return self._take_events()
+
+    def _begin(self) -> None:
+        self._report("created", response=self._response)
+        self._report("in_progress", response=self._response)
+
+    def _add_call(self, call: ToolCall) -> None:
+        name, namespace, is_custom = self._tool_names.get(call.name, ToolName(call.name))
+        kind, field, text = "function_call", "arguments", call.arguments_json
+        if is_custom:
+            given = call.arguments.get("input")
+            kind, field, text = "custom_tool_call", "input", given if isinstance(given, str) else text
+        names = {"name": name, "namespace": namespace} if namespace else {"name": name}
+        self._add_item("fc_", {"type": kind, "call_id": new_id("call_"), **names, field: ""})
+        self._report_within(f"{kind}_{field}.delta", delta=text)
+        self._report_within(f"{kind}_{field}.done", name=name, **{field: text})
+        self._finish_item(**{field: text})
+
+    def _open(self, kind: type) -> None:
+        if kind is Text:
+            self._add_item("msg_", {"type": "message", "role": "assistant", "content": []})
+        else:
+            self._add_item("rs_", {"type": "reasoning", "summary": [], "content": []})
+        self._report_within("content_part.added", content_index=0, part=_part(kind, ""))
+
+    def _extend(self, kind: type, text: str) -> None:
+        name = "output_text.delta" if kind is Text else "reasoning_text.delta"
+        self._report_within(name, content_index=0, delta=text, logprobs=())
+
+    def _close(self, kind: type, whole_text: str) -> None:
+        part = _part(kind, whole_text)
+        self._report_within(f"{part['type']}.done", content_index=0, text=whole_text, logprobs=())
+        self._report_within("content_part.done", content_index=0, part=part)
+        if kind is not Text and self._seals_thoughts:
+            self._items[-1]["encrypted_content"] = seal(whole_text)
+        self._finish_item("incomplete" if self._is_cut_short else "completed", content=[part])
+
+    def _end(self, last: Delta) -> Json:
+        usage, status = self.generation.usage, "incomplete" if self._is_cut_short else "completed"
+        self._response |= {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut_short else None,
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.reply_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.thought_tokens},
+                "total_tokens": usage.prompt_tokens + usage.reply_tokens,
+            },
+        }
+        self._report(status, response=self._response)
+        return self._response
+
+    def _add_item(self, id_prefix: str, fields: Json) -> None:
+        self._items.append({"id": new_id(id_prefix), "status": "in_progress", **fields})
+        self._report("output_item.added", output_index=len(self._items) - 1, item=self._items[-1])
+
+    def _finish_item(self, status: str = "completed", /, **fields: object) -> None:
+        self._items[-1].update(fields, status=status)
+        self._report("output_item.done", output_index=len(self._items) - 1, item=self._items[-1])
+
+    def _report_within(self, name: str, /, **fields: object) -> None:
+        self._report(name, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
+
+    def _report(self, name: str, /, **fields: object) -> None:
+        self._send(f"response.{name}", sequence_number=next(self._sequence_numbers), **fields)
+
+
+def _part(kind: type, text: str) -> Json:
+    if kind is Text:
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+    return {"type": "reasoning_text", "text": text}

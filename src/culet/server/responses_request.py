@@ -1,0 +1,270 @@
+"""A request to OpenAI's Responses API, as a job."""
+
+import base64
+import logging
+from functools import lru_cache
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+
+from culet.errors import InvalidRequestError
+from culet.server.body import Json, TokenCount, Unsupported, convert, decode_body
+from culet.server.formats import Effort, ResponseFormat, thinking_variables
+from culet.text.conversation import Conversation
+from culet.text.jobs import Job
+from culet.text.params import SamplingParams
+
+_log = logging.getLogger(__name__)
+
+# Nothing is stored, so nothing can be referred to.
+_UNSUPPORTED: Unsupported = {
+    "previous_response_id": (),
+    "conversation": (),
+    "prompt": (),
+    "background": (False,),
+    "truncation": ("disabled",),
+    "top_logprobs": (0,),
+    "structured_outputs": ({},),
+}
+_SEAL = "culet:"  # Begins the `encrypted_content` that this server wrote, which is plain Base64.
+_CUSTOM_SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class _Part(msgspec.Struct):
+    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal"]
+    text: str = ""
+    refusal: str = ""
+
+
+class _Message(msgspec.Struct, tag="message"):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[_Part]
+    status: str | None = None
+
+
+class _Reasoning(msgspec.Struct, tag="reasoning"):
+    content: list[_Part] | None = None
+    summary: list[_Part] | None = None
+    encrypted_content: str | None = None
+
+
+class _Call(msgspec.Struct, tag="function_call"):
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str = ""
+
+
+class _CustomCall(_Call, tag="custom_tool_call"):
+    input: str = ""
+
+
+class _Output(msgspec.Struct, tag="function_call_output"):
+    call_id: str
+    output: str | list[_Part]
+
+
+class _CustomOutput(_Output, tag="custom_tool_call_output"):
+    pass
+
+
+class _HostedCall(msgspec.Struct, tag="web_search_call"):
+    """Left by another server. It holds no result."""
+
+
+_Item = _Message | _Reasoning | _Call | _CustomCall | _Output | _CustomOutput | _HostedCall
+
+
+class _Tool(msgspec.Struct):
+    type: str
+    name: str = ""
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    format: Json | None = None  # Of a custom tool's input.
+    tools: "list[_Tool] | None" = None  # Of a namespace.
+
+
+class _NamedTool(msgspec.Struct):
+    type: Literal["function", "custom", "allowed_tools"]
+    name: str = ""
+    namespace: str | None = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: "list[_NamedTool] | None" = None
+
+
+class _ReasoningConfig(msgspec.Struct):
+    effort: Effort | None = None
+
+
+class _TextConfig(msgspec.Struct):
+    format: ResponseFormat | None = None
+    verbosity: Literal["medium"] | None = None
+
+
+class ToolName(NamedTuple):
+    """How the client knows a tool. The model sees one flat list of functions."""
+
+    name: str
+    namespace: str | None = None
+    is_custom: bool = False  # It takes free text, which the model gives as the one argument, `input`.
+
+
+class ResponsesBody(msgspec.Struct, kw_only=True):
+    model: str | None = None
+    input: str | Annotated[list[Json], msgspec.Meta(min_length=1)]
+    instructions: str | None = None
+    tools: list[Json] = msgspec.field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | Json = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: Json = msgspec.field(default_factory=dict)
+    text: Json = msgspec.field(default_factory=dict)
+    include: list[str] = msgspec.field(default_factory=list)
+    metadata: Json = msgspec.field(default_factory=dict)
+    stream: bool = False
+    max_output_tokens: TokenCount | None = None
+    chat_template_kwargs: Json = msgspec.field(default_factory=dict)
+    cache_salt: str | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float = 0.0
+    logit_bias: dict[int, float] | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    ignore_eos: bool = False
+    thinking_token_budget: int | None = None
+
+    @staticmethod
+    def decode(data: bytes) -> "ResponsesBody":
+        return decode_body(data, ResponsesBody, _UNSUPPORTED)
+
+    def job(self) -> tuple[Job, dict[str, ToolName]]:
+        """Also the client's name for each tool, by the name that the model sees."""
+        if "message.output_text.logprobs" in self.include:
+            raise InvalidRequestError("include cannot ask for logprobs; /v1/chat/completions has them.", "include")
+        form = convert(self.text, _TextConfig, "text").format
+        shared = set(self.__struct_fields__).intersection(SamplingParams.__dataclass_fields__)
+        params = SamplingParams(
+            **{name: getattr(self, name) for name in shared},
+            max_tokens=self.max_output_tokens,
+            structured_outputs=form and form.form("text.format"),
+        )
+        items = self._items()
+        tools, names = _flatten_tools(convert(self.tools, list[_Tool], "tools"))
+        effort = convert(self.reasoning, _ReasoningConfig, "reasoning").effort
+        last = items[-1]
+        conversation = Conversation(
+            _messages(items, self.instructions),
+            tools,
+            self._tool_choice(),
+            self.parallel_tool_calls,
+            continue_final_message=isinstance(last, _Message)
+            and last.role == "assistant"
+            and last.status != "completed",
+            template_variables=thinking_variables(effort) | self.chat_template_kwargs,
+        )
+        return Job([conversation], params, self.cache_salt, clamps_max_tokens=True), names
+
+    def _items(self) -> list[_Item]:
+        if isinstance(self.input, str):
+            return [_Message("user", self.input)]
+        typed = [item | {"type": item.get("type") or "message"} for item in self.input]
+        items: list[_Item] = convert(typed, list[_Item], "input")
+        return items
+
+    def _tool_choice(self) -> str | Json:
+        if isinstance(self.tool_choice, str):
+            return self.tool_choice
+        choice: _NamedTool = convert(self.tool_choice, _NamedTool, "tool_choice")
+        named = [_function(_flat_name(tool.name, tool.namespace)) for tool in choice.tools or [choice]]
+        if choice.type != "allowed_tools":
+            return named[0]
+        return {"type": choice.type, choice.type: {"mode": choice.mode, "tools": named}}
+
+
+def seal(thought: str) -> str:
+    """The form in which a client that keeps no state on the server hands a thought back."""
+    return _SEAL + base64.b64encode(thought.encode()).decode()
+
+
+def _unseal(sealed: str | None) -> str:
+    try:
+        return base64.b64decode(sealed.removeprefix(_SEAL)).decode() if sealed and sealed.startswith(_SEAL) else ""
+    except ValueError:
+        return ""
+
+
+def _messages(items: list[_Item], instructions: str | None) -> list[Json]:
+    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+    call_ids = set()
+
+    def turn() -> Json:
+        """The items that the model wrote in a row make one message."""
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": [], "reasoning": [], "tool_calls": []})
+        return messages[-1]
+
+    for index, item in enumerate(items):
+        match item:
+            case _Message(role="assistant"):
+                turn()["content"].append(_text(item.content))
+            case _Message():
+                messages.append({"role": item.role, "content": _text(item.content)})
+            case _Reasoning():
+                turn()["reasoning"].append(
+                    _text(item.content) or _unseal(item.encrypted_content) or _text(item.summary)
+                )
+            case _Call():
+                arguments = {"input": item.input} if isinstance(item, _CustomCall) else item.arguments
+                function = _function(_flat_name(item.name, item.namespace), arguments=arguments)
+                turn()["tool_calls"].append({"id": item.call_id, **function})
+                call_ids.add(item.call_id)
+            case _Output() if item.call_id not in call_ids:
+                where = f"input[{index}].call_id"
+                raise InvalidRequestError(f"{where} answers no earlier call; send the calls back too.", where)
+            case _Output():
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+    for message in messages:
+        if message["role"] == "assistant":
+            message |= {name: "\n\n".join(message[name]) for name in ("content", "reasoning")}
+    return messages
+
+
+def _flatten_tools(given: list[_Tool]) -> tuple[list[Json], dict[str, ToolName]]:
+    tools, names = [], {}
+    for outer in given:
+        namespace = outer.name if outer.type == "namespace" else None
+        preface = outer.description if namespace else None  # Said once, with the namespace's first tool.
+        for tool in (outer.tools or []) if namespace else [outer]:
+            if tool.type not in ("function", "custom"):
+                _note_skipped(tool.type[:40])
+                continue
+            flat_name, is_custom = _flat_name(tool.name, namespace), tool.type == "custom"
+            definition = (tool.format or {}).get("definition")
+            words = [preface, tool.description, definition and f"The input follows this grammar:\n{definition}"]
+            description, preface = "\n\n".join(filter(None, words)), None
+            parameters = _CUSTOM_SCHEMA if is_custom else tool.parameters
+            tools.append(_function(flat_name, description=description, parameters=parameters, strict=tool.strict))
+            names[flat_name] = ToolName(tool.name, namespace, is_custom)
+    return tools, names
+
+
+@lru_cache(maxsize=32)  # An agent lists the same tools with every request.
+def _note_skipped(tool_type: str) -> None:
+    _log.info("Tools of the type %r run on OpenAI's servers, so the model is not offered them.", tool_type)
+
+
+def _function(name: str, **fields: Any) -> Json:
+    return {"type": "function", "function": {"name": name, **fields}}
+
+
+def _flat_name(name: str, namespace: str | None) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
+def _text(content: str | list[_Part] | None) -> str:
+    return content if isinstance(content, str) else "\n\n".join(part.text or part.refusal for part in content or ())

@@ -1,0 +1,160 @@
+"""From what a caller asks for to the engine's requests, each with the reader of its reply."""
+
+import itertools
+import random
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+from culet.config.generation import GenerationDefaults
+from culet.errors import InvalidRequestError
+from culet.request import Request
+from culet.scheduler.admission import check_request
+from culet.scheduler.step import Limits
+from culet.text.conversation import Conversation
+from culet.text.grammar import ToolChoice, Turn
+from culet.text.params import SamplingParams, build_request
+from culet.text.parser import ReplyParser
+from culet.text.reply import ReplyText
+from culet.text.tokenizer import Tokenizer
+from culet.text.tools import declare_tools, schemas_by_name
+
+Prompt = Conversation | str | list[int]
+
+_MAX_REPLIES = 2048
+_MAX_PROMPT_TOKENS = 1 << 23  # The engine is sent a copy of the prompt for each reply.
+_MAX_SALT_CHARS = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """`params.n` replies are wanted for each prompt."""
+
+    prompts: Sequence[Prompt]
+    params: SamplingParams
+    cache_salt: str | None = None
+    adds_bos: bool = True  # To a prompt that is a string.
+    parses_replies: bool = True  # To conversations. Other replies are always plain text.
+    clamps_max_tokens: bool = False  # To the room left in the context, where a larger value would be refused.
+
+
+class Choice(NamedTuple):
+    request: Request
+    text: ReplyText | None  # None without a tokenizer.
+
+
+class JobBuilder:
+    """Safe to share between threads."""
+
+    def __init__(
+        self, tokenizer: Tokenizer | None, defaults: GenerationDefaults, limits: Limits, vocab_size: int, seed: int
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._defaults = defaults
+        self._limits = limits
+        self._vocab_size = vocab_size
+        self._request_ids = itertools.count()
+        self._rng = random.Random(seed)
+
+    def build(self, job: Job) -> list[Choice]:
+        """The first prompt's choices, then the next one's. Refuses the whole job if any prompt is at fault."""
+        if (num_replies := len(job.prompts) * job.params.n) > _MAX_REPLIES:
+            raise InvalidRequestError(
+                f"prompt and n ask for {num_replies} replies; the most is {_MAX_REPLIES}.", "prompt"
+            )
+        if job.cache_salt is not None and not (
+            isinstance(job.cache_salt, str) and 0 < len(job.cache_salt) <= _MAX_SALT_CHARS
+        ):
+            raise InvalidRequestError(f"cache_salt must be 1 to {_MAX_SALT_CHARS} characters.", "cache_salt")
+        if job.params.stop_strings:
+            self._require_tokenizer("stop")
+        if job.params.structured_outputs:
+            self._require_tokenizer("structured_outputs")
+        choices = [choice for prompt in job.prompts for choice in self._choices(prompt, job)]
+        if (num_tokens := sum(len(choice.request.prompt) for choice in choices)) > _MAX_PROMPT_TOKENS:
+            raise InvalidRequestError(
+                f"n times the prompts' length is {num_tokens} tokens; the most is {_MAX_PROMPT_TOKENS}.", "n"
+            )
+        return choices
+
+    def _choices(self, prompt: Prompt, job: Job) -> list[Choice]:
+        prompt_ids, params, max_model_len = self._encode(prompt, job), job.params, self._limits.max_model_len
+        if job.clamps_max_tokens and len(prompt_ids) + (params.max_tokens or 0) > max_model_len:
+            params = replace(params, max_tokens=None)
+        turn = self._turn(prompt, prompt_ids, params)
+        first = build_request(0, prompt_ids, params, self._defaults, max_model_len, self._rng, turn)
+        check_request(first, self._limits, self._vocab_size)
+        schemas = None
+        if isinstance(prompt, Conversation) and job.parses_replies:
+            is_calling = turn and turn.tools and turn.tools.mode != "none"
+            schemas = schemas_by_name(declare_tools(prompt.tools)) if is_calling else {}
+        choices = []
+        for index in range(params.n):
+            sampling = replace(first.sampling, seed=(first.sampling.seed + index) % 2**64)
+            request = replace(first, id=next(self._request_ids), sampling=sampling, cache_salt=job.cache_salt)
+            parser = ReplyParser(schemas, turn.in_thought) if turn and schemas is not None else None
+            choices.append(Choice(request, ReplyText(self._tokenizer, params, parser) if self._tokenizer else None))
+        return choices
+
+    def _encode(self, prompt: Prompt, job: Job) -> list[int]:
+        match prompt:
+            case Conversation():
+                return self._require_tokenizer("messages").encode_chat(prompt)
+            case str():
+                return self._require_tokenizer("prompt").encode_prompt(prompt, job.adds_bos)
+        return prompt
+
+    def _turn(self, prompt: Prompt, prompt_ids: list[int], params: SamplingParams) -> Turn | None:
+        """Whether the model thinks is read from the prompt, so that no default can differ from the template's."""
+        if self._tokenizer is None:
+            return None
+        may_think = self._tokenizer.invites_thought(prompt_ids) or params.thinking_token_budget not in (None, -1)
+        tools = _tool_choice(prompt) if isinstance(prompt, Conversation) else None
+        if isinstance(prompt, Conversation) and prompt.continue_final_message and params.structured_outputs:
+            raise params.structured_outputs.refusal("it binds an answer from its start, so none can be continued")
+        return Turn(self._tokenizer, may_think, self._tokenizer.ends_in_thought(prompt_ids), tools)
+
+    def _require_tokenizer(self, param: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise InvalidRequestError(f"Text in {param} needs the tokenizer, but skip_tokenizer_init is set.", param)
+        return self._tokenizer
+
+
+def _tool_choice(conversation: Conversation) -> ToolChoice | None:
+    """For a conversation whose tools have passed `declare_tools`."""
+    functions = {tool["function"]["name"]: tool["function"] for tool in conversation.tools}
+    is_parallel, is_narrowed = conversation.parallel_tool_calls, not isinstance(conversation.tool_choice, str)
+    mode: Literal["auto", "none", "required"]
+    match conversation.tool_choice:
+        case "auto" | "none" if not functions:
+            return None
+        case "auto" | "none" | "required" as mode:
+            pass
+        case {"type": "function"} as named:
+            mode, is_parallel, functions = "required", False, _named_functions([named], functions)
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as some},
+        }:
+            functions = _named_functions(some, functions)
+        case other:
+            raise InvalidRequestError(
+                f"tool_choice must be auto, none, required, a function or allowed_tools, not {reprlib.repr(other)}.",
+                "tool_choice",
+            )
+    is_strict = is_narrowed or any(function.get("strict") for function in functions.values())
+    return ToolChoice({name: each.get("parameters") for name, each in functions.items()}, mode, is_parallel, is_strict)
+
+
+def _named_functions(references: Sequence[Any], functions: Mapping[str, Any]) -> dict[str, Any]:
+    named = {}
+    for reference in references:
+        match reference:
+            case {"function": {"name": str(name)}} if name in functions:
+                named[name] = functions[name]
+            case _:
+                raise InvalidRequestError(
+                    f"tool_choice names no function that is in tools: {reprlib.repr(reference)}.", "tool_choice"
+                )
+    return named
