@@ -26,13 +26,14 @@ def test_a_chat_tool_loop_with_a_budget_and_a_cached_prefix(gemma):
     tools = [{"type": "function", "function": FUNCTION}]
     options = {"model": "gemma", "tools": tools, "max_tokens": 99, "seed": 0, "reasoning_effort": "low"}
     named = {"type": "function", "function": {"name": "tide"}}
-    (choice,) = gemma.chat.completions.create(messages=ASKED, tool_choice=named, **options).choices
+    budget = {"thinking_token_budget": 3}
+    (choice,) = gemma.chat.completions.create(messages=ASKED, tool_choice=named, extra_body=budget, **options).choices
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, call.function.name) == ("tool_calls", "tide")
     assert fits(json.loads(call.function.arguments))
 
     history = [*ASKED, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "14:20"}]
-    extras = {"thinking_token_budget": 3, "guided_choice": ["Soon.", "Later."]}
+    extras = budget | {"guided_choice": ["Soon.", "Later."]}
     final = gemma.chat.completions.create(messages=history, tool_choice="none", extra_body=extras, **options)
     assert final.choices[0].message.content in extras["guided_choice"]
     assert final.usage.completion_tokens_details.reasoning_tokens == 3

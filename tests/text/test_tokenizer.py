@@ -141,8 +141,8 @@ def test_a_folder_without_a_tokenizer_is_named(tmp_path):
 
 def test_a_users_template_and_its_defaults_replace_the_checkpoints(smollm2, tmp_path):
     (path := tmp_path / "own.jinja").write_text(source := "{{ mood }}: {{ messages[0].content }}")
-    for given in (source, str(path)):
-        tokenizer = Tokenizer(smollm2, given, {"mood": "glad"})
+    for template in (source, str(path)):
+        tokenizer = Tokenizer(smollm2, template, {"mood": "glad"})
         assert tokenizer.decode(encode(tokenizer, HI)) == "glad: Hi"
     assert tokenizer.decode(encode(tokenizer, HI, template_variables={"mood": "sad"})) == "sad: Hi"
     with pytest.raises(ConfigError, match="chat_template"):
