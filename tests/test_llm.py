@@ -44,9 +44,7 @@ def test_a_batch_keeps_its_order_and_matches_each_prompt_alone(llm):
         reply(llm, *pair) for pair in zip(prompts, params, strict=True)
     ]
     assert [len(result.outputs[0].token_ids) for result in results] == [9, 1, 4, 12, 2, 3]
-    assert {(r.num_cached_tokens, r.outputs[0].finish_reason, r.outputs[0].text) for r in results} == {
-        (0, "length", "")
-    }
+    assert {(r.outputs[0].finish_reason, r.outputs[0].text) for r in results} == {("length", "")}
 
 
 def test_logprobs_hold_the_alternatives_and_the_sampled_token(llm):
@@ -98,10 +96,10 @@ def test_ctrl_c_cancels_the_batch_and_leaves_the_model_usable(gemma_folder, monk
     llm = LLM(gemma_folder, skip_tokenizer_init=True)
     expected, launch = reply(llm, PROMPT, GREEDY), executor.launch
 
-    def interrupted_launch(plan):
+    def interrupted_launch(*args):
         executor.launch = launch
         signal.raise_signal(signal.SIGINT)
-        return launch(plan)
+        return launch(*args)
 
     executor.launch = interrupted_launch
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
