@@ -50,10 +50,6 @@ class PageArena:
     def num_used_slabs(self) -> int:
         return self.geometry.num_slabs - len(self._free_slabs) - len(self._idle_pools)
 
-    @property
-    def num_idle_slabs(self) -> int:
-        return len(self._idle_pools)
-
     def num_used_pages(self, kind: int) -> int:
         return len(self._pools[kind].references)
 

@@ -59,9 +59,8 @@ class Scheduler:
     def add(self, request: Request) -> None:
         """Queue a request that has passed `check_request`."""
         assert request.id not in self._waiting and request.id not in self._running, f"id {request.id} is in use"
-        self._waiting[request.id] = Sequence.of(
-            request, PageTable(self.arena), self._limits.max_model_len, self._caches_prefixes
-        )
+        table = PageTable(self.arena)
+        self._waiting[request.id] = Sequence.of(request, table, self._limits.max_model_len, self._caches_prefixes)
 
     def cancel(self, request_id: int) -> None:
         """Drop a request, which gets no further update. It may have finished already."""
