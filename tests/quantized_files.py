@@ -105,9 +105,8 @@ def export_with_modelopt(folder, model, recipe):
     quantized = quantization.quantize(copy.deepcopy(model), getattr(quantization, recipe), lambda model: model(tokens))
     export_hf_checkpoint(quantized, export_dir=folder)
     tensors = load_file(folder / "model.safetensors")
-    for name, weight in model.named_parameters():
-        if (scale := tensors.get(f"{name}_scale")) is None:
-            continue
+    for name in [name.removesuffix("_scale") for name in tensors if name.endswith(".weight_scale")]:
+        weight, scale = _weight_of(model, name.removesuffix(".weight")), tensors[f"{name}_scale"]
         if (global_scale := tensors.get(f"{name}_scale_2")) is not None:
             stored = NVFP4QTensor(weight.shape, torch.float32, tensors[name])
             weight.copy_(stored.dequantize(scale=scale, double_scale=global_scale, block_sizes={-1: 16}))

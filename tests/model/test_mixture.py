@@ -17,7 +17,7 @@ from tests.checkpoints import LIKE_26B, edit_config, edit_tensors, tiny_gemma
 from tests.gguf_files import write_gguf
 from tests.model.test_against_transformers import assert_matches
 from tests.model.test_formats import INT4, check
-from tests.quantized_files import compress
+from tests.quantized_files import compress, export_with_modelopt
 
 SMALL = LIKE_26B | {"num_hidden_layers": 2, "num_experts": 5, "top_k_experts": 2}
 
@@ -39,6 +39,15 @@ def test_nvfp4_experts_keep_their_own_global_scales_under_either_name(tmp_path):
     renamed = {name.replace(".experts.", ".moe.experts."): tensor for name, tensor in moved.items()}
     edit_tensors(tmp_path, dict.fromkeys(moved) | renamed)
     check(tmp_path, model)
+
+
+@pytest.mark.parametrize("recipe", ["NVFP4_EXPERTS_ONLY_CFG", "NVFP4_DEFAULT_CFG", "FP8_DEFAULT_CFG"])
+def test_modelopt(tmp_path, recipe):
+    pytest.importorskip("modelopt", reason="needs nvidia-modelopt")
+    model = tiny_gemma(tmp_path / "source", **SMALL)
+    export_with_modelopt(tmp_path / "export", model, recipe)
+    assert "model.layers.1.experts.4.up_proj.weight_scale" in load_file(tmp_path / "export/model.safetensors")
+    check(tmp_path / "export", model)
 
 
 def test_experts_in_different_formats_are_refused(tmp_path):
