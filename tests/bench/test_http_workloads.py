@@ -47,7 +47,7 @@ def test_a_server_that_does_less_than_was_asked_gets_no_figure(answer, complaint
 
 
 def test_one_real_server_runs_the_workloads(small_e4b, monkeypatch, tmp_path, capfd):
-    names = ["http_chat32"]
+    names = ["http_chat32", "http_json32"]
     for name in names:
         monkeypatch.setitem(HTTP_WORKLOADS, name, shortened(name))
     monkeypatch.setenv("VLLM_API_KEY", "for another server")

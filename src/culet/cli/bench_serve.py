@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     asks = [Ask(prompt, args.max_tokens) for prompt in read_prompts(args.dataset, args.num_prompts)]
     endpoint = Endpoint(args.base_url, args.model, (args.api_key or os.environ.get("OPENAI_API_KEY", "")).strip())
 
-    title = f"{args.model}, {args.concurrency} at a time, on {len(asks):,} prompts of {args.dataset.name}"
+    title = f"{Path(args.model).name}, {args.concurrency} at a time, on {len(asks):,} prompts of {args.dataset.name}"
     print(title, flush=True)
     outcome = _run_with_progress(endpoint, asks, args.concurrency, args.max_seconds or math.inf)
     if not outcome.replies:
