@@ -3,17 +3,14 @@
 import json
 import re
 
-import gguf
 import pytest
 
 from culet import StructuredOutputsParams as Structured
 from culet.config.engine import EngineConfig
-from culet.config.vocabulary import read_spellings
 from culet.engine.grammars import Compiler
 from culet.errors import InvalidRequestError
 from culet.text.grammar import ToolChoice, Turn, build_grammar
 from culet.text.tokenizer import Tokenizer
-from tests.gguf_files import add_vocabulary, finish
 from tests.guided.harness import STOP_IDS
 
 
@@ -54,6 +51,11 @@ ANSWERS = [
 @pytest.mark.parametrize(("structured", "good", "bad"), ANSWERS)
 def test_answers(accepts, structured, good, bad):
     assert [text for text in good + bad if accepts(text, structured)] == good
+
+
+def test_an_enum_of_20000_values(accepts):
+    structured = Structured(json={"enum": [f"value {7 * index}" for index in range(20_000)]})
+    assert accepts('"value 77777"', structured) and not accepts('"value 77778"', structured)
 
 
 NODE = {"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}}}
@@ -122,6 +124,7 @@ def test_tool_choices(accepts, tokenizer):
         {"json": {"type": "strong"}},
         {"json": {"$ref": "#/$defs/missing"}},
         {"json": {"type": "integer", "minimum": 2, "maximum": 1}},
+        {"grammar": "start: r0\n" + "".join(f'r{index}: "a" r{index + 1}\n' for index in range(20_000))},
         {"regex": "("},
         {"regex": "\ud800"},
         {"grammar": "root ::= missing"},
@@ -144,22 +147,16 @@ def test_bad_parameters_are_refused_by_name(accepts, schema):
     assert caught.value.param == "tools"
 
 
-@pytest.mark.parametrize(("source", "splitter"), [("gemma_text_files", None), ("smollm2", "smollm")])
-def test_real_vocabularies(request, tmp_path, source, splitter):
-    folder, writer = request.getfixturevalue(source), gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
-    tokenizer, vocabulary = Tokenizer(folder), read_spellings(folder)
-    assert all(data == tokenizer.token_bytes(token_id) for token_id, data in vocabulary.spellings.items())
-    assert set(vocabulary.special_ids) == tokenizer.special_ids
-    add_vocabulary(writer, folder, splitter)
-    from_gguf = read_spellings(finish(writer))
-    assert from_gguf.spellings == vocabulary.spellings and set(from_gguf.special_ids) == tokenizer.special_ids
-
+@pytest.mark.parametrize("source", ["gemma_text_files", "smollm2"])
+def test_real_vocabularies(request, source):
+    folder = request.getfixturevalue(source)
+    tokenizer = Tokenizer(folder)
     required = Turn(tokenizer, tools=ToolChoice({"f": {"properties": {"v": {"type": "string"}}}}, "required"))
-    if splitter:
+    if source == "smollm2":
         with pytest.raises(InvalidRequestError, match=re.escape("lacks Gemma 4's tokens")):
             build_grammar(None, required)
         grammar, text = build_grammar(Structured(json_object=True), None), '{"é 🦀": [1.5]}<|im_end|>'
     else:
         grammar, text = build_grammar(None, required), call("{v:'é 🦀'}") + "<|tool_response>"
-    token_ids = tokenizer.encode_prompt(text)[splitter is None :]
+    token_ids = tokenizer.encode_prompt(text)[source != "smollm2" :]  # Without the BOS.
     assert Compiler(EngineConfig(str(folder))).submit(grammar).result().matcher.consume_tokens(token_ids)

@@ -4,6 +4,7 @@ import gguf
 import pytest
 import tokenizers
 
+from culet.config.vocabulary import read_spellings
 from culet.errors import ConfigError
 from culet.text.conversation import Conversation
 from culet.text.tokenizer import Tokenizer
@@ -28,6 +29,9 @@ def test_a_gguf_tokenises_as_its_source_does(request, tmp_path, source, splitter
     assert ours.encode_chat(Conversation(CHAT)) == theirs.encode_chat(Conversation(CHAT))
     assert ours.special_ids == theirs.special_ids
     assert list(map(ours.token_bytes, token_ids)) == list(map(theirs.token_bytes, token_ids))
+    for spellings, special_ids in map(read_spellings, (tmp_path / "m.gguf", folder)):
+        assert set(special_ids) == theirs.special_ids
+        assert all(data == theirs.token_bytes(token_id) for token_id, data in spellings.items())
 
 
 def test_llama3_splits_digits_in_threes_and_takes_whole_words(smollm2, tmp_path):

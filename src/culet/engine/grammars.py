@@ -3,10 +3,11 @@
 import functools
 import itertools
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -15,11 +16,14 @@ from culet.config.engine import EngineConfig
 from culet.config.generation import read_generation_defaults
 from culet.config.parse import read_model_config
 from culet.config.vocabulary import read_spellings
+from culet.engine.grammar_trial import SAFE_STACK_BYTES, passes_trial
 from culet.errors import CheckpointError, CuletError, InvalidRequestError
 from culet.kernels.adjustments import mask_words
 from culet.kernels.attention_work import Ints
 from culet.request import Grammar
 from culet.weights.hub import fetch_metadata, fetch_tokenizer
+
+_Result = TypeVar("_Result")
 
 _NUM_THREADS = 4
 _NUM_REMEMBERED = 16
@@ -50,14 +54,21 @@ class Compiler:
 
     def preload(self) -> Future[None]:
         """Builds llguidance's tokenizer ahead of need. That holds the GIL, for over a second with Gemma's."""
-        return self._threads.submit(self._preload)
+        return self._submit(self._preload)
 
     def submit(self, grammar: Grammar) -> Future[Compiled]:
         """The future raises `InvalidRequestError` if the grammar is of no use."""
-        return self._threads.submit(self._fresh_copy, grammar)
+        return self._submit(lambda: self._fresh_copy(grammar))
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _submit(self, work: Callable[[], _Result]) -> Future[_Result]:
+        usual_bytes = threading.stack_size(SAFE_STACK_BYTES)  # The pool starts its threads here.
+        try:
+            return self._threads.submit(work)
+        finally:
+            threading.stack_size(usual_bytes)
 
     def _preload(self) -> None:
         with suppress(CuletError), self._one_at_a_time:  # The first request with a grammar will hear of it.
@@ -81,6 +92,8 @@ def refusal(grammar: Grammar, matcher: LLMatcher) -> InvalidRequestError:
 
 
 def _compile(tokenizer: LLTokenizer, grammar: Grammar) -> Compiled:
+    if not passes_trial(grammar.source):
+        raise InvalidRequestError(f"{grammar.param} is too deep or too large to compile; simplify it.", grammar.param)
     matcher = LLMatcher(tokenizer, grammar.source, log_level=0, limits=_LIMITS)
     first_mask = np.empty(mask_words(tokenizer.vocab_size), dtype=np.int32)
     matcher.unsafe_compute_mask_ptr(first_mask.ctypes.data, first_mask.nbytes)  # Some faults show only here.

@@ -79,7 +79,7 @@ class Matching:
 
     @functools.cached_property
     def _executor(self) -> LLExecutor:
-        return LLExecutor(_NUM_THREADS)
+        return LLExecutor(1)  # Given one matcher at a time, it works on the caller's thread.
 
     def _drain(self, queue: collections.deque[Match]) -> None:
         while queue:

@@ -53,7 +53,7 @@ def call_rules(schemas: Mapping[str, Schema | None], markers: CallMarkers) -> st
     for name, schema in schemas.items():
         try:
             arguments = _Arguments(schema or {}, rules).rule() if schema else '"{" "}"'
-        except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
             reason = (
                 "it is nested too deeply, or is only a reference to itself"
                 if isinstance(error, RecursionError)
