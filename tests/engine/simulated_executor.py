@@ -11,11 +11,13 @@ class SimulatedExecutor:
     device_name = "Simulator"
     weight_format = "bf16"
     speculation = None
+    ceiling = 0.0
+    has_all_graphs = True
 
     def __init__(self, max_model_len=1024):
         limits, arena = Limits(max_model_len, 4, 64), ArenaGeometry((PageKind(1, 8),), 64)
         self.model_config = SimpleNamespace(vocab_size=VOCAB_SIZE, family="llama", layers=(), hidden_size=0)
-        self.memory = SimpleNamespace(limits=limits, arena=arena)
+        self.memory = SimpleNamespace(limits=limits, arena=arena, peak_bytes=0)
         self.simulated = SimulatedDevice(limits, arena)
         self.calls = []
 
@@ -26,11 +28,18 @@ class SimulatedExecutor:
     def launch(self, plan, scored):
         self.calls.append("launch")
         self.simulated.launch(plan)
+        self.plan = plan
         return self
 
     def collect(self):
         self.calls.append("collect")
         return self.simulated.collect()
+
+    def likely_causes(self):
+        return []
+
+    def peak_bytes(self):
+        return None
 
     def close(self):
         self.calls.append("close")

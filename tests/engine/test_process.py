@@ -29,6 +29,7 @@ class CountingEngine:
     setup = Setup("Abacus", "bf16", None)
 
     def __init__(self):
+        self.graphs_left = 3
         self.tokens_left = {}
         self.has_finished_one = threading.Event()
         self.is_closed = False
@@ -36,6 +37,14 @@ class CountingEngine:
     @property
     def busy(self):
         return bool(self.tokens_left)
+
+    @property
+    def is_warm(self):
+        return not self.graphs_left
+
+    def warm_up(self):
+        assert not self.busy and self.graphs_left
+        self.graphs_left -= 1
 
     def add(self, request):
         self.tokens_left[request.id] = request.max_tokens

@@ -30,7 +30,7 @@ class Starter:
             monkeypatch.setattr(Graphs, "replay_once", staticmethod(lambda call: call()))
             monkeypatch.setattr(first_start, "_PROMPT_TOKENS", 70)
             monkeypatch.setattr(first_start, "_REPLY_TOKENS", (3, 2, 2))
-        monkeypatch.setattr(Graphs, "record", lambda *_: setattr(self, "recorded", True))
+        monkeypatch.setattr(Graphs, "expect", lambda *_: setattr(self, "recorded", True))
 
     def __call__(self, folder, **options):
         self.recorded = False
@@ -47,7 +47,7 @@ class Starter:
 def start(monkeypatch, tmp_path, caplog):
     if not torch.cuda.is_available() and not shutil.which("g++"):
         pytest.skip("running the kernels without a GPU needs g++")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CULET_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("CULET_SKIP_CHECK", raising=False)
     caplog.set_level(logging.WARNING)
     return Starter(monkeypatch)

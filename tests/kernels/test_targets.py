@@ -1,5 +1,7 @@
 """The kernels that real models launch, built for GPUs that are not here."""
 
+import itertools
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -13,12 +15,13 @@ from culet.errors import ConfigError
 from culet.executor.graphs import launches_of
 from culet.executor.loading import Models
 from culet.executor.runner import Runner
-from culet.executor.shapes import PaddedShapes, Shape
+from culet.executor.shapes import PaddedShapes, Shape, covering
 from culet.executor.slots import allocate_caches
 from culet.kernels import fp4
 from culet.kernels.cache import CacheScales
 from culet.kernels.layouts import Dense, Fp8
 from culet.kernels.packed import Code, Format, Packed
+from culet.kernels.runtime.disk import DiskEntry
 from culet.kernels.runtime.gpu import Target, chosen_target
 from culet.kernels.runtime.source import SOURCE_FOLDER, pack_arguments
 from culet.kernels.screen import Screen
@@ -31,7 +34,10 @@ from tests.kernels.checks import PACKED_FORMATS
 
 compiler = pytest.importorskip("culet.kernels.runtime.compiler")
 
-TARGETS = [Target(80, 108), Target(89, 128), Target(90, 132), Target(120, 170)]
+# Between them these take every branch of the source and of the tile choices.
+TARGETS = [Target(80, 108), Target(89, 66), Target(90, 132), Target(120, 170)]
+# An RTX 3060, a B200, a Thor and a GB10, whose counts of SMs choose other tiles.
+OTHER_TARGETS = [Target(86, 28), Target(100, 148), Target(110, 20), Target(121, 48)]
 LIMITS = Limits(max_model_len=4096, max_num_seqs=128, max_step_tokens=320)
 DRAFTING_LIMITS = replace(LIMITS, max_step_tokens=512, decode_tokens=4)
 
@@ -148,7 +154,15 @@ def fp4_kernels(target):
     return list(gpu.kernels)
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"sm_{target.arch}")
+def static_shared_bytes(cubin):
+    """The size of the ELF's `.nv.shared` sections, which hold the kernel's own arrays."""
+    table, (size, count, names_index) = *struct.unpack_from("<Q", cubin, 0x28), struct.unpack_from("<3H", cubin, 0x3A)
+    sections = [struct.unpack_from("<I20xQQ", cubin, table + index * size) for index in range(count)]
+    names = sections[names_index][1]
+    return max((length for name, _, length in sections if cubin.startswith(b".nv.shared.", names + name)), default=0)
+
+
+@pytest.mark.parametrize("target", TARGETS + OTHER_TARGETS, ids=lambda target: f"sm_{target.arch}")
 def test_every_kernel_compiles(target):
     kernels = launched_kernels(MODELS["E4B"], "fp8", target, [Shape(1, 1, False), Shape(256, 32, True)])
     kernels += launched_kernels(MODELS["E4B"].with_cache_dtype("fp8"), "nvfp4", target, [Shape(320, 1, True)])
@@ -159,14 +173,22 @@ def test_every_kernel_compiles(target):
     assert {kernel.name for kernel in kernels} == {source.stem for source in SOURCE_FOLDER.glob("*.cu")}
     # Builds that differ only in their sizes share their code, so one of each will do.
     branching = {"CODE", "FINISH", "NORMED", "QUANTIZE", "GATED", "DECODE", "RAW", "OWNS_KV", "FP8_CACHE"}
+    branching = branching if target.arch in (80, 90, 120) else {"DECODE"}
     builds = {(kernel.name, *(item for item in kernel.constants if item[0] in branching)): kernel for kernel in kernels}
     with ThreadPoolExecutor() as threads:
         cubins = list(threads.map(lambda kernel: compiler.compile_kernel(kernel, target.arch), builds.values()))
-    assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+    for kernel, cubin in zip(builds.values(), cubins, strict=True):
+        # From sm_90 on, the section also counts the kilobyte that the driver keeps for each block, beyond the limit.
+        own_bytes = max(static_shared_bytes(cubin) - 1024 * (target.arch >= 90), 0)
+        assert own_bytes + kernel.shared_bytes <= target.block_shared_bytes, kernel
+    assert any(static_shared_bytes(cubin) > 1024 for cubin in cubins)
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"sm_{target.arch}")
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("model", "target"),
+    [*itertools.product(MODELS, TARGETS), *itertools.product(["E4B"], OTHER_TARGETS)],
+    ids=lambda value: getattr(value, "arch", value),
+)
 def test_every_build_fits_in_shared_memory(model, target):
     shapes = [shape for shape in PaddedShapes(LIMITS).for_graphs() if not shape.has_chunks or shape.outputs == 4]
     for layout in ("bf16", "fp8", "nvfp4", "q4_k", "q6_k"):
@@ -192,6 +214,17 @@ def test_steps_too_long_for_a_graph_need_no_new_build():
     assert kernels(longer) <= kernels(shapes.for_graphs())
 
 
+@pytest.mark.parametrize(
+    ("model", "layout", "drafts"), [("E4B", "fp8", None), ("E4B", "nvfp4", "centroid"), ("26B-A4B", "fp8", None)]
+)
+def test_the_shapes_that_are_rehearsed_need_every_build(model, layout, drafts):
+    shapes = (PaddedShapes(DRAFTING_LIMITS, (3,)) if drafts else PaddedShapes(LIMITS)).for_graphs()
+    rehearsed, all_builds = (
+        set(launched_kernels(MODELS[model], layout, TARGETS[2], some, drafts)) for some in (covering(shapes), shapes)
+    )
+    assert rehearsed == all_builds and len(covering(shapes)) < 0.6 * len(shapes)
+
+
 def test_a_gpu_takes_the_path_that_the_setting_names(monkeypatch):
     monkeypatch.setenv("CULET_ARCH", "sm_120")
     target = chosen_target(90, 132)
@@ -211,11 +244,27 @@ def test_a_forced_path_is_built_for_the_real_gpu_with_its_own_branches():
 
 
 def test_cache_survives_damage(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CULET_CACHE_DIR", str(tmp_path))
     kernel = launched_kernels(MODELS["SmolLM2"], "bf16", TARGETS[0], [Shape(1, 1, False)])[1]
     cubin = compiler.cached_cubin(kernel, 80)
-    (entry,) = (tmp_path / "culet" / "kernels").iterdir()
+    (entry,) = (tmp_path / "kernels").iterdir()
     entry.write_bytes(entry.read_bytes()[:-100])
     assert compiler.cached_cubin(kernel, 80) == cubin
     monkeypatch.setattr(compiler, "compile_kernel", None)
     assert compiler.cached_cubin(kernel, 80) == cubin
+
+
+def test_cache_survives_concurrent_writers_and_a_folder_that_cannot_be_made(tmp_path, monkeypatch):
+    monkeypatch.setenv("CULET_CACHE_DIR", str(tmp_path))
+    contents = [bytes([index]) * 100_000 for index in range(8)]
+
+    def write_and_read(content):
+        DiskEntry("kernel", 1).write(content)
+        return DiskEntry("kernel", 1).read()
+
+    with ThreadPoolExecutor(8) as threads:
+        assert set(threads.map(write_and_read, 4 * contents)) <= set(contents)
+    assert DiskEntry("kernel", 2).read() is None
+    (entry,) = (tmp_path / "kernels").iterdir()
+    monkeypatch.setenv("CULET_CACHE_DIR", str(entry))
+    assert write_and_read(b"cubin") is None

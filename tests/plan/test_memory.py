@@ -8,7 +8,9 @@ from culet.config.engine import EngineConfig
 from culet.config.model import AttentionKind, LayerConfig, ModelConfig
 from culet.errors import ConfigError
 from culet.pages.geometry import PAGE_TOKENS
-from culet.plan.memory import plan_memory
+from culet.plan.hardware import Hardware
+from culet.plan.memory import plan_memory, sequences_that_fit
+from culet.plan.sizes import WeightSizes
 from culet.scheduler.step import Limits
 
 GB = 10**9
@@ -28,32 +30,23 @@ E4B = ModelConfig(
 WEIGHT_BYTES = 15 * GB
 
 
-def plan(total_gb=80, *, taken_gb=0, on_gpu=True, screen_bytes=0, **flags):
-    return plan_memory(
-        E4B,
-        EngineConfig("E4B", **flags),
-        element_bytes=2,
-        weight_bytes=WEIGHT_BYTES,
-        free_bytes=int((total_gb - taken_gb) * GB) - WEIGHT_BYTES,
-        total_bytes=int(total_gb * GB),
-        on_gpu=on_gpu,
-        screen_bytes=screen_bytes,
-    )
-
-
-def used_bytes(memory):
-    return memory.weight_bytes + memory.scratch_bytes + memory.arena.num_bytes
+def plan(total_gb=80, *, taken_gb=0, on_gpu=True, is_unified=False, screen_bytes=0, table_bytes=0, **flags):
+    free_bytes = int((total_gb - taken_gb) * GB)
+    hardware = Hardware("test", int(total_gb * GB), free_bytes, is_gpu=on_gpu, is_unified=is_unified)
+    weights = WeightSizes(WEIGHT_BYTES, table_bytes=table_bytes, screen_bytes=screen_bytes)
+    return plan_memory(E4B, EngineConfig("E4B", **flags), hardware, weights, element_bytes=2)
 
 
 def test_a_large_gpu_gets_the_whole_context_and_its_share_of_memory():
     memory = plan()
     assert memory.limits == Limits(max_model_len=131_072, max_num_seqs=128, max_step_tokens=8192)
     assert [kind.page_bytes // PAGE_TOKENS for kind in memory.arena.kinds] == [40 * 1024, 16 * 1024]
-    assert 72 * GB - memory.arena.slab_bytes < used_bytes(memory) <= 72 * GB
+    assert 72 * GB - memory.arena.slab_bytes < memory.peak_bytes <= 72 * GB
 
 
 def test_steps_suit_the_device():
     assert plan(24).limits.max_step_tokens == 2048
+    assert plan(100, gpu_memory_utilization=0.19).limits.max_step_tokens == 2048
     assert plan(on_gpu=False).limits.max_step_tokens == 512
 
 
@@ -62,11 +55,10 @@ def test_a_step_has_room_for_every_running_sequence():
     assert plan(max_num_batched_tokens=16).limits == Limits(131_072, max_num_seqs=16, max_step_tokens=16)
 
 
-@pytest.mark.parametrize(("enable_prefix_caching", "num_sequences"), [(False, 8), (True, 8 + 64)])
-def test_no_more_is_reserved_than_the_limits_and_the_prefix_cache_can_use(enable_prefix_caching, num_sequences):
-    flags = {"max_model_len": 4096, "max_num_seqs": 8, "max_num_batched_tokens": 256}
-    arena = plan(enable_prefix_caching=enable_prefix_caching, **flags).arena
-    filled_bytes = num_sequences * (512 * 40 + 4096 * 16) * 1024
+@pytest.mark.parametrize(("on_gpu", "num_sequences"), [(True, 8), (False, 8 + 64)])
+def test_a_gpu_reserves_no_more_than_the_limits_can_fill(on_gpu, num_sequences):
+    arena = plan(on_gpu=on_gpu, max_model_len=1024, max_num_seqs=8, max_num_batched_tokens=64).arena
+    filled_bytes = num_sequences * (512 * 40 + 1024 * 16) * 1024
     assert filled_bytes < arena.num_bytes < 1.1 * filled_bytes
 
 
@@ -83,7 +75,7 @@ def test_the_default_context_shrinks_to_the_longest_that_fits():
     longest = plan(20).limits.max_model_len
     assert 512 < longest < 131_072
     assert plan(20, max_model_len=longest) == plan(20)
-    with pytest.raises(ConfigError, match=rf"{longest + 1} tokens needs [\d.]+ GB.*--max-model-len to {longest}"):
+    with pytest.raises(ConfigError, match=rf"{longest + 1} tokens needs [\d.]+ MB.*--max-model-len to {longest}"):
         plan(20, max_model_len=longest + 1)
 
 
@@ -113,7 +105,7 @@ def test_what_cannot_fit_is_refused_with_a_remedy(flags, message):
 )
 def test_a_plan_fits_the_device_and_holds_its_longest_sequence(total_gb, taken_gb, **flags):
     memory = plan(total_gb, taken_gb=taken_gb, **flags)
-    assert used_bytes(memory) <= min(flags["gpu_memory_utilization"] * total_gb, total_gb - taken_gb) * GB
+    assert memory.peak_bytes <= min(flags["gpu_memory_utilization"] * total_gb, total_gb - taken_gb) * GB
 
     limits, arena = memory.limits, memory.arena
     sliding_pages = math.ceil(min(limits.max_model_len, 512 + 2 * limits.max_step_tokens) / PAGE_TOKENS) + 2
@@ -128,7 +120,7 @@ def test_the_head_is_screened_only_where_memory_is_ample():
     assert (roomy.screen_bytes, roomy.weight_bytes) == (screen_bytes, WEIGHT_BYTES + screen_bytes)
     assert plan().arena.num_bytes - roomy.arena.num_bytes == pytest.approx(screen_bytes, rel=0.01)
     # It would take over a fifth of the cache; shorten the context; and leave too little for the context asked for.
-    for total_gb, max_model_len in (21, 8192), (20, None), (19.7, 32768):
+    for total_gb, max_model_len in (21, 8192), (20, None), (19.8, 32768):
         tight = {"total_gb": total_gb, "max_model_len": max_model_len}
         assert plan(**tight, screen_bytes=screen_bytes) == plan(**tight)
 
@@ -143,3 +135,36 @@ def test_drafts_count_as_rows():
     drafting = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
     assert plan(**drafting).scratch_bytes - plan().scratch_bytes >= 3 * 128 * E4B.vocab_size * 4
     assert plan(max_num_batched_tokens=100, **drafting).limits == Limits(131_072, 25, 100, decode_tokens=4)
+
+
+@pytest.mark.parametrize(
+    ("total_gb", "max_model_len", "is_on_host"),
+    [(16, None, True), (21, None, True), (21, 8192, True), (21, 64, False), (25, None, False), (80, None, False)],
+)
+def test_the_per_layer_table_leaves_a_card_that_needs_its_room(total_gb, max_model_len, is_on_host):
+    table_bytes = 5637 * 10**6
+    memory = plan(total_gb, table_bytes=table_bytes, max_model_len=max_model_len)
+    assert memory.host_bytes == table_bytes * is_on_host == WEIGHT_BYTES - memory.weight_bytes
+    assert memory.limits.max_model_len == (max_model_len or 131_072) and memory.peak_bytes <= 0.9 * total_gb * GB
+
+
+def test_unified_memory_is_mostly_left_to_the_host():
+    memory = plan(128, taken_gb=10, is_unified=True, table_bytes=GB)
+    assert memory.peak_bytes < 45 * GB and memory.limits.max_model_len == 131_072 and not memory.host_bytes
+    assert plan(128, taken_gb=106, is_unified=True).limits.max_model_len == 131_072
+    assert plan(128, is_unified=True, kv_cache_memory_bytes=90 * GB).arena.num_bytes > 89 * GB
+
+
+def test_the_share_that_a_refusal_names_is_enough():
+    with pytest.raises(ConfigError) as refusal:
+        plan(30, gpu_memory_utilization=0.5, max_model_len=32_768)
+    share = float(str(refusal.value).rstrip(".").rpartition("--gpu-memory-utilization to ")[2])
+    assert plan(30, gpu_memory_utilization=share, max_model_len=32_768).limits.max_model_len == 32_768
+    with pytest.raises(ConfigError):
+        plan(30, gpu_memory_utilization=share - 0.01, max_model_len=32_768)
+
+
+def test_capacity_counts_only_the_window_of_sliding_layers():
+    memory = plan(kv_cache_memory_bytes=4 * GB, max_num_batched_tokens=128)
+    assert sequences_that_fit(memory, 4096) == 4 * GB // ((544 * 40 + 4096 * 16) * 1024)
+    assert sequences_that_fit(memory, 16) == 128

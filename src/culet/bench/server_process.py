@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
@@ -38,12 +38,12 @@ class _Cards(msgspec.Struct):
 
 
 @contextmanager
-def serving(engine_arguments: Sequence[str]) -> Iterator[Served]:
+def serving(engine_arguments: Sequence[str], variables: Mapping[str, str] = os.environ) -> Iterator[Served]:
     """The server logs to our standard error, and has given its GPU back when the block ends."""
     with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "culet", "serve", *engine_arguments, f"--host={_HOST}", f"--port={port}"]
-    environment = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
+    environment = {name: value for name, value in variables.items() if name != "VLLM_API_KEY"}
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment) as process:
         try:
             while (card := _fetch_card(port)) is None:

@@ -2,12 +2,14 @@
 
 import argparse
 import random
+import time
 from contextlib import closing
 from pathlib import Path
 
 from culet.bench.http_workloads import HTTP_WORKLOADS, HttpWorkload, PromptWriter
 from culet.bench.results import Run, merge_results, model_name, read_results, source_commit, variant_name
 from culet.bench.server_process import serving
+from culet.bench.start import START, measure_start
 from culet.bench.workloads import WORKLOAD_NAMES, Figures, Workload, select_workloads
 from culet.cli import bench_serve
 from culet.cli.flags import add_engine_flags, engine_arguments, engine_config
@@ -17,6 +19,8 @@ from culet.config.parse import read_model_config
 from culet.config.setup import Setup
 from culet.text.tokenizer import Tokenizer
 from culet.weights.hub import fetch_metadata, fetch_tokenizer
+
+_SETTLING_S = 4  # A server that is ready still records its graphs for a while.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         required=True,
-        choices=(*WORKLOAD_NAMES, *HTTP_WORKLOADS),
+        choices=(*WORKLOAD_NAMES, *HTTP_WORKLOADS, START),
         metavar="NAME",
         help="any of %(choices)s",
     )
@@ -44,9 +48,12 @@ def run(args: argparse.Namespace) -> int:
         return 0
     config, names = engine_config(args), dict.fromkeys(args.workload)
     # The server goes first, while this process holds nothing on the GPU.
+    if START in names:
+        setup, figures = measure_start(engine_arguments(config))
+        _report(args, _begin_run(args, config, read_model_config(fetch_metadata(config)), setup), figures)
     if over_http := [HTTP_WORKLOADS[name] for name in names if name in HTTP_WORKLOADS]:
         _measure_over_http(args, config, over_http)
-    if direct := select_workloads(name for name in names if name not in HTTP_WORKLOADS):
+    if direct := select_workloads(name for name in names if name in WORKLOAD_NAMES):
         _measure_directly(args, config, direct)
     return 0
 
@@ -58,6 +65,7 @@ def _measure_over_http(args: argparse.Namespace, config: EngineConfig, workloads
         for workload in workloads:
             workload.shape.check_fits(server.max_model_len)
         measured = _begin_run(args, config, model_config, server.setup)
+        time.sleep(0 if server.setup.device == "CPU" else _SETTLING_S)
         rng = random.Random(config.seed)
         for workload in workloads:
             _report(args, measured, workload.measure(server.endpoint, writer, rng))
@@ -78,6 +86,10 @@ def _measure_directly(args: argparse.Namespace, config: EngineConfig, workloads:
             for position, rate in enumerate(engine.acceptance.rates_since(earlier), start=1):
                 figures[f"{workload.name}_acceptance_{position}"] = round(rate, 3)
             _report(args, measured, figures)
+        planned_bytes, peak_bytes = engine.planned_and_peak_bytes()
+        if peak_bytes:
+            sizes = {"planned_memory_gb": planned_bytes, "peak_memory_gb": peak_bytes}
+            _report(args, measured, {name: round(num_bytes / 1e9, 2) for name, num_bytes in sizes.items()})
 
 
 def _begin_run(args: argparse.Namespace, config: EngineConfig, model_config: ModelConfig, setup: Setup) -> Run:

@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from culet.cli import bench, chat, serve
+from culet.cli import bench, chat, plan, serve
 from culet.cli.parser import Parser
 from culet.engine.logs import log_to_stderr
 from culet.errors import CuletError
@@ -35,6 +35,7 @@ def _build_parser() -> argparse.ArgumentParser:
     for name, module, summary in (
         ("serve", serve, "serve a model over HTTP with OpenAI's API"),
         ("chat", chat, "talk to a model in the terminal"),
+        ("plan", plan, "say what fits on a GPU and how fast it can go, without loading weights"),
         ("bench", bench, "measure speed"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)

@@ -5,6 +5,7 @@ from culet.config.setup import Setup
 from culet.engine.drafts import DraftControl
 from culet.engine.guidance import Guidance
 from culet.engine.prompt_scores import PromptScores
+from culet.engine.running_log import RunningLog
 from culet.errors import EngineError
 from culet.executor.executor import Executor
 from culet.executor.pending import PendingStep
@@ -19,11 +20,16 @@ from culet.scheduler.step import StepPlan
 class Engine:
     """A loaded model that serves token ids. Call `step` while it is `busy`, all from one thread."""
 
-    def __init__(self, config: EngineConfig, preload_grammars: bool = False) -> None:
-        """Without `preload_grammars`, the first request with a grammar pauses the others for a second or two."""
+    def __init__(self, config: EngineConfig, preload_grammars: bool = False, defer_graphs: bool = False) -> None:
+        """Without `preload_grammars`, the first request with a grammar pauses the others for a second or two.
+
+        With `defer_graphs`, call `warm_up` while idle, until the engine `is_warm`. It can serve before that.
+        """
         self._guidance, self._prompt_scores = Guidance(config), PromptScores()
         preloading = self._guidance.compiler.preload() if preload_grammars else None
         self._executor = Executor(config)
+        while not defer_graphs and not self.is_warm:
+            self.warm_up()
         if preloading:
             preloading.result()
         self.model_config = self._executor.model_config
@@ -33,6 +39,9 @@ class Engine:
         self.speculation = self._executor.speculation
         self._drafts = DraftControl(self.speculation) if self.speculation else None
         self._scheduler = Scheduler(self.limits, self._executor.memory.arena, config.enable_prefix_caching)
+        self._log = RunningLog(
+            self._executor.ceiling, len(self.model_config.layers), self._scheduler.stats, self._executor.likely_causes
+        )
         self._request_ids = [0] * self.limits.max_num_seqs  # Of each slot's latest request.
         self._pending: PendingStep | None = None
         self._fault: str | None = None
@@ -41,6 +50,10 @@ class Engine:
     @property
     def busy(self) -> bool:
         return self._scheduler.busy or self._guidance.num_compiling > 0
+
+    @property
+    def is_warm(self) -> bool:
+        return self._executor.has_all_graphs
 
     @property
     def setup(self) -> Setup:
@@ -77,6 +90,14 @@ class Engine:
             # The host and the device may now disagree about lengths and pages, so later tokens could be wrong.
             self._fault = repr(error)
             raise
+
+    def warm_up(self) -> None:
+        """Records one more graph, which takes a few tens of milliseconds."""
+        self._executor.record_a_graph()
+
+    def planned_and_peak_bytes(self) -> tuple[int, int | None]:
+        """Of the GPU's memory. The peak is None where it cannot be measured."""
+        return self._executor.memory.peak_bytes, self._executor.peak_bytes()
 
     def stats(self) -> dict[str, int | float]:
         stats = self._scheduler.stats()
@@ -127,6 +148,7 @@ class Engine:
             updates = self._prompt_scores.attach(step.scores, updates)
             self._ending([update for update in updates if update.error])
         self._guidance.observe(updates)
+        self._log.observe(step.plan, results, self._scheduler.busy)
         if self._drafts:
             self._drafts.observe(step, results, self.acceptance)
         return updates

@@ -1,5 +1,6 @@
 """The engine's process. `EngineProcess` starts it, and passes the descriptor of a socket as its one argument."""
 
+import ctypes
 import gc
 import logging
 import os
@@ -103,9 +104,11 @@ def run_worker(connection: socket.socket, load_engine: Callable[[EngineConfig], 
 
 def _serve(engine: "Engine", channel: _Channel) -> NoReturn:
     while True:
-        while command := channel.receive(wait=not engine.busy):
+        while command := channel.receive(wait=not engine.busy and engine.is_warm):
             _obey(command, engine, channel)
-        if updates := engine.step():
+        if not engine.busy:
+            engine.warm_up()
+        elif updates := engine.step():
             channel.send(Stepped(updates))
 
 
@@ -125,14 +128,25 @@ def _obey(command: Command, engine: "Engine", channel: _Channel) -> None:
 
 
 def _load_engine(config: EngineConfig) -> "Engine":
+    if config.device != "cpu":
+        threading.Thread(target=_wake_driver, daemon=True).start()
+    gc.disable()  # Importing torch makes many objects and no garbage.
     # Imported here so that a broken install of torch is reported like any other failure to start.
     from culet.engine.engine import Engine
 
-    engine = Engine(config, preload_grammars=True)
+    gc.freeze()
+    gc.enable()
+    engine = Engine(config, preload_grammars=True, defer_graphs=True)
     # A full collection walks every object of torch's, which stalls the device for tens of steps.
     gc.collect()
     gc.freeze()
     return engine
+
+
+def _wake_driver() -> None:
+    """While torch is being imported, which would otherwise do this afterwards. Any fault is for torch to find."""
+    with suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuInit(0)
 
 
 def _exit_with_parent() -> None:

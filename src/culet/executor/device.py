@@ -1,20 +1,29 @@
 """Picks the device and dtype, and refuses what the kernels cannot run."""
 
+import logging
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from culet.config.drafter import DrafterConfig
 from culet.config.engine import EngineConfig
 from culet.config.model import ModelConfig
 from culet.errors import ConfigError
+from culet.executor import nvml
 from culet.kernels.attention_work import DECODE_QUERIES
 from culet.kernels.drafts import MAX_CLUSTERS, MAX_SEARCHED_CLUSTERS
 from culet.kernels.experts import MAX_CHOSEN, MAX_EXPERTS
 from culet.kernels.runtime.check import CheckedGpu
 from culet.kernels.runtime.gpu import Gpu
+from culet.plan.hardware import HOST_RESERVE_BYTES, KNOWN_GPUS, Hardware
 
+logger = logging.getLogger(__name__)
+
+_LEAST_DRIVER = 580
+_MEMINFO = Path("/proc/meminfo")
 _HEAD_DIMS = (64, 128, 256, 512)
 _MAX_PER_LAYER_WIDTH = 256
 
@@ -25,27 +34,56 @@ class Device:
     dtype: torch.dtype
     name: str
     gpu: Gpu | None  # None runs the twins.
+    uuid: str = ""
+    bytes_per_s: float = 0.0
+    is_unified: bool = False
 
     @property
     def is_cuda(self) -> bool:
         return self.torch_device.type == "cuda"
 
-    def free_and_total_bytes(self) -> tuple[int, int]:
-        if self.is_cuda:
-            torch.cuda.empty_cache()
-            return torch.cuda.mem_get_info()
-        # The host's arena is committed only as its pages are touched.
-        total_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        return total_bytes, total_bytes
+    def hardware(self) -> Hardware:
+        """As it is now, once torch has given back what it does not use."""
+        host_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if not self.is_cuda:
+            # The host's arena is committed only as its pages are touched.
+            return Hardware(self.name, host_bytes, host_bytes, is_gpu=False)
+        torch.cuda.empty_cache()
+        free_bytes, total_bytes = torch.cuda.mem_get_info()
+        if self.is_unified:  # CUDA counts the page cache as taken, though the kernel would give it up.
+            free_bytes = max(_available_host_bytes() - HOST_RESERVE_BYTES, 0)
+        return Hardware(self.name, total_bytes, free_bytes, self.bytes_per_s, is_unified=self.is_unified)
+
+    def held_bytes(self) -> int:
+        """What torch has taken from the GPU."""
+        return torch.cuda.memory_reserved() if self.is_cuda else 0
+
+    def peak_bytes(self) -> int | None:
+        """The most that this process has held on the GPU, CUDA's own share included. None if that cannot be told."""
+        if not self.is_cuda or self.is_unified:
+            return None
+        users = nvml.users(self.uuid) or nvml.Users(1, None)
+        if users.own_bytes is None and users.num_processes > 1:
+            return None
+        free_bytes, total_bytes = torch.cuda.mem_get_info()
+        return (users.own_bytes or total_bytes - free_bytes) - self.held_bytes() + torch.cuda.max_memory_reserved()
+
+    def pinned_view(self, host: Tensor) -> Tensor | None:
+        """The host's tensor as one that kernels can read, or None if it cannot be pinned."""
+        if not self.is_cuda:
+            return host
+        from culet.kernels.runtime.pinning import pinned_view
+
+        return pinned_view(host)
 
 
 def open_device(config: EngineConfig, model: ModelConfig) -> Device:
-    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+    if config.device == "cpu" or not _finds_gpu(config):
         return Device(torch.device("cpu"), torch.bfloat16 if config.dtype == "bfloat16" else torch.float32, "CPU", None)
-    if not torch.cuda.is_available():
-        raise ConfigError("--device is cuda, but torch finds no GPU; check the driver, or use --device cpu.")
-    name = torch.cuda.get_device_name()
-    if torch.cuda.get_device_capability() < (8, 0):
+    index = torch.cuda.current_device()
+    properties = torch.cuda.get_device_properties(index)
+    name = properties.name
+    if properties.major < 8:
         raise ConfigError(f"The {name} has no bfloat16 tensor cores; Culet needs sm_80 or newer, or --device cpu.")
     if config.dtype == "float32":
         raise ConfigError("The GPU kernels compute in bfloat16; --dtype float32 needs --device cpu.")
@@ -56,8 +94,39 @@ def open_device(config: EngineConfig, model: ModelConfig) -> Device:
     gpu = CudaGpu()
     if gpu.target.real_arch:
         name += f" as sm_{gpu.target.arch}"
-    index = torch.cuda.current_device()
-    return Device(torch.device("cuda", index), torch.bfloat16, name, CheckedGpu(gpu, gpu.identity))
+    is_unified = bool(properties.is_integrated)
+    # Makers count the clock of soldered memory in different ways, so for those the table is the better guide.
+    listed = [known.bytes_per_s for known in KNOWN_GPUS if is_unified and known.name.split()[-1] in name]
+    bytes_per_s = listed[0] if listed else gpu.memory_bytes_per_s()
+    checked = CheckedGpu(gpu, gpu.identity)
+    return Device(
+        torch.device("cuda", index), torch.bfloat16, name, checked, str(properties.uuid), bytes_per_s, is_unified
+    )
+
+
+def _finds_gpu(config: EngineConfig) -> bool:
+    """Says why not, if the machine has a GPU that torch cannot use."""
+    if torch.cuda.is_available():
+        return True
+    driver = None if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") else nvml.driver_version()
+    if driver and int(driver.partition(".")[0]) < _LEAST_DRIVER:
+        raise ConfigError(
+            f"The NVIDIA driver is version {driver}, but CUDA 13 needs {_LEAST_DRIVER} or newer; "
+            "upgrade it (under WSL2, on Windows), or use --device cpu."
+        )
+    fault = "torch finds no GPU; check the driver and CUDA_VISIBLE_DEVICES, and give Docker --gpus all"
+    if driver and torch.version.cuda is None:
+        fault = f"torch {torch.__version__} is built without CUDA; install a build for CUDA 13"
+    if config.device == "cuda":
+        raise ConfigError(f"--device is cuda, but {fault}, or use --device cpu.")
+    if driver:
+        logger.warning("Running on the CPU, since %s.", fault)
+    return False
+
+
+def _available_host_bytes() -> int:
+    fields = dict(line.split(":") for line in _MEMINFO.read_text().splitlines())
+    return 1024 * int(fields["MemAvailable"].split()[0])
 
 
 def check_drafter_sizes(drafter: DrafterConfig) -> None:

@@ -2,7 +2,6 @@
 
 import collections
 import logging
-import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,14 +11,16 @@ from torch import Tensor
 from culet.config.engine import EngineConfig
 from culet.config.parse import read_model_config
 from culet.executor.device import open_device
+from culet.executor.diagnosis import likely_causes
 from culet.executor.first_start import check_kernels, needs_twins
-from culet.executor.graphs import Graphs, compile_kernels
+from culet.executor.graphs import Graphs, compile_kernels, launches_of
 from culet.executor.loading import load_models
 from culet.executor.masks import Masks
 from culet.executor.pending import BegunStep, PendingStep, Span
 from culet.executor.runner import Logits, Runner
 from culet.executor.scoring import ScoredRun
 from culet.executor.shapes import PaddedShapes, Shape, exact_shape
+from culet.executor.summary import Phases, describe_start
 from culet.kernels.adjustments import UNMASKED
 from culet.kernels.runtime.check import CheckedGpu
 from culet.kernels.screen import suits_screen
@@ -32,16 +33,20 @@ logger = logging.getLogger(__name__)
 
 class Executor:
     def __init__(self, config: EngineConfig) -> None:
-        started = time.perf_counter()
+        phases = Phases()
         folder = fetch_metadata(config)
         self.model_config = read_model_config(folder).with_cache_dtype(config.kv_cache_dtype)
-        device = open_device(config, self.model_config)
+        self._device = device = open_device(config, self.model_config)
         self.device, self.device_name = device.torch_device, device.name
+        self._is_eager = config.enforce_eager
+        phases.end("device")
 
-        models, self.memory, caches, self.weight_format = load_models(config, folder, self.model_config, device)
+        loaded = load_models(config, folder, self.model_config, device)
+        models, self.memory, caches, self.weight_format = loaded
+        self.ceiling = device.bytes_per_s / self.memory.read_bytes  # In steps a second; zero if unknown.
         self.speculation, limits = models.speculation, self.memory.limits
         self._runner = Runner(device.gpu, models, limits, caches)
-        loaded = time.perf_counter()
+        phases.end("weights")
 
         self._shapes: PaddedShapes | None = None
         self._graphs = Graphs()
@@ -59,24 +64,28 @@ class Executor:
         if device.gpu:
             shapes = PaddedShapes(limits, self.speculation.lengths if self.speculation else (0,))
             if isinstance(device.gpu, CheckedGpu):
-                self._prepare(config, device.gpu, shapes.for_graphs())
+                self._prepare(config, device.gpu, shapes.for_graphs(), phases)
             self._shapes = shapes
-        logger.info(
-            "%s: %.1f GB of %s weights in %.1f s; %d graphs in %.1f s; %.1f GB of KV cache; a context of %d tokens",
-            device.name,
-            (self.memory.weight_bytes - self.memory.screen_bytes) / 1e9,
-            self.weight_format,
-            loaded - started,
-            len(self._graphs),
-            time.perf_counter() - loaded,
-            self.memory.arena.num_bytes / 1e9,
-            limits.max_model_len,
-        )
+        logger.info("%s", describe_start(device, loaded, phases))
 
     @property
     def logits(self) -> Tensor:
         """Of the last step's output rows, which follow its `sampled_slots`. Whole only if one asked for logprobs."""
         return self._runner.logits[: self._num_outputs]
+
+    @property
+    def has_all_graphs(self) -> bool:
+        return self._graphs.are_recorded
+
+    def record_a_graph(self) -> None:
+        self._graphs.record_next()
+
+    def peak_bytes(self) -> int | None:
+        return self._device.peak_bytes()
+
+    def likely_causes(self) -> list[str]:
+        """Of decoding far below the ceiling."""
+        return likely_causes(self._device, self._is_eager)
 
     def launch(self, plan: StepPlan, scored: Sequence[ScoredRun] = ()) -> PendingStep:
         """Queues a step. The one launched two before it must have been collected."""
@@ -100,6 +109,7 @@ class Executor:
         if plan.num_drafts:
             graphs.run(runner.draft, num_drafting, plan.num_drafts)
         drafts = self._fetch_drafts() if plan.num_drafts and shows_drafts else None
+        runner.gather_embeddings(shape)
         if scored:
             return BegunStep(plan, shape, span, runner.forward_and_score(shape, scored), drafts)
         graphs.run(runner.forward, shape)
@@ -137,18 +147,18 @@ class Executor:
         del self._graphs, self._runner, self._host_buffers
         torch.cuda.empty_cache()
 
-    def _prepare(self, config: EngineConfig, gpu: CheckedGpu, shapes: list[Shape]) -> None:
+    def _prepare(self, config: EngineConfig, gpu: CheckedGpu, shapes: list[Shape], phases: Phases) -> None:
         runner, graphs = self._runner, self._graphs
         model = self.model_config, config.model, config.revision, config.quantization, self.speculation
         with graphs.own_stream():
             compile_kernels(gpu, runner, shapes)
+            phases.end("kernels")
             check_kernels(gpu, model, self.memory, self.model_config.vocab_size, self.launch, graphs.replay_once)
-            if needs_twins(gpu):
-                return
-            if gpu.failed:
+            if gpu.failed and not needs_twins(gpu):
                 compile_kernels(gpu, runner, shapes)
-            if not config.enforce_eager:
-                graphs.record(runner, shapes)
+        phases.end("check")
+        if not config.enforce_eager and not needs_twins(gpu):
+            graphs.expect(launches_of(runner, shapes))
 
     def _stage(self, inputs: Tensor, plan: StepPlan, shape: Shape, num_drafting: int) -> slice:
         """Fills the host's inputs, and returns the part of them that the step reads."""

@@ -1,6 +1,8 @@
 """Compiles every kernel that a step can need, and records the steps as CUDA graphs."""
 
 import contextlib
+import logging
+import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
 
@@ -8,8 +10,10 @@ import torch
 
 from culet.executor.runner import Logits, Runner
 from culet.executor.scoring import ScoredRun
-from culet.executor.shapes import Shape
+from culet.executor.shapes import Shape, covering
 from culet.kernels.runtime.gpu import Gpu
+
+logger = logging.getLogger(__name__)
 
 _Launch = tuple[Callable[..., None], tuple[Hashable, ...]]  # A method of the runner, and its arguments.
 _Result = TypeVar("_Result")
@@ -20,32 +24,52 @@ class Graphs:
 
     def __init__(self) -> None:
         self._recorded: dict[_Launch, torch.cuda.CUDAGraph] = {}
+        self._unrecorded: list[_Launch] = []
+        self._recording_s = 0.0
 
-    def __len__(self) -> int:
-        return len(self._recorded)
+    @property
+    def are_recorded(self) -> bool:
+        return not self._unrecorded
 
     def run(self, part: Callable[..., None], *arguments: Hashable) -> None:
-        """Replays the call's graph, or makes the call if it has none."""
+        """Replays the call's graph, or makes the call if it is to have none."""
         graph = self._recorded.get((part, arguments))
+        if graph is None and (part, arguments) in self._unrecorded:
+            graph = self._record((part, arguments))
         part(*arguments) if graph is None else graph.replay()
 
     @contextlib.contextmanager
     def own_stream(self) -> Iterator[None]:
-        """For the methods below. The default stream cannot be recorded, and libraries set up each stream anew."""
+        """For setting up. The default stream cannot be recorded, and libraries prepare each stream anew."""
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+        with torch.cuda.stream(self._stream):
             yield
         torch.cuda.synchronize()
-
-    def record(self, runner: Runner, shapes: list[Shape]) -> None:
-        torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        pool = torch.cuda.graph_pool_handle()  # Steps run one after another, so their scratch can overlap.
-        for part, arguments in launches_of(runner, shapes):
-            graph = self._recorded[part, arguments] = torch.cuda.CUDAGraph()
-            graph.capture_begin(pool, capture_error_mode="thread_local")
+
+    def expect(self, launches: list[_Launch]) -> None:
+        """These get graphs, on their first use unless `record_next` comes to them before."""
+        self._pool = torch.cuda.graph_pool_handle()  # Steps run one after another, so their scratch can overlap.
+        self._unrecorded = launches
+        self.record_next()  # The largest, whose memory the others then reuse.
+
+    def record_next(self) -> None:
+        self._record(self._unrecorded[0])
+
+    def _record(self, launch: _Launch) -> torch.cuda.CUDAGraph:
+        """Nothing runs, so a step may be under way meanwhile."""
+        (part, arguments), graph, started_s = launch, torch.cuda.CUDAGraph(), time.perf_counter()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
             part(*arguments)
             graph.capture_end()
+        self._recorded[launch] = graph
+        self._unrecorded.remove(launch)
+        self._recording_s += time.perf_counter() - started_s
+        if self.are_recorded:
+            logger.info("Recorded %d graphs in %.1f s", len(self._recorded), self._recording_s)
+        return graph
 
     @staticmethod
     def replay_once(call: Callable[[], _Result]) -> _Result:
@@ -64,7 +88,7 @@ class Graphs:
 def compile_kernels(gpu: Gpu, runner: Runner, shapes: list[Shape]) -> None:
     """After this no step waits for a compiler: a shape without a graph uses the builds of the largest with one."""
     with gpu.rehearsal():
-        for part, arguments in launches_of(runner, shapes):
+        for part, arguments in launches_of(runner, covering(shapes)):
             part(*arguments)
         runner.forward_and_score(max(shape for shape in shapes if shape.has_chunks), [ScoredRun(0, 0, [0], 0)])
 

@@ -7,22 +7,21 @@ from typing import NamedTuple
 
 import torch
 
-from culet.config.drafter import DrafterConfig, read_drafter_config
 from culet.config.engine import EngineConfig
 from culet.config.model import ModelConfig
 from culet.config.speculation import Speculation
-from culet.errors import CheckpointError, ConfigError
 from culet.executor.device import Device, check_drafter_sizes
+from culet.executor.host_table import load_host_table
 from culet.executor.slots import allocate_caches
 from culet.kernels.cache import KindCache
-from culet.kernels.screen import Screen, screen_bytes
+from culet.kernels.embedding import GatheredTable
+from culet.kernels.screen import Screen
 from culet.model.drafter import Drafter
 from culet.model.gemma4 import Gemma4
 from culet.model.llama import Llama
 from culet.model.step import Model
 from culet.plan.memory import MemoryPlan, plan_memory
-from culet.scheduler.step import Limits
-from culet.weights.hub import fetch_metadata
+from culet.plan.start import DrafterFiles, optional_drafter, plan_start
 from culet.weights.load import open_weights
 from culet.weights.tally import TalliedWeights
 
@@ -36,6 +35,7 @@ class Models:
     screen: Screen | None = None
     speculation: Speculation | None = None
     drafter: Drafter | None = None
+    gathered_table: GatheredTable | None = None
 
 
 class Loaded(NamedTuple):
@@ -45,85 +45,54 @@ class Loaded(NamedTuple):
     weight_format: str
 
 
-class _DrafterFiles(NamedTuple):
-    source: EngineConfig  # The engine's own, with the drafter as its model.
-    path: Path
-    config: DrafterConfig
-
-
 def load_models(config: EngineConfig, path: Path, model: ModelConfig, device: Device) -> Loaded:
-    # A drafter that does not fit the model is refused before the long wait for the model's weights.
-    drafter_files = _find_drafter(config, model, device)
-    weights = TalliedWeights(open_weights(config, path, device.torch_device, device.dtype))
-    target = Gemma4(model, weights) if model.family == "gemma4" else Llama(model, weights)
-    wanted_screen_bytes = screen_bytes(target.head) if device.gpu else 0
+    hardware = device.hardware()
+    held_before_bytes = device.held_bytes()
+    # What cannot fit, and a drafter that does not suit the model, are refused before the long wait for the weights.
+    plan = plan_start(config, path, model, hardware, device.dtype)
+    if device.gpu and plan.drafter and config.speculation:
+        check_drafter_sizes(plan.drafter.config)
 
-    def planned(config: EngineConfig, files: _DrafterFiles | None) -> tuple[Models, MemoryPlan]:
+    loader, host_table = open_weights(config, path, device.torch_device, device.dtype), None
+    if plan.memory.host_bytes:
+        host_table = load_host_table(loader, model, plan.memory.limits.max_step_tokens, device)
+    weights = TalliedWeights(loader)
+    target = Gemma4(model, weights, host_table) if model.family == "gemma4" else Llama(model, weights)
+    gathered_table = host_table if isinstance(host_table, GatheredTable) else None
+
+    def fitted(config: EngineConfig, files: DrafterFiles | None) -> tuple[Models, MemoryPlan]:
+        """The plan again, now from the bytes that the weights did take."""
         drafter, drafter_bytes = _load_drafter(files, target, device) if files else (None, 0)
-        free_bytes, total_bytes = device.free_and_total_bytes()
-        return Models(model, target, None, config.speculation, drafter), plan_memory(
-            model,
-            config,
-            element_bytes=device.dtype.itemsize,
-            weight_bytes=weights.num_bytes + drafter_bytes,
-            free_bytes=free_bytes,
-            total_bytes=total_bytes,
-            on_gpu=device.is_cuda,
-            screen_bytes=wanted_screen_bytes,
-        )
+        now = device.hardware()
+        num_bytes = max(weights.num_bytes + drafter_bytes, device.held_bytes() - held_before_bytes)
+        screen_bytes = plan.weights.screen_bytes if device.gpu else 0
+        sizes = replace(plan.weights, num_bytes=num_bytes, table_bytes=0, screen_bytes=screen_bytes)
+        before = replace(now, free_bytes=min(now.free_bytes + num_bytes, now.total_bytes))
+        memory = plan_memory(model, config, before, sizes, device.dtype.itemsize)
+        models = Models(model, target, None, config.speculation, drafter, gathered_table)
+        return models, replace(memory, host_bytes=plan.memory.host_bytes)
 
-    models, memory = planned(config, drafter_files)
-    if _may_draft_unasked(config, model):
-        drafting = replace(config, speculative_config={"method": "mtp"})
-        try:
-            models, memory = _no_smaller(memory.limits, *planned(drafting, _find_drafter(drafting, model, device)))
+    result = None
+    if plan.drafter and not config.speculation:
+        with optional_drafter(config):
+            result = fitted(plan.config, plan.drafter)
             logger.info("Drafting with %s-assistant; --draft none turns that off", config.model)
-        except CheckpointError as error:
-            logger.debug("No drafter: %s", error)
-        except (ConfigError, torch.OutOfMemoryError) as error:
-            logger.info("Not drafting with %s-assistant: %s", config.model, str(error).splitlines()[0])
+    models, memory = result or fitted(config, plan.drafter if config.speculation else None)
 
     if memory.screen_bytes:
         models = replace(models, screen=Screen.of(target.head))
-    elif wanted_screen_bytes:
-        logger.info("Not screening the head: its %.2f GB are needed for the KV cache", wanted_screen_bytes / 1e9)
+    elif device.gpu and (wanted_bytes := plan.weights.screen_bytes):
+        logger.info("Not screening the head: its %.2f GB are needed for the KV cache", wanted_bytes / 1e9)
+    torch.cuda.empty_cache()
     caches = allocate_caches(model, weights, memory.arena, device.dtype, device.torch_device)
     return Loaded(models, memory, caches, weights.main_format)
 
 
-def _may_draft_unasked(config: EngineConfig, model: ModelConfig) -> bool:
-    is_open = config.draft == "auto" and config.speculation is None and config.load_format != "dummy"
-    is_hub_id = not Path(config.model).expanduser().exists() and ":" not in config.model
-    return is_open and is_hub_id and model.family == "gemma4"
-
-
-def _no_smaller(plain: Limits, models: Models, memory: MemoryPlan) -> tuple[Models, MemoryPlan]:
-    if memory.limits.max_model_len < plain.max_model_len or memory.limits.max_num_seqs < plain.max_num_seqs:
-        raise ConfigError("it would shorten the context or leave room for fewer requests.")
-    return models, memory
-
-
-def _find_drafter(config: EngineConfig, model: ModelConfig, device: Device) -> _DrafterFiles | None:
-    speculation = config.speculation
-    if speculation is None or speculation.method != "mtp":
-        return None
-    if model.family != "gemma4":
-        raise ConfigError(
-            f"The method 'mtp' is for Gemma 4, but {config.model} is a {model.family}; 'ngram' suits any."
-        )
-    name = speculation.model or f"{config.model.rstrip('/')}-assistant"
-    # A drafter is small and bound by latency, so quantising it would lose acceptance and gain nothing.
-    source = replace(config, model=name, revision=speculation.revision, quantization=None)
-    path = fetch_metadata(source)
-    drafter = read_drafter_config(path, model)
-    if device.gpu:
-        check_drafter_sizes(drafter)
-    return _DrafterFiles(source, path, drafter)
-
-
-def _load_drafter(files: _DrafterFiles, target: Model, device: Device) -> tuple[Drafter, int]:
+def _load_drafter(files: DrafterFiles, target: Model, device: Device) -> tuple[Drafter, int]:
     """The drafter and its bytes."""
     assert isinstance(target, Gemma4)
+    if device.gpu:
+        check_drafter_sizes(files.config)
     source = open_weights(files.source, files.path, device.torch_device, device.dtype, files.config.text)
     weights = TalliedWeights(source)
     return Drafter(files.config, weights, target), weights.num_bytes

@@ -38,6 +38,7 @@ class Runner:
     def __init__(self, gpu: Gpu | None, models: Models, limits: Limits, caches: tuple[KindCache, ...]) -> None:
         self._gpu, self._model, self._caches, self._screen = gpu, models.target, caches, models.screen
         config, device, max_rows = models.config, caches[0].device, limits.max_num_seqs * limits.decode_tokens
+        self._gathered_table = models.gathered_table
         target = gpu.target if gpu else None
         self.layout = functools.lru_cache(512)(lambda shape: StepLayout(shape, config, target, limits.decode_tokens))
         self.tables = SlotTables(limits, config.kinds, device)
@@ -71,6 +72,11 @@ class Runner:
         """From the slots' histories to `drafting.gathered`, for the host."""
         assert self.drafting
         self.drafting.gather()
+
+    def gather_embeddings(self, shape: Shape) -> None:
+        """Before `forward`, for a per-layer table that only the host can read. Beginning a step twice does no harm."""
+        if self._gathered_table:
+            self._gathered_table.gather(self._begin(shape).rows)
 
     def forward(self, shape: Shape) -> None:
         """From `inputs` to the cache and the outputs' final hidden states."""

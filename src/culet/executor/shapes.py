@@ -59,6 +59,13 @@ class PaddedShapes:
         return sorted(decodes + mixed, reverse=True)
 
 
+def covering(shapes: list[Shape]) -> list[Shape]:
+    """Fewer shapes that need all the same builds, since each depends on the tokens or the outputs, never both."""
+    mixed = sorted(shape for shape in shapes if shape.has_chunks)
+    largest = {*{shape.tokens: shape for shape in mixed}.values(), *{shape.outputs: shape for shape in mixed}.values()}
+    return [shape for shape in shapes if not shape.has_chunks or shape in largest]
+
+
 def _decode_shape(num_sequences: int, drafts: int) -> Shape:
     return Shape(num_sequences * (1 + drafts), num_sequences * (1 + drafts), False, drafts)
 

@@ -1,18 +1,35 @@
 """Token embeddings, and Gemma 4's per-layer embeddings."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from culet.kernels.batch import TOKEN
 from culet.kernels.formats import format_constants, weight_arguments
-from culet.kernels.layouts import Matrix
+from culet.kernels.layouts import Dense, Matrix
 from culet.kernels.residual import rms_norm
 from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Gpu, Kernel
 
 _WARPS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class GatheredTable:
+    """A table that the device cannot reach. Before each step, the host copies the rows of its tokens to `staged`."""
+
+    on_host: Matrix
+    staged: Matrix
+    rows: Tensor  # To look up in `staged`: the token of each is its own index.
+
+    def gather(self, rows: Tensor) -> None:
+        """Waits for the device, which alone knows the latest tokens."""
+        found = self.on_host.rows(rows.cpu()[:, TOKEN])
+        self.staged.values[: len(rows)].copy_(found.values)
+        if not isinstance(self.staged, Dense) and not isinstance(found, Dense):
+            self.staged.scales[: len(rows)].copy_(found.scales)
 
 
 def embed_twin(rows: Tensor, table: Matrix, scale: float, dtype: torch.dtype) -> Tensor:

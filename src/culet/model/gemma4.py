@@ -7,7 +7,7 @@ from torch import Tensor
 
 from culet.config.model import Activation, LayerConfig, ModelConfig
 from culet.kernels.attention import Attention, attend, rotate, rotate_and_attend
-from culet.kernels.embedding import embed, embed_per_layer
+from culet.kernels.embedding import GatheredTable, embed, embed_per_layer
 from culet.kernels.layouts import Matrix
 from culet.kernels.linear import gated_mlp, linear, linear_sums, normed_linear
 from culet.kernels.residual import Stream, final_norm
@@ -16,6 +16,8 @@ from culet.model.mixture import Mixture
 from culet.model.projections import Projections, load_head, load_projections
 from culet.model.step import Step
 from culet.weights.source import WeightSource
+
+PER_LAYER_TABLE = "embed_tokens_per_layer"
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +44,10 @@ class Layer:
 
 
 class PerLayerEmbeddings:
-    def __init__(self, config: ModelConfig, weights: WeightSource) -> None:
+    def __init__(self, config: ModelConfig, weights: WeightSource, table: Matrix | GatheredTable | None) -> None:
         width = len(config.layers) * config.per_layer_width
         self._config = config
-        self._table = weights.table("embed_tokens_per_layer", config.per_layer_vocab_size, width)
+        self._table = table or weights.table(PER_LAYER_TABLE, config.per_layer_vocab_size, width)
         self._projection = weights.matrix("per_layer_model_projection", width, config.hidden_size)
         self._norm = weights.vector("per_layer_projection_norm", config.per_layer_width)
         self._table_scale = _rounded_root(config.per_layer_width, self._norm.dtype)
@@ -53,15 +55,20 @@ class PerLayerEmbeddings:
     def forward(self, gpu: Gpu | None, rows: Tensor, embeddings: Tensor) -> Tensor:
         """[tokens, layers, per_layer_width]"""
         projected, scale = linear(gpu, embeddings, self._projection), self._config.hidden_size**-0.5
-        eps = self._config.norm_eps
-        return embed_per_layer(gpu, rows, self._table, self._table_scale, projected, scale, self._norm, eps)
+        table, eps = self._table, self._config.norm_eps
+        if isinstance(table, GatheredTable):
+            rows, table = table.rows[: len(rows)], table.staged
+        return embed_per_layer(gpu, rows, table, self._table_scale, projected, scale, self._norm, eps)
 
 
 class Gemma4:
-    def __init__(self, config: ModelConfig, weights: WeightSource) -> None:
+    def __init__(
+        self, config: ModelConfig, weights: WeightSource, host_table: Matrix | GatheredTable | None = None
+    ) -> None:
+        """A `host_table` stands in for the per-layer embedding table of `weights`."""
         self._config = config
         self._embeddings = weights.table("embed_tokens", config.vocab_size, config.hidden_size)
-        self._per_layer = PerLayerEmbeddings(config, weights) if config.per_layer_width else None
+        self._per_layer = PerLayerEmbeddings(config, weights, host_table) if config.per_layer_width else None
         self._layers = [load_layer(config, weights, index) for index in range(len(config.layers))]
         self._last_owner = max(index for index, layer in enumerate(config.layers) if layer.owns_kv)
         self._norm = weights.vector("norm", config.hidden_size)

@@ -2,82 +2,102 @@
 
 import bisect
 import contextlib
+import math
 from dataclasses import dataclass, replace
 
 from culet.config.engine import EngineConfig
 from culet.config.model import ModelConfig
 from culet.errors import ConfigError
 from culet.pages.geometry import PAGE_TOKENS, ArenaGeometry, PageKind
+from culet.plan.hardware import Hardware
+from culet.plan.sizes import WeightSizes
 from culet.scheduler.step import Limits
 
 _LARGE_GPU_BYTES = 40 * 10**9
-_GRAPH_BYTES = 500 * 10**6
+_CUDA_BYTES = 900 * 10**6  # What no tensor accounts for: the context, the libraries' code and the graphs' nodes.
+_GRAPH_TOKENS = 2048  # The longest step whose tensors lie in the graphs' pool.
+_FRAGMENTATION = 1.25
 _CPU_ARENA_BYTES = 4 * 10**9  # The host's memory is not ours to fill.
-_CACHED_SEQUENCES = 64  # Of the full length: the most that the prefix cache gets beyond what running requests can fill.
-_SCREEN_SHARE = 0.2  # Of the KV cache: the most that is given up for a screened head.
+_UNIFIED_SHARE = 0.25  # Nor is it where the GPU shares it. Of what is free, the most for the KV cache.
+# Of the KV cache: the most that is given up for a screened head, and for the per-layer table's place on the GPU.
+_SCREEN_SHARE, _TABLE_SHARE = 0.2, 0.6
+_CACHED_SEQUENCES = 64  # Room for prefixes beyond the limits, on the CPU, where pages cost nothing until they are used.
 STEPS_IN_FLIGHT = 2
 SCORED_ROWS = 128  # Of a prompt, whose logits are held at one time for its logprobs.
+
+
+class NoRoomError(ConfigError):
+    """The flags are sound, but the device's memory is too small for them."""
 
 
 @dataclass(frozen=True, slots=True)
 class MemoryPlan:
     limits: Limits
     arena: ArenaGeometry
-    scratch_bytes: int  # Left free for activations, logits and graphs.
-    weight_bytes: int
+    scratch_bytes: int  # For activations, logits, graphs and CUDA itself.
+    weight_bytes: int  # On the device.
     screen_bytes: int = 0  # Of the head's int8 copy, which `weight_bytes` includes; zero for none.
+    host_bytes: int = 0  # Of the per-layer embedding table, if it stays in the host's memory.
+    read_bytes: int = 0  # Of weights, by a step of one token.
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.weight_bytes + self.arena.num_bytes + self.scratch_bytes
 
 
 def plan_memory(
-    model: ModelConfig,
-    config: EngineConfig,
-    *,
-    element_bytes: int,
-    weight_bytes: int,
-    free_bytes: int,
-    total_bytes: int,
-    on_gpu: bool,
-    screen_bytes: int = 0,
+    model: ModelConfig, config: EngineConfig, hardware: Hardware, weights: WeightSizes, element_bytes: int
 ) -> MemoryPlan:
-    """`free_bytes` is what the device has left once the weights are on it.
+    """The hardware's `free_bytes` are those before the weights are on it.
 
     The arena always holds one sequence of the longest length, so preempting the others lets any request finish.
-    The head gets its `screen_bytes` only if that costs no context and little of the arena.
+    The per-layer table, and then the head's screen, get a place only if that costs no context and little of the arena.
     """
+    movable_bytes = weights.table_bytes if hardware.is_gpu and not hardware.is_unified else 0
+    least_bytes = weights.num_bytes - movable_bytes
+    plan = _fit(model, config, hardware, replace(weights, num_bytes=least_bytes), element_bytes)
+    plan = replace(plan, host_bytes=movable_bytes, read_bytes=weights.layer_read_bytes + weights.head_bytes)
 
-    def plan_beside(extra_bytes: int) -> MemoryPlan:
-        weights, free = weight_bytes + extra_bytes, free_bytes - extra_bytes
-        return replace(_fit(model, config, element_bytes, weights, free, total_bytes, on_gpu), screen_bytes=extra_bytes)
+    def with_more(extra_bytes: int, share: float, **changes: int) -> MemoryPlan:
+        with contextlib.suppress(NoRoomError):
+            more = replace(weights, num_bytes=plan.weight_bytes + extra_bytes)
+            other = _fit(model, config, hardware, more, element_bytes)
+            if other.limits == plan.limits and other.arena.num_slabs >= (1 - share) * plan.arena.num_slabs:
+                return replace(plan, arena=other.arena, weight_bytes=other.weight_bytes, **changes)  # type: ignore[arg-type]
+        return plan
 
-    plain = plan_beside(0)
-    with contextlib.suppress(ConfigError):
-        screened = plan_beside(screen_bytes)
-        if screened.limits == plain.limits and screened.arena.num_slabs >= (1 - _SCREEN_SHARE) * plain.arena.num_slabs:
-            return screened
-    return plain
+    plan = with_more(movable_bytes, _TABLE_SHARE, host_bytes=0)
+    if screen_bytes := weights.screen_bytes:
+        read_bytes = weights.layer_read_bytes + screen_bytes
+        plan = with_more(screen_bytes, _SCREEN_SHARE, screen_bytes=screen_bytes, read_bytes=read_bytes)
+    return plan
+
+
+def sequences_that_fit(plan: MemoryPlan, length: int) -> int:
+    """How many of this length can run at once, if they share no prefix."""
+
+    def slabs(count: int) -> int:
+        return _slabs_for_all(plan.arena, replace(plan.limits, max_model_len=length, max_num_seqs=count))
+
+    return bisect.bisect_right(range(1, plan.limits.max_num_seqs + 1), plan.arena.num_slabs, key=slabs)
 
 
 def _fit(
-    model: ModelConfig,
-    config: EngineConfig,
-    element_bytes: int,
-    weight_bytes: int,
-    free_bytes: int,
-    total_bytes: int,
-    on_gpu: bool,
+    model: ModelConfig, config: EngineConfig, hardware: Hardware, weights: WeightSizes, element_bytes: int
 ) -> MemoryPlan:
-    limits = _wanted_limits(model, config, total_bytes, on_gpu)
-    scratch_bytes = _scratch_bytes(model, limits, element_bytes) + (_GRAPH_BYTES if on_gpu else 0)
-    room_bytes = max(free_bytes - scratch_bytes, 0)
+    weight_bytes, on_gpu = weights.num_bytes, hardware.is_gpu
+    limits = _wanted_limits(model, config, hardware.total_bytes, on_gpu)
+    scratch_bytes = _scratch_bytes(model, limits, element_bytes, on_gpu, widens=weights.main_format != "bf16")
+    room_bytes = max(hardware.free_bytes - weight_bytes - scratch_bytes, 0)
     if config.kv_cache_memory_bytes is not None:
         budget_bytes = config.kv_cache_memory_bytes
         if budget_bytes > room_bytes:
-            raise ConfigError(
+            raise NoRoomError(
                 f"--kv-cache-memory-bytes asks for {_size(budget_bytes)}, but only {_size(room_bytes)} is free beside "
                 f"{_size(weight_bytes)} of weights and {_size(scratch_bytes)} of scratch; lower it."
             )
     elif on_gpu:
-        allowed_bytes = int(config.gpu_memory_utilization * total_bytes) - weight_bytes - scratch_bytes
+        allowed_bytes = int(config.gpu_memory_utilization * hardware.total_bytes) - weight_bytes - scratch_bytes
         budget_bytes = min(max(allowed_bytes, 0), room_bytes)
     else:
         budget_bytes = min(_CPU_ARENA_BYTES, room_bytes)
@@ -88,16 +108,20 @@ def _fit(
     if longest < limits.max_model_len and (config.max_model_len is not None or longest == 0):
         length = config.max_model_len or PAGE_TOKENS
         needed_bytes = _slabs_for_one(arena, limits, length) * arena.slab_bytes
-        raise ConfigError(
+        remedies = _remedies(config, hardware, longest, weight_bytes + scratch_bytes + needed_bytes)
+        raise NoRoomError(
             f"One sequence of {length} tokens needs {_size(needed_bytes)} of KV cache, but there is "
             f"{_size(budget_bytes)} for it beside {_size(weight_bytes)} of weights and {_size(scratch_bytes)} of "
-            f"scratch; {_remedies(config, longest, on_gpu, memory_is_full=budget_bytes == room_bytes)}."
+            f"scratch, with {_size(hardware.free_bytes)} of {_size(hardware.total_bytes)} free; {remedies}."
         )
     limits = replace(limits, max_model_len=longest)
     if config.kv_cache_memory_bytes is None:
-        num_kept = limits.max_num_seqs + (_CACHED_SEQUENCES if config.enable_prefix_caching else 0)
-        useful_slabs = _slabs_for_all(arena, replace(limits, max_num_seqs=num_kept))
-        arena = replace(arena, num_slabs=min(arena.num_slabs, useful_slabs))
+        num_kept = limits.max_num_seqs + (_CACHED_SEQUENCES if config.enable_prefix_caching and not on_gpu else 0)
+        most_slabs = _slabs_for_all(arena, replace(limits, max_num_seqs=num_kept))
+        if hardware.is_unified:
+            modest_slabs = int(_UNIFIED_SHARE * room_bytes) // arena.slab_bytes
+            most_slabs = min(most_slabs, max(modest_slabs, _slabs_for_one(arena, limits, longest)))
+        arena = replace(arena, num_slabs=min(arena.num_slabs, most_slabs))
     return MemoryPlan(limits, arena, scratch_bytes, weight_bytes)
 
 
@@ -105,7 +129,8 @@ def _wanted_limits(model: ModelConfig, config: EngineConfig, total_bytes: int, o
     max_model_len = config.max_model_len or model.max_positions
     if max_model_len > model.max_positions:
         raise ConfigError(f"--max-model-len is {max_model_len}, but the model has {model.max_positions} positions.")
-    usual_step_tokens = (8192 if total_bytes >= _LARGE_GPU_BYTES else 2048) if on_gpu else 512
+    is_roomy = total_bytes >= _LARGE_GPU_BYTES and config.gpu_memory_utilization * total_bytes >= _LARGE_GPU_BYTES / 2
+    usual_step_tokens = (8192 if is_roomy else 2048) if on_gpu else 512
     decode_tokens = 1 + (config.speculation.lengths[-1] if config.speculation else 0)
     max_step_tokens = config.max_num_batched_tokens or max(usual_step_tokens, config.max_num_seqs * decode_tokens)
     if max_step_tokens < decode_tokens:
@@ -117,20 +142,24 @@ def _wanted_limits(model: ModelConfig, config: EngineConfig, total_bytes: int, o
     return Limits(max_model_len, max_num_seqs, max_step_tokens, decode_tokens)
 
 
-def _scratch_bytes(model: ModelConfig, limits: Limits, element_bytes: int) -> int:
-    """An estimate of the largest step's tensors, doubled for what the allocator cannot reuse."""
+def _scratch_bytes(model: ModelConfig, limits: Limits, element_bytes: int, on_gpu: bool, widens: bool) -> int:
+    """An estimate. Graphs and the steps that have none keep their tensors in separate pools."""
+    mlp_width = max(layer.mlp_width for layer in model.layers)
     elements_per_token = (
-        3 * max(layer.mlp_width for layer in model.layers)
-        + 15 * model.hidden_size
-        + 4 * len(model.layers) * model.per_layer_width
-        + 6 * model.num_heads * max(kind.head_dim for kind in model.kinds)
+        3 * mlp_width
+        + 6 * model.hidden_size
+        + 2 * len(model.layers) * model.per_layer_width
+        + 2 * model.num_heads * max(kind.head_dim for kind in model.kinds)
         + (model.experts.num_chosen * (model.hidden_size + model.experts.width) if model.experts else 0)
     )
-    logit_bytes = limits.max_num_seqs * limits.decode_tokens * model.vocab_size * 4
+    widened_elements = 2 * mlp_width * model.hidden_size if widens else 0
+    pool_tokens = limits.max_step_tokens, min(limits.max_step_tokens, _GRAPH_TOKENS)
+    pool_bytes = sum(tokens * elements_per_token + widened_elements for tokens in pool_tokens) * element_bytes
+    logit_bytes = limits.max_num_seqs * limits.decode_tokens * model.vocab_size * 4  # Penalties take a copy.
     history_bytes = limits.max_num_seqs * model.max_positions * 4  # At most: the context is not settled yet.
     # A prompt is scored once its layers are done. Grammar masks have a bit for each logit.
-    passing_bytes = max(limits.max_step_tokens * elements_per_token * element_bytes, SCORED_ROWS * model.vocab_size * 4)
-    return 2 * (passing_bytes + logit_bytes) + logit_bytes // 32 + history_bytes
+    passing_bytes = max(int(_FRAGMENTATION * pool_bytes), 2 * SCORED_ROWS * model.vocab_size * 4)
+    return passing_bytes + 2 * logit_bytes + logit_bytes // 32 + history_bytes + (_CUDA_BYTES if on_gpu else 0)
 
 
 def _page_kinds(model: ModelConfig, element_bytes: int) -> tuple[PageKind, ...]:
@@ -166,11 +195,11 @@ def _most_pages(kind: PageKind, limits: Limits) -> int:
     return min(whole_pages, _divide_up(live_tokens, PAGE_TOKENS)) + 2 * limits.max_num_seqs
 
 
-def _remedies(config: EngineConfig, longest: int, on_gpu: bool, *, memory_is_full: bool) -> str:
-    if memory_is_full:
+def _remedies(config: EngineConfig, hardware: Hardware, longest: int, needed_bytes: int) -> str:
+    if needed_bytes > hardware.free_bytes:
         remedy = "free some memory, use a quantised model or lower --max-num-batched-tokens"
-    elif on_gpu and config.kv_cache_memory_bytes is None:
-        remedy = "raise --gpu-memory-utilization"
+    elif hardware.is_gpu and config.kv_cache_memory_bytes is None:
+        remedy = f"raise --gpu-memory-utilization to {math.ceil(100 * needed_bytes / hardware.total_bytes) / 100}"
     else:
         remedy = "raise --kv-cache-memory-bytes"
     return f"lower --max-model-len to {longest}, or {remedy}" if longest else remedy

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, snapshot_download
+from huggingface_hub import HfApi, constants, get_token, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -136,8 +136,9 @@ def _explain(error: Exception, config: EngineConfig) -> str:
         case HFValidationError():
             return f"{model} is neither a folder nor a hub id such as google/gemma-4-E4B-it."
         case GatedRepoError():
+            token = "the hub refused your token" if get_token() else "no token is set"
             return (
-                f"{model} is gated: accept its licence at https://huggingface.co/{model}, "
+                f"{model} is gated, and {token}: accept its licence at https://huggingface.co/{model}, "
                 "and set HF_TOKEN to a token of that account."
             )
         case RepositoryNotFoundError():

@@ -16,13 +16,12 @@ from culet.weights.gguf_reader import GgufReader
 from culet.weights.hub import fetch_weights
 from culet.weights.loader import Loader
 from culet.weights.selection import selected_by_flag
-from culet.weights.source import WeightSource
 from culet.weights.upload import Uploader
 
 
 def open_weights(
     config: EngineConfig, path: Path, device: torch.device, dtype: torch.dtype, model: ModelConfig | None = None
-) -> WeightSource:
+) -> Loader:
     """`path` is from `fetch_metadata`. The source keeps files mapped and a buffer pinned: drop it after loading."""
     model = model or read_model_config(path)
     by_flag = selected_by_flag(config, model)

@@ -63,6 +63,10 @@ class Loader:
     def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
         return fuse(self._parts({module: outputs}, inputs), inputs, self._device, self._dtype)
 
+    def host_matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+        """As `matrix`, but only a few rows at a time are ever on the device."""
+        return fuse(self._parts({module: outputs}, inputs), inputs, torch.device("cpu"), self._dtype)
+
     def stack(self, parts: Mapping[str, int], inputs: int) -> Stack:
         runs = groupby(self._parts(parts, inputs), lambda part: part.format)
         matrices = tuple(fuse(list(run), inputs, self._device, self._dtype) for _, run in runs)

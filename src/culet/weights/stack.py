@@ -23,7 +23,7 @@ class Part:
 
 def fuse(parts: Sequence[Part], inputs: int, device: torch.device, dtype: torch.dtype) -> Matrix:
     """Reads parts of one format into one matrix."""
-    matrix = _empty(parts[0].format, sum(part.outputs for part in parts), inputs, device, dtype)
+    matrix = empty_matrix(parts[0].format, sum(part.outputs for part in parts), inputs, device, dtype)
     num_rows, offset = max(_PIECE_WEIGHTS // inputs, 1), 0
     for part in parts:
         for start in range(0, part.outputs, num_rows):
@@ -49,7 +49,7 @@ def join_small(parts: Sequence[Part], inputs: int) -> list[Part]:
     return [joined(parts[first : first + count]) for first in range(0, len(parts), count)]
 
 
-def _empty(form: Format, outputs: int, inputs: int, device: torch.device, dtype: torch.dtype) -> Matrix:
+def empty_matrix(form: Format, outputs: int, inputs: int, device: torch.device, dtype: torch.dtype) -> Matrix:
     if form == DENSE:
         return Dense(torch.empty(outputs, inputs, dtype=dtype, device=device))
     scales = torch.empty(outputs, dtype=torch.float32, device=device)

@@ -44,7 +44,7 @@ class TalliedWeights:
 
     def table(self, module: str, rows: int, width: int) -> Matrix:
         table = self._source.table(module, rows, width)
-        self.num_bytes += _bytes_of(table)
+        self.num_bytes += bytes_of(table)
         return table
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
@@ -61,8 +61,8 @@ class TalliedWeights:
     def _count(self, matrix: Matrix) -> None:
         name = "float32" if matrix.values.dtype == torch.float32 else name_of(matrix.format)
         self._matrix_weights[name] += math.prod(matrix.shape)
-        self.num_bytes += _bytes_of(matrix)
+        self.num_bytes += bytes_of(matrix)
 
 
-def _bytes_of(matrix: Matrix) -> int:
+def bytes_of(matrix: Matrix) -> int:
     return matrix.values.nbytes + (0 if isinstance(matrix, Dense) else matrix.scales.nbytes)

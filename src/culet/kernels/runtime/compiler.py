@@ -6,6 +6,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
+from culet.errors import ConfigError
 from culet.kernels.runtime.disk import DiskEntry
 from culet.kernels.runtime.gpu import Kernel
 from culet.kernels.runtime.source import SOURCE_FOLDER, program_text
@@ -42,7 +43,10 @@ def cached_cubin(kernel: Kernel, arch: int, real_arch: int | None = None) -> byt
 
 
 def compiler_version() -> str:
-    return "{1}.{2}".format(*nvrtc.nvrtcVersion())
+    try:
+        return "{1}.{2}".format(*nvrtc.nvrtcVersion())
+    except RuntimeError as error:
+        raise ConfigError("NVRTC 13, which compiles the kernels, is missing; install torch for CUDA 13.") from error
 
 
 @functools.cache

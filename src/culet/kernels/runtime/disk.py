@@ -13,7 +13,8 @@ class DiskEntry:
     """`key` is everything that the content depends on, in values whose `repr` says it all."""
 
     def __init__(self, name: str, key: object) -> None:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "culet" / "kernels"
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "culet"
+        folder = Path(os.environ.get("CULET_CACHE_DIR") or usual) / "kernels"
         self._path = folder / f"{name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
 
     def read(self) -> bytes | None:

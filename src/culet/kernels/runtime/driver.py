@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import logging
 import os
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -13,6 +15,10 @@ from cuda.bindings import driver
 from culet.kernels.runtime.compiler import cached_cubin, compiler_version
 from culet.kernels.runtime.gpu import Argument, Kernel, chosen_target
 from culet.kernels.runtime.source import pack_arguments
+
+logger = logging.getLogger(__name__)
+
+_PROGRESS_S = 3
 
 
 class CudaGpu:
@@ -28,13 +34,26 @@ class CudaGpu:
         self._builds: dict[Kernel, Future[bytes]] = {}
         self._attributes = [_dependent_launch()] if self.target.has_dependent_launch else []
 
+    def memory_bytes_per_s(self) -> float:
+        """The peak, or zero if the driver does not say."""
+        names, device = driver.CUdevice_attribute, driver.cuDeviceGet(torch.cuda.current_device())[1]
+        khz = driver.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, device)[1]
+        bits = driver.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, device)[1]
+        return 2e3 * (khz or 0) * (bits or 0) / 8
+
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
         try:
             with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as self._compilers:
                 yield
-                for kernel, build in self._builds.items():
+                logged_s = time.monotonic()
+                for count, (kernel, build) in enumerate(self._builds.items(), start=1):
                     self._load(kernel, build.result())
+                    if time.monotonic() > logged_s + _PROGRESS_S:
+                        logger.info(
+                            "Compiled %d of %d kernels, which later starts will reuse", count, len(self._builds)
+                        )
+                        logged_s = time.monotonic()
         finally:
             self._compilers, self._builds = None, {}
 

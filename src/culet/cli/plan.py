@@ -1,0 +1,102 @@
+"""`culet plan`: what fits on a GPU and how fast it can go, without loading weights."""
+
+import argparse
+import json
+from typing import Any
+
+from culet.cli.flags import add_engine_flags, engine_config
+from culet.config.engine import EngineConfig
+from culet.config.parse import read_model_config
+from culet.errors import ConfigError
+from culet.plan.hardware import KNOWN_GPUS, known_gpu
+from culet.weights.hub import fetch_metadata
+
+_CHAT_TOKENS = 4096
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    names = ", ".join(gpu.name for gpu in KNOWN_GPUS)
+    parser.add_argument("--gpu", metavar="NAME", help=f"one of {names} (default: this machine's)")
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+    add_engine_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    report = _report(engine_config(args), args.gpu)
+    print(json.dumps(report, indent=2) if args.json else _describe(report))
+
+
+def _report(config: EngineConfig, gpu_name: str | None) -> dict[str, Any]:
+    hardware = None if gpu_name is None else known_gpu(gpu_name)
+
+    # These bring in torch, which `--help` should not wait for.
+    import torch
+
+    from culet.executor.device import check_kernel_sizes, open_device
+    from culet.plan.memory import NoRoomError, sequences_that_fit
+    from culet.plan.sizes import size_weights
+    from culet.plan.start import plan_start
+
+    path = fetch_metadata(config)
+    model = read_model_config(path).with_cache_dtype(config.kv_cache_dtype)
+    hardware = hardware or open_device(config, model).hardware()
+    if not hardware.is_gpu:
+        raise ConfigError('There is no GPU to plan for; name one, as in --gpu "RTX 4090".')
+    check_kernel_sizes(model)
+    report = {"model": config.model, "gpu": hardware.name, "gpu_bytes": hardware.total_bytes}
+    try:
+        plan = plan_start(config, path, model, hardware, torch.bfloat16)
+    except NoRoomError as error:
+        weights = size_weights(config, path, model, torch.bfloat16)
+        return report | {
+            "fits": False,
+            "reason": str(error),
+            "gpu_weight_bytes": weights.num_bytes - (0 if hardware.is_unified else weights.table_bytes),
+            "kv_bytes": 0,
+            "max_model_len": 0,
+            "ceiling_tokens_per_second": round(hardware.ceiling(weights.layer_read_bytes + weights.head_bytes), 1),
+        }
+    memory, speculation = plan.memory, plan.config.speculation
+    length = min(_CHAT_TOKENS, memory.limits.max_model_len)
+    return report | {
+        "fits": True,
+        "weight_format": plan.weights.main_format,
+        "draft_method": speculation and speculation.method,
+        "gpu_weight_bytes": memory.weight_bytes - memory.screen_bytes,
+        "host_weight_bytes": memory.host_bytes,
+        "screen_bytes": memory.screen_bytes,
+        "kv_bytes": memory.arena.num_bytes,
+        "scratch_bytes": memory.scratch_bytes,
+        "peak_bytes": memory.peak_bytes,
+        "max_model_len": memory.limits.max_model_len,
+        "max_num_seqs": memory.limits.max_num_seqs,
+        "max_num_batched_tokens": memory.limits.max_step_tokens,
+        "sequences_that_fit": {
+            size: sequences_that_fit(memory, size) for size in (length, memory.limits.max_model_len)
+        },
+        "read_bytes_per_token": memory.read_bytes,
+        "ceiling_tokens_per_second": round(hardware.ceiling(memory.read_bytes), 1),
+    }
+
+
+def _describe(report: dict[str, Any]) -> str:
+    def size(key: str) -> str:
+        return f"{report[key] / 1e9:6.2f} GB"
+
+    heading = f"{report['model']} on the {report['gpu']} ({size('gpu_bytes').strip()})"
+    if not report["fits"]:
+        return f"{heading} does not fit.\n{report['reason']}"
+    capacity = ", or ".join(f"{count} x {length:,} tokens" for length, count in report["sequences_that_fit"].items())
+    drafter = ", with the drafter" if report["draft_method"] == "mtp" else ""
+    rows = {
+        "Weights": f"{size('gpu_weight_bytes')}  {report['weight_format']}{drafter}",
+        "Screened head": size("screen_bytes") if report["screen_bytes"] else None,
+        "KV cache": f"{size('kv_bytes')}  {capacity}",
+        "Scratch and CUDA": size("scratch_bytes"),
+        "Peak": size("peak_bytes"),
+        "Host memory": f"{size('host_weight_bytes')}  per-layer embeddings" if report["host_weight_bytes"] else None,
+        "Longest context": f"{report['max_model_len']:,} tokens",
+        "One-stream ceiling": f"{report['ceiling_tokens_per_second']:,.0f} tok/s without drafts, "
+        f"reading {size('read_bytes_per_token').strip()} a token",
+    }
+    return "\n".join([f"{heading} fits.", *(f"  {name:<20}{value}" for name, value in rows.items() if value)])

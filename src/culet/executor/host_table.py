@@ -1,0 +1,41 @@
+"""Keeps the per-layer embedding table in the host's memory, for GPUs that have no room for it."""
+
+import logging
+import os
+from dataclasses import replace
+
+import torch
+
+from culet.config.model import ModelConfig
+from culet.errors import ConfigError
+from culet.executor.device import Device
+from culet.kernels.batch import ROW_WIDTH, TOKEN
+from culet.kernels.embedding import GatheredTable
+from culet.kernels.layouts import Dense, Matrix
+from culet.model.gemma4 import PER_LAYER_TABLE
+from culet.weights.loader import Loader
+from culet.weights.stack import empty_matrix
+
+logger = logging.getLogger(__name__)
+
+
+def load_host_table(loader: Loader, model: ModelConfig, max_tokens: int, device: Device) -> Matrix | GatheredTable:
+    """Pinned, so that the kernel reads it in place. Failing that, the host fetches each step's rows."""
+    width, on_device = len(model.layers) * model.per_layer_width, device.torch_device
+    may_pin_bytes = _pinning_cap()
+    table = loader.host_matrix(PER_LAYER_TABLE, model.per_layer_vocab_size, width)
+    if table.values.nbytes <= may_pin_bytes and (values := device.pinned_view(table.values)) is not None:
+        if isinstance(table, Dense):
+            return Dense(values)
+        return replace(table, values=values, scales=table.scales.to(on_device))
+    logger.info("%.1f GB cannot be pinned, so each step waits for its per-layer embeddings", table.values.nbytes / 1e9)
+    rows = torch.zeros(max_tokens, ROW_WIDTH, dtype=torch.int32, device=on_device)
+    rows[:, TOKEN] = torch.arange(max_tokens, device=on_device)
+    return GatheredTable(table, empty_matrix(table.format, max_tokens, width, on_device, device.dtype), rows)
+
+
+def _pinning_cap() -> float:
+    text = os.environ.get("CULET_MAX_PINNED_MB")
+    if text and not text.isdecimal():
+        raise ConfigError(f"CULET_MAX_PINNED_MB is {text!r}, but it must be a whole number.")
+    return int(text) * 10**6 if text else float("inf")

@@ -1,0 +1,57 @@
+"""What the log says about a start: what was chosen, and where the time went."""
+
+import time
+
+from culet.config.model import AttentionKind
+from culet.executor.device import Device
+from culet.executor.loading import Loaded
+from culet.kernels.runtime.check import CheckedGpu
+
+
+class Phases:
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = {}
+        self._last_s = time.perf_counter()
+
+    def end(self, name: str) -> None:
+        """Gives this phase the time since the last one ended."""
+        before_s, self._last_s = self._last_s, time.perf_counter()
+        self._seconds[name] = self._seconds.get(name, 0.0) + self._last_s - before_s
+
+    def __str__(self) -> str:
+        parts = ", ".join(f"{name} {seconds:.1f}" for name, seconds in self._seconds.items())
+        return f"{sum(self._seconds.values()):.1f} s ({parts})"
+
+
+def describe_start(device: Device, loaded: Loaded, phases: Phases) -> str:
+    models, memory, limits = loaded.models, loaded.memory, loaded.memory.limits
+    weights = f"{_gb(memory.weight_bytes - memory.screen_bytes)} of {loaded.weight_format}"
+    if memory.screen_bytes:
+        weights += f", and {_gb(memory.screen_bytes)} to screen the head"
+    if memory.host_bytes:
+        how = "gathered by the host" if models.gathered_table else "pinned"
+        weights += f"; {_gb(memory.host_bytes)} of per-layer embeddings in host memory, {how}"
+    rows = {
+        "Weights": weights,
+        "Memory": f"{_gb(memory.arena.num_bytes)} of KV cache; {_gb(memory.peak_bytes)} in all, at the most",
+        "Limits": f"a context of {limits.max_model_len} tokens; {limits.max_num_seqs} requests at once; "
+        f"{limits.max_step_tokens} tokens a step",
+        "Attention": "; ".join(_attention(device, kind) for kind in models.config.kinds),
+    }
+    if device.bytes_per_s:
+        ceiling = device.bytes_per_s / memory.read_bytes
+        rows["Ceiling"] = f"{ceiling:.0f} tok/s for one stream without drafts, at {device.bytes_per_s / 1e9:.0f} GB/s"
+    lines = [f"  {name:<11}{text}" for name, text in rows.items()]
+    return "\n".join([f"Loaded on the {device.name} in {phases}", *lines])
+
+
+def _attention(device: Device, kind: AttentionKind) -> str:
+    failed = device.gpu.failed if isinstance(device.gpu, CheckedGpu) else {}
+    is_twin = device.gpu is None or any("attend" in name for name in failed)
+    code = f"attention.cu for sm_{device.gpu.target.arch}" if device.gpu and not is_twin else "the PyTorch twin"
+    layers = "full layers" if kind.window is None else f"sliding layers, window {kind.window}"
+    return f"{layers}, width {kind.head_dim}{', FP8 cache' * kind.fp8_cache}: {code}"
+
+
+def _gb(num_bytes: int) -> str:
+    return f"{num_bytes / 1e9:.2f} GB"

@@ -1,0 +1,94 @@
+"""The memory that a model's weights will take, without reading any. The model is built on tensors that have no data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from culet.config.drafter import DrafterConfig
+from culet.config.engine import EngineConfig
+from culet.config.model import ModelConfig
+from culet.kernels.cache import CacheScales
+from culet.kernels.layouts import Matrix, Stack, Unfused
+from culet.kernels.screen import screen_bytes
+from culet.model.gemma4 import PER_LAYER_TABLE, Gemma4, load_layer
+from culet.model.llama import Llama
+from culet.weights.expected import expected_formats
+from culet.weights.formats import DENSE
+from culet.weights.selection import Selection
+from culet.weights.stack import empty_matrix
+from culet.weights.tally import TalliedWeights, bytes_of
+
+_NOWHERE = torch.device("meta")
+
+
+@dataclass(frozen=True, slots=True)
+class WeightSizes:
+    num_bytes: int
+    main_format: str = "bf16"
+    table_bytes: int = 0  # Of those, the per-layer embedding table's, which could stay in the host's memory.
+    screen_bytes: int = 0  # What a screened head would add.
+    layer_read_bytes: int = 0  # What a step of one token reads before the head.
+    head_bytes: int = 0
+
+
+def size_weights(config: EngineConfig, path: Path, model: ModelConfig, dtype: torch.dtype) -> WeightSizes:
+    shapes = _Shapes(expected_formats(config, path, model), dtype)
+    weights = TalliedWeights(shapes)
+    head = (Gemma4 if model.family == "gemma4" else Llama)(model, weights).head
+    chosen_share = model.experts.num_chosen / model.experts.count if model.experts else 1
+    read_bytes = sum(
+        num_bytes * (chosen_share if ".experts." in module else 1)
+        for module, num_bytes in shapes.num_bytes.items()
+        if module not in ("embed_tokens", PER_LAYER_TABLE, "lm_head")
+    )
+    table_bytes = shapes.num_bytes.get(PER_LAYER_TABLE, 0)
+    return WeightSizes(
+        weights.num_bytes, weights.main_format, table_bytes, screen_bytes(head), int(read_bytes), bytes_of(head.matrix)
+    )
+
+
+def size_drafter(config: EngineConfig, path: Path, drafter: DrafterConfig, dtype: torch.dtype) -> int:
+    """Its layers, head and projections, which is all but a few megabytes."""
+    text = drafter.text
+    weights = TalliedWeights(_Shapes(expected_formats(config, path, text), dtype))
+    for index in range(len(text.layers)):
+        load_layer(text, weights, index)
+    weights.table("embed_tokens", text.vocab_size, text.hidden_size)
+    return weights.num_bytes + 3 * drafter.target_width * text.hidden_size * dtype.itemsize
+
+
+class _Shapes:
+    """A `WeightSource` of the right shapes and layouts."""
+
+    def __init__(self, formats: Selection, dtype: torch.dtype) -> None:
+        self._formats, self._dtype = formats, dtype
+        self.num_bytes: dict[str, int] = {}  # Of each matrix, by the first module in it.
+
+    def vector(self, module: str, width: int) -> Tensor:
+        return torch.empty(width, dtype=self._dtype, device=_NOWHERE)
+
+    def scalar(self, name: str) -> float:
+        return 1.0
+
+    def cache_scales(self, layer: int) -> CacheScales:
+        return CacheScales()
+
+    def token_ids(self, name: str, vocab_size: int) -> Tensor:
+        return torch.empty(vocab_size, dtype=torch.int32, device=_NOWHERE)
+
+    def table(self, module: str, rows: int, width: int) -> Matrix:
+        return self.matrix(module, rows, width)
+
+    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+        matrix = empty_matrix(self._formats(module, inputs) or DENSE, outputs, inputs, _NOWHERE, self._dtype)
+        self.num_bytes[module] = bytes_of(matrix)
+        return matrix
+
+    def stack(self, parts: Mapping[str, int], inputs: int) -> Stack:
+        runs = (list(run) for _, run in groupby(parts, lambda module: self._formats(module, inputs)))
+        matrices = tuple(self.matrix(run[0], sum(parts[module] for module in run), inputs) for run in runs)
+        return matrices[0] if len(matrices) == 1 else Unfused(matrices)

@@ -1,0 +1,115 @@
+"""The plan that is made before any weights, against what loading then does."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from culet.cli.main import main
+from culet.config.engine import EngineConfig
+from culet.config.parse import read_model_config
+from culet.errors import ConfigError
+from culet.executor.device import Device
+from culet.executor.executor import Executor
+from culet.plan.hardware import Hardware, known_gpu
+from culet.plan.start import plan_start
+from culet.weights import hub
+from tests.checkpoints import edit_tensors
+
+CPU = Hardware("CPU", 10**11, 10**11, is_gpu=False)
+
+
+def planned_and_loaded(folder, **flags):
+    config = EngineConfig(str(folder), device="cpu", dtype="bfloat16", max_model_len=64, **flags)
+    plan = plan_start(config, folder, read_model_config(folder), CPU, torch.bfloat16)
+    return plan, Executor(config)
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("llama_folder", {}),
+        ("gemma_folder", {"quantization": "fp8"}),
+        ("gemma_folder", {"quantization": "nvfp4"}),
+        ("gemma_folder", {"quantization": "q4_k_m", "load_format": "dummy"}),
+    ],
+)
+def test_the_plan_is_what_the_engine_allocates(model, flags, request):
+    plan, executor = planned_and_loaded(request.getfixturevalue(model), **flags)
+    assert (plan.memory, plan.weights.main_format) == (executor.memory, executor.weight_format)
+
+
+def test_a_drafter_is_counted(gemma_folder, drafter_folder):
+    plain, _ = planned_and_loaded(gemma_folder)
+    plan, executor = planned_and_loaded(gemma_folder, speculative_config={"model": str(drafter_folder)})
+    drafter_bytes = executor.memory.weight_bytes - plain.memory.weight_bytes
+    assert plan.memory.weight_bytes - plain.memory.weight_bytes == pytest.approx(drafter_bytes, rel=0.05)
+
+
+def test_headers_tell_formats_that_the_config_does_not(llama_folder, tmp_path):
+    tensors = load_file(llama_folder / "model.safetensors")
+    for module, kind in (("up_proj", "fp8"), ("gate_proj", "block"), ("down_proj", "nvfp4")):
+        name = f"model.layers.0.mlp.{module}.weight"
+        outputs, inputs = tensors[name].shape
+        if kind == "nvfp4":
+            tensors[name] = torch.zeros(outputs, inputs // 2, dtype=torch.uint8)
+            tensors[f"{name}_scale"] = torch.ones(outputs, inputs // 16).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_2"] = torch.ones(())
+        else:
+            tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+            shape = (outputs, 1) if kind == "fp8" else (-(-outputs // 128), -(-inputs // 128))
+            tensors[f"{name}_scale"] = torch.ones(shape)
+
+    folder = shutil.copytree(llama_folder, tmp_path / "model")
+    edit_tensors(folder, tensors)
+    plan, executor = planned_and_loaded(folder)
+    assert plan.memory == executor.memory != planned_and_loaded(llama_folder)[0].memory
+
+
+def test_what_cannot_fit_is_refused_before_any_weights_are_fetched(shared, monkeypatch):
+    asked = []
+
+    def fetch(config, names):
+        asked.extend(names)
+        return shared / "gemma4" / "configs" / "gemma-4-31B-it"
+
+    monkeypatch.setattr(hub, "_fetch", fetch)
+    monkeypatch.setattr(Device, "hardware", lambda self: known_gpu("RTX 5090"))
+    with pytest.raises(ConfigError, match=r"61\.39 GB of weights.*With --quantization nvfp4 it fits, at a context"):
+        Executor(EngineConfig("google/gemma-4-31B-it", device="cpu", dtype="bfloat16"))
+    assert asked and not any("safetensors" in name for name in asked)
+
+
+@pytest.fixture
+def culet_plan(shared, capsys, monkeypatch):
+    monkeypatch.setattr("culet.cli.main.log_to_stderr", lambda: None)
+
+    def run(model, *flags):
+        status, printed = main(["plan", str(shared / "gemma4" / "configs" / model), *flags]), capsys.readouterr()
+        return printed.err if status else json.loads(printed.out) if "--json" in flags else printed.out
+
+    return run
+
+
+def test_the_command_plans_for_a_named_gpu(culet_plan):
+    fp8 = culet_plan("gemma-4-E4B-it-FP8-Dynamic.reconstructed", "--gpu", "RTX 4070 Ti Super", "--json")
+    assert fp8["fits"] and fp8["max_model_len"] == 131_072 and fp8["peak_bytes"] <= 0.9 * fp8["gpu_bytes"]
+    assert fp8["gpu_weight_bytes"] + fp8["host_weight_bytes"] == pytest.approx(10.96e9, rel=0.001)
+    assert fp8["ceiling_tokens_per_second"] == pytest.approx(672 / (5.32 - 1.34 + 0.67), rel=0.005)
+    text = culet_plan("gemma-4-E4B-it", "--gpu", "nvidia geforce rtx 4090")
+    assert "RTX 4090" in text and "14.93 GB  bf16" in text and "131,072 tokens" in text
+
+
+def test_a_mixture_reads_only_its_chosen_experts(culet_plan):
+    report = culet_plan("gemma-4-26B-A4B-it", "--gpu", "H100", "--json")
+    assert report["gpu_weight_bytes"] > 50e9 and 6.5e9 < report["read_bytes_per_token"] < 7.5e9
+
+
+def test_the_command_says_what_does_not_fit(culet_plan):
+    report = culet_plan("gemma-4-31B-it", "--gpu", "RTX 4090", "--json")
+    assert not report["fits"] and report["gpu_weight_bytes"] > 61e9 and "GB of weights" in report["reason"]
+    assert report.keys() >= {"kv_bytes", "max_model_len", "ceiling_tokens_per_second"}
+    assert "none of: RTX 3060" in culet_plan("gemma-4-31B-it", "--gpu", "RTX 9")
+    assert "name one" in culet_plan("gemma-4-31B-it", "--device", "cpu")
