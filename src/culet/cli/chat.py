@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import aclosing, suppress
@@ -9,6 +10,7 @@ from contextlib import aclosing, suppress
 import uvloop
 
 from culet.cli.flags import add_engine_flags, engine_config
+from culet.engine.logs import running_logger
 from culet.errors import InvalidRequestError
 from culet.server.service import Service
 from culet.text.conversation import Conversation, Message
@@ -28,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    running_logger().setLevel(logging.WARNING)  # Its lines would land in the middle of an answer.
     params = SamplingParams(temperature=args.temperature, max_tokens=args.max_tokens)
     history: list[Message] = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
     # The loop runs only during an answer, so that Ctrl-C cancels the answer and the prompt can block as usual.

@@ -6,3 +6,8 @@ import logging
 def log_to_stderr() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("culet").setLevel(logging.INFO)
+
+
+def running_logger() -> logging.Logger:
+    """What an engine says while it serves. Its process takes this logger's level from its parent."""
+    return logging.getLogger("culet.engine")

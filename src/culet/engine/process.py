@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import cast
 
 from culet.config.engine import EngineConfig
+from culet.engine.logs import running_logger
 from culet.engine.messages import (
     Add,
     AskStats,
@@ -69,7 +70,7 @@ class EngineProcess(asyncio.Protocol):
         ours, theirs = socket.socketpair()
         with theirs:
             child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "culet.engine.worker", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "culet.engine.worker", str(theirs.fileno()), str(running_logger().level)],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,  # Never written: the child exits when it closes, however we end.

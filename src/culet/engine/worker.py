@@ -1,4 +1,4 @@
-"""The engine's process. `EngineProcess` starts it, and passes the descriptor of a socket as its one argument."""
+"""The engine's process. `EngineProcess` starts it, and passes the descriptor of a socket and a level for the log."""
 
 import ctypes
 import gc
@@ -14,7 +14,7 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from culet.config.engine import EngineConfig
-from culet.engine.logs import log_to_stderr
+from culet.engine.logs import log_to_stderr, running_logger
 from culet.engine.messages import (
     Add,
     AskStats,
@@ -158,4 +158,5 @@ def _exit_with_parent() -> None:
 if __name__ == "__main__":
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     log_to_stderr()
+    running_logger().setLevel(int(sys.argv[2]))
     sys.exit(run_worker(socket.socket(fileno=int(sys.argv[1])), _load_engine))

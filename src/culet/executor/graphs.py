@@ -13,7 +13,7 @@ from culet.executor.scoring import ScoredRun
 from culet.executor.shapes import Shape, covering
 from culet.kernels.runtime.gpu import Gpu
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("culet.engine")  # The last graph may be recorded while the engine serves.
 
 _Launch = tuple[Callable[..., None], tuple[Hashable, ...]]  # A method of the runner, and its arguments.
 _Result = TypeVar("_Result")
