@@ -1,6 +1,7 @@
 """A model like 26B-A4B in every format, against transformers on the dequantised weights."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,10 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
 from culet import LLM, SamplingParams
-from culet.errors import CheckpointError
+from culet.config.model import ExpertsConfig
+from culet.config.parse import read_model_config
+from culet.errors import CheckpointError, ConfigError
+from culet.executor.device import check_kernel_sizes
 from culet.kernels import experts
 from culet.weights.formats import FP8, NVFP4
 from culet.weights.quantize import quantize
@@ -81,6 +85,20 @@ def test_gguf(tmp_path, gate_beside_up):
     check(file, model)
     dummy = LLM(file, device="cpu", load_format="dummy", max_model_len=16, skip_tokenizer_init=True)
     assert len(dummy.generate([{"prompt_token_ids": [5]}], SamplingParams(max_tokens=1))[0].outputs[0].token_ids) == 1
+
+
+@pytest.mark.parametrize(
+    ("sizes", "fault"),
+    [
+        ((130, 8, 704), "8 of 130 experts"),
+        ((64, 33, 704), "33 of 64"),
+        ((5, 2, 704), "odd"),
+        ((8, 2, 40), "width is 40"),
+    ],
+)
+def test_sizes_that_the_kernels_cannot_run_are_refused(gemma_folder, sizes, fault):
+    with pytest.raises(ConfigError, match=fault):
+        check_kernel_sizes(replace(read_model_config(gemma_folder), experts=ExpertsConfig(*sizes)))
 
 
 def test_dummy_weights_spread_streams_with_one_prefix_over_the_experts(gemma_folder, tmp_path, monkeypatch):

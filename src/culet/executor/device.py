@@ -148,6 +148,8 @@ def check_kernel_sizes(model: ModelConfig) -> None:
         faults.append(f"its per-layer embedding width is {model.per_layer_width}, over {_MAX_PER_LAYER_WIDTH}")
     if (experts := model.experts) and (experts.count > MAX_EXPERTS or experts.num_chosen > MAX_CHOSEN):
         faults.append(f"it picks {experts.num_chosen} of {experts.count} experts, over {MAX_CHOSEN} of {MAX_EXPERTS}")
+    if experts and experts.count % 2:
+        faults.append(f"its count of experts is {experts.count}, which is odd")
     for kind in model.kinds:
         if kind.head_dim not in _HEAD_DIMS:
             faults.append(f"its head width is {kind.head_dim}, not one of {_HEAD_DIMS}")

@@ -75,10 +75,9 @@ class Loader:
     def _parts(self, modules: Mapping[str, int], inputs: int) -> list[Part]:
         """In the formats that they are to have."""
         stored = {module: self._reader.part(module, outputs, inputs) for module, outputs in modules.items()}
+        wanted = {module: self._selection(module, inputs) for module, part in stored.items() if part.format == DENSE}
         parts: list[Part] = []
-        for form, run in groupby(
-            stored, lambda name: self._selection(name, inputs) if stored[name].format == DENSE else None
-        ):
+        for form, run in groupby(stored, wanted.get):
             alike = [stored[module] for module in run]
             parts += alike if form is None else [_quantized(part, form) for part in join_small(alike, inputs)]
         return parts
