@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import sys
 import threading
 
 import pytest
@@ -181,6 +182,13 @@ def test_a_failing_grammar_is_the_requests_fault_and_harms_no_other(engine):
         assert (reply.finish_reason, reply.updates[-1].faulty_param) == ("error", "structured_outputs")
     assert len(at_once.updates) == 1 < len(later.updates) and good.finish_reason == "stop"
     assert engine.stats()["kv_cache_used_bytes"] == 0
+
+
+def test_a_trial_that_cannot_start_fails_only_its_request(engine, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/missing/python")
+    large = Structured(choice=[str(number) for number in range(5000)])
+    failed, good = run(engine, [request(structured_outputs=form) for form in (large, DIGITS)])
+    assert (failed.finish_reason, failed.updates[0].faulty_param, good.finish_reason) == ("error", None, "stop")
 
 
 def test_cancelling_at_any_step_leaves_nothing(engine):

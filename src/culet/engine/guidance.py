@@ -46,7 +46,7 @@ class Guidance:
         return request.grammar is None
 
     def take_compiled(self, vocab_size: int, is_idle: bool) -> tuple[list[Request], list[Update]]:
-        """The requests that are now ready, and the refusals of those that never will be."""
+        """The requests that are now ready, and the errors of those that never will be."""
         if is_idle:
             wait([future for _, future in self._compiling.values()], _IDLE_WAIT_S, FIRST_COMPLETED)
         ready, refusals = [], []
@@ -57,6 +57,8 @@ class Guidance:
                 ready.append(request)
             except InvalidRequestError as error:
                 refusals.append(Update.refusal(request.id, error))
+            except OSError as error:  # Such as no memory for the process of its trial.
+                refusals.append(Update(request.id, [], None, "error", f"The grammar could not be compiled: {error}"))
         return ready, refusals
 
     def forget(self, request_id: int) -> None:
