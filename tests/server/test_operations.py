@@ -102,7 +102,9 @@ def test_text_goes_to_tokens_and_back(scripted):
 @pytest.mark.parametrize("path", PLAIN)
 def test_a_client_that_leaves_has_all_its_replies_cancelled(scripted, path):
     scripted.say("Never ending", "Nor this")
-    with scripted.open(path, json.dumps(PLAIN[path] | {"stream": True, "n": 2}).encode()) as response:
+    with scripted.open(
+        path, json.dumps(PLAIN[path] | {"stream": True, "n": 1 + path.endswith("completions")}).encode()
+    ) as response:
         response.readline()
         assert scripted.engine.running
     deadline = time.monotonic() + PATIENCE_SECONDS

@@ -1,4 +1,4 @@
-"""What OpenAI's chat and completions dialects have in common: sampling fields, envelopes, usage and errors."""
+"""What OpenAI's dialects have in common: sampling fields, envelopes, usage and errors."""
 
 import time
 from abc import abstractmethod
@@ -28,6 +28,7 @@ UNSUPPORTED: Unsupported = {
     "truncate_prompt_tokens": (),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
+    "logprob_token_ids": ([],),
     "structural_tag": (),
     "repetition_detection": (),
 }
@@ -63,6 +64,11 @@ class SamplingFields(msgspec.Struct, kw_only=True):
     skip_special_tokens: bool = True
     thinking_token_budget: int | None = None
 
+    def params(self, **other_fields: Any) -> SamplingParams:
+        fields = {name: getattr(self, name) for name in SamplingFields.__struct_fields__}
+        fields.update(other_fields, stop=self.stop or None)
+        return SamplingParams(**fields)
+
 
 class Body(SamplingFields, kw_only=True):
     model: str | None = None
@@ -80,9 +86,7 @@ class Body(SamplingFields, kw_only=True):
     def sampling_params(self, **own_fields: Any) -> SamplingParams:
         if self.stream and self.prompt_logprobs is not None:
             raise InvalidRequestError("prompt_logprobs cannot be streamed; set stream to false.", "prompt_logprobs")
-        fields = {name: getattr(self, name) for name in SamplingFields.__struct_fields__}
-        fields.update(own_fields, stop=self.stop or None, structured_outputs=self._form())
-        return SamplingParams(**fields)
+        return self.params(structured_outputs=self._form(), **own_fields)
 
     def _form(self) -> StructuredOutputsParams | None:
         forms = [self.response_format and self.response_format.form("response_format")]

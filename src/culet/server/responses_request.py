@@ -10,20 +10,23 @@ import msgspec
 from culet.errors import InvalidRequestError
 from culet.server.body import Json, TokenCount, Unsupported, convert, decode_body
 from culet.server.formats import Effort, ResponseFormat, thinking_variables
+from culet.server.openai import SamplingFields
 from culet.text.conversation import Conversation
 from culet.text.jobs import Job
-from culet.text.params import SamplingParams
 
 _log = logging.getLogger(__name__)
 
-# Nothing is stored, so nothing can be referred to.
 _UNSUPPORTED: Unsupported = {
+    # Nothing is stored, so nothing can be referred to.
     "previous_response_id": (),
     "conversation": (),
     "prompt": (),
     "background": (False,),
+    # Nor are these built for this dialect.
     "truncation": ("disabled",),
     "top_logprobs": (0,),
+    "prompt_logprobs": (),
+    "n": (1,),
     "structured_outputs": ({},),
 }
 _SEAL = "culet:"  # Begins the `encrypted_content` that this server wrote, which is plain Base64.
@@ -110,7 +113,7 @@ class ToolName(NamedTuple):
     is_custom: bool = False  # It takes free text, which the model gives as the one argument, `input`.
 
 
-class ResponsesBody(msgspec.Struct, kw_only=True):
+class ResponsesBody(SamplingFields, kw_only=True):
     model: str | None = None
     input: str | Annotated[list[Json], msgspec.Meta(min_length=1)]
     instructions: str | None = None
@@ -125,18 +128,6 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
     max_output_tokens: TokenCount | None = None
     chat_template_kwargs: Json = msgspec.field(default_factory=dict)
     cache_salt: str | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float = 0.0
-    logit_bias: dict[int, float] | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int | None = None
-    stop: str | list[str] | None = None
-    ignore_eos: bool = False
-    thinking_token_budget: int | None = None
 
     @staticmethod
     def decode(data: bytes) -> "ResponsesBody":
@@ -147,12 +138,7 @@ class ResponsesBody(msgspec.Struct, kw_only=True):
         if "message.output_text.logprobs" in self.include:
             raise InvalidRequestError("include cannot ask for logprobs; /v1/chat/completions has them.", "include")
         form = convert(self.text, _TextConfig, "text").format
-        shared = set(self.__struct_fields__).intersection(SamplingParams.__dataclass_fields__)
-        params = SamplingParams(
-            **{name: getattr(self, name) for name in shared},
-            max_tokens=self.max_output_tokens,
-            structured_outputs=form and form.form("text.format"),
-        )
+        params = self.params(max_tokens=self.max_output_tokens, structured_outputs=form and form.form("text.format"))
         items = self._items()
         tools, names = _flatten_tools(convert(self.tools, list[_Tool], "tools"))
         effort = convert(self.reasoning, _ReasoningConfig, "reasoning").effort

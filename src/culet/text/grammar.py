@@ -9,9 +9,9 @@ from culet.errors import InvalidRequestError
 from culet.request import Grammar, Thinking
 from culet.text.grammar_answer import StructuredOutputsParams, answer_grammar
 from culet.text.grammar_calls import CallMarkers, call_rules
+from culet.text.markers import CLOSE_CALL, CLOSE_THOUGHT, OPEN_CALL, OPEN_THOUGHT, QUOTE
 from culet.text.tokenizer import Tokenizer
 
-_OPEN_CALL = "<|tool_call>"
 # Where the text is certain, the model still chooses how to split it into tokens. The engine has no encoder to do that.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 _LABEL_TOKENS = 2  # "thought" and a newline follow the marker that opens a thought.
@@ -39,7 +39,7 @@ class Turn:
 
     @property
     def banned_ids(self) -> list[int]:
-        return self.marker_ids(_OPEN_CALL) if self.tools and self.tools.mode == "none" else []
+        return self.marker_ids(OPEN_CALL) if self.tools and self.tools.mode == "none" else []
 
     def marker_ids(self, *markers: str) -> list[int]:
         """Empty unless the vocabulary has them all."""
@@ -61,7 +61,7 @@ def build_grammar(structured: StructuredOutputsParams | None, turn: Turn | None)
 
 def build_thinking(turn: Turn, budget: int | None, max_tokens: int) -> Thinking | None:
     """The budget is lowered if need be, to leave the answer a quarter of `max_tokens`, up to 1,024 tokens."""
-    if not (turn.may_think or turn.in_thought) or not (ids := turn.marker_ids("<|channel>", "<channel|>")):
+    if not (turn.may_think or turn.in_thought) or not (ids := turn.marker_ids(OPEN_THOUGHT, CLOSE_THOUGHT)):
         return None
     if budget is not None:
         label_tokens, num_markers = (0, 1) if turn.in_thought else (_LABEL_TOKENS, 2)
@@ -73,7 +73,7 @@ def build_thinking(turn: Turn, budget: int | None, max_tokens: int) -> Thinking 
 def _calls(turn: Turn, tools: ToolChoice, answer_is_bound: bool) -> str | None:
     if tools.mode == "none" or (tools.mode == "auto" and tools.parallel and not (tools.strict or answer_is_bound)):
         return None
-    ids = turn.marker_ids(_OPEN_CALL, "<tool_call|>", '<|"|>')
+    ids = turn.marker_ids(OPEN_CALL, CLOSE_CALL, QUOTE)
     if ids and tools.schemas:
         return call_rules(tools.schemas, CallMarkers(*ids))
     if tools.mode == "required":
