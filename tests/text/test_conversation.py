@@ -51,14 +51,12 @@ def declared(render):
     return declared
 
 
-def test_a_tool_loop_equals_transformers(gemma_tokenizer, gemma_text_files):
-    from transformers import PreTrainedTokenizerFast
-
+def test_a_tool_loop_equals_transformers(gemma_tokenizer, gemma_oracle):
     leg = {"type": "object", "properties": {"mode": {"type": "string", "enum": ["rail"]}}, "required": ["mode"]}
     properties = {"legs": {"type": "array", "items": leg}, "n": {"type": "integer", "description": "How many."}}
     tools = [tool({"type": "object", "properties": properties, "required": ["n"]}), tool({}, "g")]
     messages = [ASKED, calling(call("a", arguments={"n": 1}), reasoning="Hm."), result("a", "14:20")]
-    expected = PreTrainedTokenizerFast.from_pretrained(gemma_text_files).apply_chat_template(
+    expected = gemma_oracle.apply_chat_template(
         messages, tools, add_generation_prompt=True, return_dict=False, **THINKING
     )
     token_ids = gemma_tokenizer.encode_chat(Conversation(messages, tools, template_variables=THINKING))

@@ -26,28 +26,25 @@ def encode(tokenizer, messages, **options):
     return tokenizer.encode_chat(Conversation(messages, **options))
 
 
-def load_oracle(folder):
-    from transformers import PreTrainedTokenizerFast
-
-    return PreTrainedTokenizerFast.from_pretrained(folder)
-
-
 def with_settings(source, folder, **settings):
     shutil.copyfile(source / "tokenizer.json", folder / "tokenizer.json")
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 
 
-def test_gemma_chat_equals_transformers(gemma_tokenizer, gemma_text_files):
-    oracle = load_oracle(gemma_text_files)
+def test_gemma_chat_equals_transformers(gemma_tokenizer, gemma_oracle):
     for messages in [*CONVERSATIONS, parts("One. ", "Two.")]:
         for variables in ({}, {"enable_thinking": True}):
-            expected = oracle.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **variables)
+            expected = gemma_oracle.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=False, **variables
+            )
             assert encode(gemma_tokenizer, messages, template_variables=variables) == expected
 
 
 def test_smollm2_chat_equals_transformers(smol_tokenizer, smollm2):
-    oracle = load_oracle(smollm2)
+    from transformers import PreTrainedTokenizerFast
+
+    oracle = PreTrainedTokenizerFast.from_pretrained(smollm2)
     for messages in CONVERSATIONS:
         for opens_turn in (True, False):
             expected = oracle.apply_chat_template(messages, add_generation_prompt=opens_turn, return_dict=False)
