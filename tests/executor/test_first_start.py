@@ -121,3 +121,9 @@ def test_a_check_that_cannot_finish_condemns_nothing(start, llama_folder, monkey
         caplog.clear()
         start(llama_folder)
         assert not start.gpu.failed and start.recorded and "did not finish" in caplog.text
+
+
+def test_steps_too_short_for_the_prompts_raise_no_alarm(start, gemma_folder, caplog):
+    start(gemma_folder, max_num_batched_tokens=5)
+    assert "rotate_and_attend" in {signature[0] for signature in start.gpu.compared}
+    assert not start.gpu.failed and not caplog.records

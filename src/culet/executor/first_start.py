@@ -1,5 +1,6 @@
 """On a model's first start on a GPU, runs a few requests with every kernel compared against its twin."""
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -41,8 +42,12 @@ def check_kernels(
     elif os.environ.get("CULET_SKIP_CHECK") != "1":
         logger.info("Checking the kernels against their twins, once for this model and GPU")
         try:
-            with gpu.checking(replay):
-                _serve(memory, vocab_size, launch)
+            scheduler = _with_requests(memory, vocab_size)
+            while plan := scheduler.plan(memory.limits.decode_tokens - 1):
+                # A prompt that is cut short leaves a row of padding among the outputs, which may hold anything.
+                is_whole = all(chunk.samples for chunk in plan.chunks)
+                with gpu.checking(replay) if is_whole else contextlib.nullcontext():
+                    scheduler.collect(launch(plan).collect())
         except Exception:  # Such as a twin out of memory, which says nothing against a kernel.
             logger.warning("The check of the kernels did not finish, and will run at the next start", exc_info=True)
         else:
@@ -58,16 +63,15 @@ def needs_twins(gpu: CheckedGpu) -> bool:
     return not gpu.failed.keys() <= NARROW_PRODUCTS
 
 
-def _serve(memory: MemoryPlan, vocab_size: int, launch: Callable[[StepPlan], PendingStep]) -> None:
+def _with_requests(memory: MemoryPlan, vocab_size: int) -> Scheduler:
     limits, rng = memory.limits, random.Random(0)
     scheduler, replies = Scheduler(limits, memory.arena), _REPLY_TOKENS[: limits.max_num_seqs]
+    long_tokens = max(min(_PROMPT_TOKENS, limits.max_step_tokens) - 2 * (len(replies) - 1), 2)
     for index, reply_tokens in enumerate(replies):
-        length = 2 if index else _PROMPT_TOKENS - 2 * (len(replies) - 1)
-        prompt = rng.choices(range(vocab_size), k=min(length, limits.max_model_len - reply_tokens))
-        if prompt:
+        length = min(2 if index else long_tokens, limits.max_model_len - reply_tokens)
+        if prompt := rng.choices(range(vocab_size), k=length):
             scheduler.add(Request(index, prompt, _SAMPLINGS.get(index, Sampling()), reply_tokens))
-    while plan := scheduler.plan(limits.decode_tokens - 1):
-        scheduler.collect(launch(plan).collect())
+    return scheduler
 
 
 def _source_digest() -> str:
