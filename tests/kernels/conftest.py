@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+from culet.kernels.runtime.gpu import chosen_target
 from tests.kernels.emulator import EmulatedGpu
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -18,7 +19,7 @@ def gpu():
         return CudaGpu()
     if not shutil.which("g++"):
         pytest.skip("running the kernels without a GPU needs g++")
-    return EmulatedGpu()
+    return EmulatedGpu(chosen_target(90, 6).arch)
 
 
 @pytest.fixture(autouse=True)

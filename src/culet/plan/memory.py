@@ -58,18 +58,18 @@ def plan_memory(
     plan = _fit(model, config, hardware, replace(weights, num_bytes=least_bytes), element_bytes)
     plan = replace(plan, host_bytes=movable_bytes, read_bytes=weights.layer_read_bytes + weights.head_bytes)
 
-    def with_more(extra_bytes: int, share: float, **changes: int) -> MemoryPlan:
+    def with_more(extra_bytes: int, share: float) -> MemoryPlan | None:
         with contextlib.suppress(NoRoomError):
             more = replace(weights, num_bytes=plan.weight_bytes + extra_bytes)
             other = _fit(model, config, hardware, more, element_bytes)
             if other.limits == plan.limits and other.arena.num_slabs >= (1 - share) * plan.arena.num_slabs:
-                return replace(plan, arena=other.arena, weight_bytes=other.weight_bytes, **changes)  # type: ignore[arg-type]
-        return plan
+                return replace(plan, arena=other.arena, weight_bytes=other.weight_bytes)
+        return None
 
-    plan = with_more(movable_bytes, _TABLE_SHARE, host_bytes=0)
-    if screen_bytes := weights.screen_bytes:
-        read_bytes = weights.layer_read_bytes + screen_bytes
-        plan = with_more(screen_bytes, _SCREEN_SHARE, screen_bytes=screen_bytes, read_bytes=read_bytes)
+    if with_table := with_more(movable_bytes, _TABLE_SHARE):
+        plan = replace(with_table, host_bytes=0)
+    if (screen_bytes := weights.screen_bytes) and (screened := with_more(screen_bytes, _SCREEN_SHARE)):
+        plan = replace(screened, screen_bytes=screen_bytes, read_bytes=weights.layer_read_bytes + screen_bytes)
     return plan
 
 
