@@ -12,6 +12,7 @@ from culet.cli import serve
 from culet.cli.main import main
 from culet.cli.parser import Parser
 from culet.config.engine import EngineConfig
+from culet.engine.logs import running_logger
 
 GB10 = "--host 0.0.0.0 --port 8000 --max-model-len 65536 --gpu-memory-utilization 0.85 --max-num-seqs 32"
 GB10_SETTINGS = {"max_model_len": 65536, "gpu_memory_utilization": 0.85, "max_num_seqs": 32}
@@ -170,3 +171,9 @@ def test_keys_come_from_flags_or_the_environment_and_stay_out_of_the_log(start, 
     assert start("m --api-key secret2 secret4 --hf-token secret3").server.api_keys == ("secret2", "secret4")
     assert os.environ["HF_TOKEN"] == "secret3"
     assert "secret" not in caplog.text
+
+
+def test_the_running_log_can_be_turned_off(start):
+    for flag, is_on in (("--disable-log-stats", False), ("", True)):
+        start(f"m {flag}")
+        assert running_logger().isEnabledFor(logging.INFO) == is_on

@@ -1,10 +1,12 @@
 """`culet serve`: the HTTP server."""
 
 import argparse
+import logging
 import os
 
 from culet.cli.flags import add_engine_flags, engine_config
 from culet.cli.parser import json_object, json_value
+from culet.engine.logs import running_logger
 from culet.server.config import ServerConfig
 from culet.server.run import run_server
 
@@ -20,11 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for what in ("origins", "methods", "headers"):
         add(f"--allowed-{what}", type=_names, default=("*",), metavar="JSON", help='for CORS (default: ["*"])')
     add("--allow-credentials", action=argparse.BooleanOptionalAction, default=False, help="for CORS")
+    add("--disable-log-stats", action="store_true", help="leave the lines on load and speed out of the log")
     add_engine_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     config = engine_config(args)
+    running_logger().setLevel(logging.WARNING if args.disable_log_stats else logging.NOTSET)
     server = ServerConfig(
         host=args.host,
         port=args.port,

@@ -58,7 +58,7 @@ NOTHING_TO_DO = {
     """,
     "Culet has one log and one set of metrics, without prompts": """
         uvicorn-log-level= disable-uvicorn-access-log disable-access-log-for-endpoints= log-config-file= max-log-len=
-        enable-log-requests disable-log-requests enable-log-outputs enable-log-deltas log-error-stack disable-log-stats
+        enable-log-requests disable-log-requests enable-log-outputs enable-log-deltas log-error-stack
         enable-logging-iteration-details show-hidden-metrics-for-version= kv-cache-metrics kv-cache-metrics-sample=
         cudagraph-metrics enable-mfu-metrics enable-layerwise-nvtx-tracing fail-on-environ-validation
     """,
