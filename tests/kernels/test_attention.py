@@ -60,7 +60,6 @@ def make_step(target, layer, decodes, chunks, owns_kv=True, slack=0):
         page_table,
         work_list(DecodeWork(kind, len(decodes), target), np.array(decodes) + slack) if decodes else None,
         work_list(PrefillWork(kind, layer.num_heads, len(rows), len(chunks), target), chunk_rows) if chunks else None,
-        torch.zeros(4096).int(),
     )
     num_projections = 0 if not owns_kv else 1 if kind.shares_kv_projection else 2
     return noise(len(rows), (layer.num_heads + num_projections * kind.num_kv_heads) * kind.head_dim), batch, cache
@@ -87,7 +86,6 @@ def check(gpu, layer, qkv, batch, cache):
         assert_matches(stored.nan_to_num(), expected.nan_to_num())
     heads = -1, layer.kind.head_dim
     assert_matches(out[:-1].view(heads), attend_twin(q, layer, batch, expected_cache)[:-1].view(heads), 1e-2)
-    assert not batch.arrivals.any()
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)

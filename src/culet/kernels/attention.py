@@ -46,7 +46,6 @@ class AttentionBatch:
     # The rest is for the kernels. The keys before a decode's own must be in the cache before its kernel can start.
     decodes: WorkList | None = None
     chunks: WorkList | None = None
-    arrivals: Tensor | None = None  # int32 zeros, one for each KV head of each decode item.
 
 
 def rotate_twin(qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache) -> Tensor:
@@ -155,7 +154,9 @@ def _launch(gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cach
         gpu.launch(kernel, grid, **arguments, **shared)
         if decodes:
             sizes = {name: constants[name] for name in ("HEAD_DIM", "HEADS", "KV_HEADS")}
-            gpu.launch(Kernel.of("merge_splits", 128, QUERIES=tiles.queries, **sizes), grid, **shared)
+            threads, batch_splits = tiles.merge_threads, tiles.merge_batch
+            merge = Kernel.of("merge_splits", threads, QUERIES=tiles.queries, BATCH=batch_splits, **sizes)
+            gpu.launch(merge, grid, **shared)
     return out
 
 

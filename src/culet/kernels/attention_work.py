@@ -29,6 +29,8 @@ class AttentionTiles:
     blocks_per_sm: int = 1  # What splitting the keys of decodes aims for.
     min_split_tiles: int = 1
     late: bool = False  # As for a product's tiles.
+    merge_threads: int = 128
+    merge_batch: int = 18  # Splits that a thread of the merge reads at once.
 
     def shared_bytes(self, head_dim: int, fp8_cache: bool) -> int:
         """The size of `struct Shared`, which the kernel checks."""
@@ -38,14 +40,13 @@ class AttentionTiles:
 
 
 @functools.cache
-def decode_tiles(head_dim: int, fp8_cache: bool, num_sequences: int, target: Target) -> AttentionTiles:
-    warps = min(8, head_dim // 16)
-    if num_sequences <= 4:
-        tiles = AttentionTiles(DECODE_QUERIES, 32, 1, warps)
-    else:
-        keys = (16 if head_dim > 256 else 32) * (2 if fp8_cache else 1)  # The same bytes in flight either way.
-        tiles = AttentionTiles(DECODE_QUERIES, keys, 2, warps, 2, 2)
-    return tiles
+def decode_tiles(head_dim: int, fp8_cache: bool, num_sequences: int, run_rows: int, target: Target) -> AttentionTiles:
+    warps = min(16 if run_rows > 1 else 8, head_dim // 16)  # A warp prepares one head of one row at a time.
+    if num_sequences <= 4:  # Bound by latency: every block takes a tile or two, and has them before it is released.
+        return AttentionTiles(DECODE_QUERIES, 32, 2 if run_rows > 1 and head_dim <= 256 else 1, warps)
+    keys = min(128, (32 if head_dim > 256 else 64) * (2 if fp8_cache else 1))  # The same bytes in flight either way.
+    tiles = AttentionTiles(DECODE_QUERIES, keys, 1, warps, 2, late=run_rows > 1, merge_threads=512, merge_batch=4)
+    return replace(tiles, warps=4, blocks_per_sm=3) if run_rows == 1 and head_dim <= 256 else tiles
 
 
 @functools.cache
@@ -67,7 +68,8 @@ class DecodeWork:
 
     @property
     def tiles(self) -> AttentionTiles:
-        return decode_tiles(self.kind.head_dim, self.kind.fp8_cache, self.num_sequences, self.target)
+        kind = self.kind
+        return decode_tiles(kind.head_dim, kind.fp8_cache, self.num_sequences, self.max_run_rows, self.target)
 
     @property
     def capacity(self) -> int:

@@ -13,7 +13,7 @@ from culet.kernels.product_tiles import Finish, Problem, choose_tiles
 from culet.kernels.residual import Stream, add_norm, stream_arguments
 from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
 
-MAX_ROWS = 64  # Past this a product is bound by arithmetic, and the library's is faster.
+MAX_ROWS = 128  # Past this a product is bound by arithmetic, and the library's is faster.
 MAX_PACKED_ROWS = 256  # The library needs packed weights widened first, which takes many rows to pay for.
 MAX_NORMED_ROWS = 2  # Past this the norm is cheaper as a kernel of its own than repeated by every block.
 _TOKEN_SIZES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256)

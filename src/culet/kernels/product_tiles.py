@@ -1,6 +1,7 @@
 """How product.cu divides a matrix among blocks and warps."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
@@ -43,14 +44,11 @@ class Tiles:
     bulk: bool = False  # Weights come by one bulk copy a row.
     warpgroups: bool = False
     late: bool = False  # The next kernel starts only once the last has ended, and so finds every SM alike.
+    fetch_warps: int = 4
 
     @property
     def threads(self) -> int:
         return 32 * self.warps_n * self.warps_k
-
-    @property
-    def fetch_warps(self) -> int:
-        return 1 if self.bulk and self.resident else 4
 
     def slice_inputs(self, problem: Problem) -> int:
         return self.slice_bytes * 8 // problem.format.code.bits
@@ -95,42 +93,53 @@ def choose_tiles(problem: Problem, target: Target) -> Tiles:
 
 
 def _few_tokens(problem: Problem, target: Target) -> Tiles:
+    """Bound by DRAM. Every SM takes an equal share, in slices about a kilobyte wide."""
     unit = _least_slice(problem)
     units = -(-problem.inputs * problem.format.code.bits // (8 * unit))
-    splits = 4 if problem.may_split and problem.inputs * problem.tokens > 16384 and units % 4 == 0 else 1
-    rows = even_rows(problem, max(1, target.num_sms // splits))
-    rows = 128 if rows > 256 else rows
-    pass_rows = rows if rows <= 32 else 16
-    units //= splits
-    slice_units = max(n for n in range(1, units + 1) if units % n == 0 and (n == 1 or n * unit * pass_rows <= 32768))
+    wanted_splits = 4 if problem.inputs * problem.tokens > 16384 else 2
+    splits = math.gcd(units, wanted_splits) if problem.may_split else 1
+    rows, units = even_rows(problem, max(1, target.num_sms // splits)), units // splits
+    is_head = rows > 512
+    rows = 64 if is_head else rows
+    fits_whole = rows * units * unit <= 65536
+    pass_rows = 8 if is_head else rows if fits_whole and (rows <= 16 or splits > 1) else min(16, -(-rows // 2))
+    slice_units = max(n for n in range(1, units + 1) if units % n == 0 and n * unit <= (1536 if rows > 4 else 2560))
     slice_bytes = slice_units * unit
-    warps_k = max(n for n in range(1, 11) if slice_bytes // 64 % n == 0)
+    warps_k = max(n for n in range(1, 21 if problem.format.code.bits == 4 else 11) if slice_bytes // 64 % n == 0)
     warps_n = max(1, -(-rows // (32 * warps_k)), 4 // warps_k)
-    stages = max(2, 84000 // (slice_bytes * pass_rows))
+    stages = 4 if is_head else max(2, (104000 if problem.tokens <= 2 else 84000) // (slice_bytes * pass_rows))
     whole = problem.format.scale_dtype is not None or problem.inputs * problem.format.code.bits % (8 * unit) == 0
-    bulk = target.has_bulk_copies and whole
+    bulk = target.has_bulk_copies and whole and rows * units * unit > 16384
+    late = not fits_whole or (splits > 1 and bulk)
+    in_flight = 4 if is_head else 2
     return Tiles(
-        rows, pass_rows, problem.tokens, warps_n, warps_k, slice_bytes, stages, 2, splits, True, bulk, late=rows > 19
+        rows, pass_rows, problem.tokens, warps_n, warps_k, slice_bytes, stages, in_flight, splits, True, bulk, late=late,
+        fetch_warps=1 if bulk else 4,
     )
 
 
 def _many_tokens(problem: Problem, target: Target) -> Tiles:
+    """Bound by reading x from L2, once for each block of rows. So blocks are tall, and split the columns if they may."""
     small = problem.weight_rows * problem.inputs < 1 << 20
     warpgroups = target.has_warpgroup_products and problem.tokens % 32 == 0 and not small
-    tokens = min(problem.tokens, 128 if warpgroups else 16 if small else 64)
-    if not problem.may_split and problem.weight_rows < 8192 and tokens > 64:
-        tokens = 64
-    splits = 4 if problem.may_split and not small else 1
+    tokens = min(problem.tokens, 128 if warpgroups else 64)
+    if small:
+        tokens = max(8, min(32, problem.tokens // (4 if problem.may_split else 8) // 8 * 8))
+    elif not problem.may_split and problem.weight_rows < 8192:
+        tokens = min(tokens, 64 if tokens % 64 == 0 else 32)
+    splits = 1 if small or not problem.may_split else 8 if tokens * problem.inputs >= 1 << 20 else 4
     rows = even_rows(problem, max(1, target.num_sms // (splits * -(-problem.tokens // tokens))))
     rows = 128 if rows > 192 else rows
     if warpgroups:
         groups = -(-rows // 64)
-        warps_n, warps_k, slice_bytes = 4 * groups, 2 if groups == 1 else 1, 256 if groups == 1 else 128
+        warps_n, warps_k = 4 * groups, 2 if groups == 1 and tokens <= 32 else 1
+        slice_bytes = 256 if groups == 1 or (tokens <= 32 and groups == 3) else 128
     else:
-        warps_n = -(-rows // 32)
-        warps_k, slice_bytes = (2, 128) if rows > 48 else (8, 512)
-    slice_bytes = max(slice_bytes, _least_slice(problem))
-    return Tiles(rows, rows, tokens, warps_n, warps_k, slice_bytes, 4, 4, splits, warpgroups=warpgroups, late=True)
+        warps_n = -(-rows // (16 if small else 32))
+        warps_k, slice_bytes = (2, 128) if rows > 48 else (8, 1024 if small else 512)
+    slice_bytes = max(slice_bytes * problem.format.code.bits // 8 if slice_bytes == 256 else slice_bytes, _least_slice(problem))
+    stages = 6 if rows <= 32 and not small else 3 if slice_bytes >= 256 and not small else 4
+    return Tiles(rows, rows, tokens, warps_n, warps_k, slice_bytes, stages, min(stages, 3), splits, warpgroups=warpgroups, late=not (small and problem.may_split))
 
 
 def _least_slice(problem: Problem) -> int:

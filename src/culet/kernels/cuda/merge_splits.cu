@@ -10,9 +10,8 @@ struct Args {
   int num_items;
 };
 
-// A whole batch of loads is in flight at once: latency is the cost here.
+// The loads of BATCH splits are in flight at once: latency is the cost here.
 DEVICE Packed<4> merged(const Args& args, const Work& work, int query, int column) {
-  constexpr int BATCH = 18;
   float out[4] = {}, mass = 0.f, maximum = LOWEST;
   for (int first = 0; first < work.num_splits; first += BATCH) {
     Packed<4> parts[BATCH];
@@ -49,6 +48,7 @@ KERNEL(merge_splits) {
   const Work work = read_work(args.work, args.num_items);
   wait_for_inputs();
   if (work.num_splits <= 1) return;
-  for (int at = 4 * (work.split * THREADS + threadIdx.x); at < work.num_queries() * HEAD_DIM; at += 4 * THREADS * work.num_splits)
+  const int stride = 4 * THREADS * work.num_splits;
+  for (int at = 4 * (work.split * THREADS + threadIdx.x); at < work.num_queries() * HEAD_DIM; at += stride)
     store(args.out + work.output_of(at / HEAD_DIM) + at % HEAD_DIM, merged(args, work, at / HEAD_DIM, at % HEAD_DIM));
 }
