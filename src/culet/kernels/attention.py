@@ -1,6 +1,6 @@
 """Attention over the paged cache, from raw projections: head norms, RoPE, the cache write, and the softmax."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,6 +15,10 @@ from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
 from culet.pages.geometry import PAGE_TOKENS
 
 _ROTATE_WARPS = 4
+# For a kernel that takes only queries which `rotate` has prepared.
+_PREPARED_ARGUMENTS = (
+    "qkv", "qkv_stride", "rows", "page_table", "table_stride", "cache", "page_stride", "score_scale", "value_scale"
+)  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,36 +130,25 @@ def _launch(gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cach
         if work is None:
             continue
         tiles, decodes = work.tiles, work is batch.decodes
-        kernel = Kernel.of(
-            "attention",
-            32 * tiles.warps,
-            tiles.shared_bytes(kind.head_dim, cache.is_fp8),
-            WINDOW=kind.window or 0,
-            DECODE=decodes,
-            RAW=raw,
-            EARLIER_ROWS=work.earlier_rows,
-            OWNS_KV=_has_kv(qkv, layer),
-            QUERIES=tiles.queries,
-            KEYS=tiles.keys,
-            STAGES=tiles.stages,
-            LATE=tiles.late,
-            **constants,
-        )
+        shape = constants | {"WINDOW": kind.window or 0, "QUERIES": tiles.queries, "KEYS": tiles.keys}
+        shape["STAGES"], resources = tiles.stages, (32 * tiles.warps, tiles.shared_bytes(kind.head_dim, cache.is_fp8))
         # Idle blocks keep the SMs alike: see `whole_waves`.
-        grid = (
-            kind.num_kv_heads,
-            max(len(work.items), gpu.target.whole_waves(kind.num_kv_heads * len(work.items)) // kind.num_kv_heads),
-        )
+        padded_items = gpu.target.whole_waves(kind.num_kv_heads * len(work.items)) // kind.num_kv_heads
+        grid = kind.num_kv_heads, max(len(work.items), padded_items)
         shared: dict[str, Argument] = {"work": work.items, "num_items": len(work.items), "out": out}
+        if tiles.warpgroups:
+            kernel = replace(Kernel.of("warpgroup_attention", *resources, **shape), extra_threads=128)
+            gpu.launch(kernel, grid, **{name: arguments[name] for name in _PREPARED_ARGUMENTS}, **shared)
+            continue
         if decodes:
-            shape = len(work.items), kind.num_kv_heads, DECODE_QUERIES
-            shared["split_out"] = torch.empty(*shape, kind.head_dim, dtype=out.dtype, device=out.device)
-            shared["split_log_mass"] = torch.empty(shape, dtype=torch.float32, device=out.device)
-        gpu.launch(kernel, grid, **arguments, **shared)
+            split_shape = len(work.items), kind.num_kv_heads, DECODE_QUERIES
+            shared["split_out"] = torch.empty(*split_shape, kind.head_dim, dtype=out.dtype, device=out.device)
+            shared["split_log_mass"] = torch.empty(split_shape, dtype=torch.float32, device=out.device)
+        role = {"DECODE": decodes, "RAW": raw, "EARLIER_ROWS": work.earlier_rows, "OWNS_KV": _has_kv(qkv, layer)}
+        gpu.launch(Kernel.of("attention", *resources, LATE=tiles.late, **role, **shape), grid, **arguments, **shared)
         if decodes:
-            sizes = {name: constants[name] for name in ("HEAD_DIM", "HEADS", "KV_HEADS")}
-            threads, batch_splits = tiles.merge_threads, tiles.merge_batch
-            merge = Kernel.of("merge_splits", threads, QUERIES=tiles.queries, BATCH=batch_splits, **sizes)
+            sizes = {name: shape[name] for name in ("HEAD_DIM", "HEADS", "KV_HEADS", "QUERIES")}
+            merge = Kernel.of("merge_splits", tiles.merge_threads, BATCH=tiles.merge_batch, **sizes)
             gpu.launch(merge, grid, **shared)
     return out
 

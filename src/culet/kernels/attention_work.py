@@ -1,4 +1,4 @@
-"""How attention.cu divides a step among blocks. The host does this, from upper bounds on the sequences' lengths.
+"""How attention divides a step among blocks. The host does this, from upper bounds on the sequences' lengths.
 
 A work item is four int32: its first row, its count of rows (zero for padding), its split, and the count of splits.
 """
@@ -29,11 +29,15 @@ class AttentionTiles:
     blocks_per_sm: int = 1  # What splitting the keys of decodes aims for.
     min_split_tiles: int = 1
     late: bool = False  # As for a product's tiles.
+    warpgroups: bool = False  # For warpgroup_attention.cu.
     merge_threads: int = 128
     merge_batch: int = 18  # Splits that a thread of the merge reads at once.
 
     def shared_bytes(self, head_dim: int, fp8_cache: bool) -> int:
         """The size of `struct Shared`, which the kernel checks."""
+        if self.warpgroups:
+            buffers = 2 * self.stages + (head_dim > 256)
+            return 2 * head_dim * (self.queries + buffers * self.keys) + 16 * buffers
         scorers = min(self.warps // (self.queries // 16), self.keys // 8)
         column_bytes = 2 * self.queries + 2 * self.stages * self.keys * (1 if fp8_cache else 2)
         return column_bytes * head_dim + self.queries * (2 * (self.keys + 8) + 4 * scorers)
@@ -52,6 +56,8 @@ def decode_tiles(head_dim: int, fp8_cache: bool, num_sequences: int, run_rows: i
 @functools.cache
 def prefill_tiles(head_dim: int, fp8_cache: bool, target: Target) -> AttentionTiles:
     tiles = AttentionTiles(64, 32 if head_dim > 256 else 64, 2, 8)
+    if target.has_warpgroup_products:
+        return replace(tiles, queries=64 if head_dim > 256 else 128, warpgroups=True)
     while tiles.shared_bytes(head_dim, fp8_cache) > target.dynamic_shared_bytes:
         tiles = replace(tiles, keys=tiles.keys // 2) if tiles.keys > PAGE_TOKENS else replace(tiles, queries=32)
     return tiles

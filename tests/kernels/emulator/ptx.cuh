@@ -16,6 +16,7 @@ using u64 = unsigned long long;
     return emulator::run_grid({x, y, z}, BLOCK_THREADS, SHARED_BYTES, [] { emulator::forget_copies(), name(*current); }); \
   }                                                                                                        \
   static void name(const Args& args)
+#define WHOLE_SM_KERNEL KERNEL
 
 namespace emulator {
 
@@ -157,16 +158,37 @@ DEVICE void wait_warpgroup_products() {}
 template <class T>
 DEVICE void hold(T&) {}
 
-template <int N>
-DEVICE void warpgroup_mma(float* c, const u32 (&a)[4], const void* b, int skip_bytes) {
+template <int COUNT>
+DEVICE void give_up_registers() {}
+template <int COUNT>
+DEVICE void take_registers() {}
+
+// Two values of an operand: side by side in a row, or else one above the other.
+template <bool TRANSPOSED>
+DEVICE u32 operand_pair(const void* rows, int skip_bytes, int outer, int inner) {
+  const auto value = [&](int row, int column) {
+    const size_t at = static_cast<const u8*>(rows) - dynamic_shared() + skip_bytes + 128 * row + 2 * column;
+    return u32(*reinterpret_cast<const u16*>(dynamic_shared() + (at ^ (at >> 3 & 0x70))));
+  };
+  if (TRANSPOSED) return value(inner, outer) | value(inner + 1, outer) << 16;
+  return value(outer, inner) | value(outer, inner + 1) << 16;
+}
+
+template <int N, bool TRANSPOSED = false>
+DEVICE void warpgroup_mma(float* c, const u32 (&a)[4], const void* b, int b_skip) {
+  const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
   for (int j = 0; j < N / 8; j++) {
-    const auto word = [&](int half) {
-      const size_t start = static_cast<const u8*>(b) - dynamic_shared() + skip_bytes;
-      const size_t at = start + (8 * j + threadIdx.x % 32 / 4) * 128 + 16 * half;
-      return reinterpret_cast<const u32*>(dynamic_shared() + (at ^ (at >> 3 & 0x70)))[threadIdx.x % 4];
-    };
+    const auto word = [&](int half) { return operand_pair<TRANSPOSED>(b, b_skip, 8 * j + g, 8 * half + 2 * q); };
     mma(reinterpret_cast<float(&)[4]>(c[4 * j]), a, word(0), word(1));
   }
+}
+
+template <int N>
+DEVICE void warpgroup_mma(float* c, const void* a, int a_skip, const void* b, int b_skip) {
+  const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4, q = threadIdx.x % 4;
+  u32 left[4];
+  for (int i = 0; i < 4; i++) left[i] = operand_pair<false>(a, a_skip, row + i % 2 * 8, i / 2 * 8 + 2 * q);
+  warpgroup_mma<N>(c, left, b, b_skip);
 }
 
 DEVICE u32 pack_bf16(float low, float high) { return emulator::bf16_bits(low) | emulator::bf16_bits(high) << 16; }

@@ -8,7 +8,10 @@ using u64 = unsigned long long;
 
 #define DEVICE __device__ __forceinline__
 // A kernel takes one `struct Args`, which the launcher fills by field name.
-#define KERNEL(name) extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) name(const __grid_constant__ Args args)
+#define BOUNDED_KERNEL(name, ...) \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ Args args)
+#define KERNEL(name) BOUNDED_KERNEL(name, BLOCK_THREADS)
+#define WHOLE_SM_KERNEL(name) BOUNDED_KERNEL(name, BLOCK_THREADS, 1)  // A block gets all of an SM's registers.
 
 DEVICE u8* dynamic_shared() {
   extern __shared__ __align__(1024) u8 memory[];
@@ -190,30 +193,57 @@ DEVICE void hold(T (&values)[N]) {
   for (int i = 0; i < N; i++) hold(values[i]);
 }
 
-// For each warp, c[16xN] += a[16x16] b[Nx16]^T, with a and each eight columns of c laid out as for `mma`. Rows of b are
-// 128 bytes apart from a multiple of 1,024, and piece i of row r lies at i ^ r % 8. This product's part of b starts
-// `skip_bytes` in, were its pieces in order.
-template <int N>
-DEVICE void warpgroup_mma(float* c, const u32 (&a)[4], const void* b, int skip_bytes) {
-  static_assert(N == 32 || N == 64);
-  const u32 start = ((shared_address(b) & 0x3FFFF) >> 4 | 1 << 16) + skip_bytes / 16;
-  const u64 descriptor = start | 64ull << 32 | 1ull << 62;
+// A warpgroup of a WHOLE_SM_KERNEL changes its count of registers. One waits for those that another gives up.
+template <int COUNT>
+DEVICE void give_up_registers() {
+  ON_HOPPER("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+DEVICE void take_registers() {
+  ON_HOPPER("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// An operand in shared memory. Its rows are 128 bytes apart from a multiple of 1,024, and piece i of row r lies at
+// i ^ r % 8. One product's part of it starts `skip_bytes` in, were its pieces in order.
+DEVICE u64 describe_operand(const void* rows, int skip_bytes) {
+  const u32 start = ((shared_address(rows) & 0x3FFFF) >> 4 | 64 << 16) + skip_bytes / 16;
+  return start | 64ull << 32 | 1ull << 62;
+}
+
 #define FOUR(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
 #define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
+#define LOW_SUMS "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define HIGH_SUMS "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define WGMMA_32 "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {" LOW_SUMS "}, "
+#define WGMMA_64 "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" LOW_SUMS "," HIGH_SUMS "}, "
+
+// For each warp, c[16xN] += a[16x16] b[Nx16]^T, with a and each eight columns of c laid out as for `mma`. If
+// TRANSPOSED, b is stored as [16xN].
+template <int N, bool TRANSPOSED = false>
+DEVICE void warpgroup_mma(float* c, const u32 (&a)[4], const void* b, int b_skip) {
+  static_assert(N == 64 || (N == 32 && !TRANSPOSED));
   if constexpr (N == 32) {
-    ON_HOPPER("wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
-              "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;"
+    ON_HOPPER(WGMMA_32 "{%16,%17,%18,%19}, %20, 1, 1, 1, 0;"
               : SIXTEEN(0)
-              : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+              : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe_operand(b, b_skip)));
   } else {
-    ON_HOPPER("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
-              "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
-              "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
+    ON_HOPPER(WGMMA_64 "{%32,%33,%34,%35}, %36, 1, 1, 1, %37;"
               : SIXTEEN(0), SIXTEEN(16)
-              : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+              : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe_operand(b, b_skip)), "n"(int(TRANSPOSED)));
   }
-#undef SIXTEEN
-#undef FOUR
+}
+
+// The same with a in shared memory too, 16 rows for each warp in turn.
+template <int N>
+DEVICE void warpgroup_mma(float* c, const void* a, int a_skip, const void* b, int b_skip) {
+  static_assert(N == 32 || N == 64);
+  const u64 left = describe_operand(a, a_skip), right = describe_operand(b, b_skip);
+  if constexpr (N == 32) {
+    ON_HOPPER(WGMMA_32 "%16, %17, 1, 1, 1, 0, 0;" : SIXTEEN(0) : "l"(left), "l"(right));
+  } else {
+    ON_HOPPER(WGMMA_64 "%32, %33, 1, 1, 1, 0, 0;" : SIXTEEN(0), SIXTEEN(16) : "l"(left), "l"(right));
+  }
 }
 
 DEVICE u32 pack_bf16(float low, float high) {

@@ -1,0 +1,289 @@
+// Attention for prompt chunks on Hopper's warpgroup products. Other GPUs, and decodes, use attention.cu.
+//
+// One warpgroup streams keys and values through a ring in shared memory, widening FP8 on the way. The other two each
+// gather 64 queries by at most 256 columns, which fills their registers. So a 512-wide head is theirs by halves, and
+// both score all of it: that costs less than meeting to exchange scores, since L2 limits such a block anyway.
+#include <attention_work.cuh>
+#include <cache.cuh>
+
+struct Args {
+  const bf16* qkv;
+  const Row* rows;
+  const Work* work;
+  const int* page_table;
+  Cached* cache;
+  bf16* out;
+  float score_scale;  // With the keys' scale in it.
+  float value_scale;
+  int num_items;
+  int qkv_stride;
+  int table_stride;
+  int page_stride;
+};
+
+constexpr int COLUMNS = smaller(HEAD_DIM, 256);
+constexpr int PIECES = HEAD_DIM / 8;  // Of eight values, in a head.
+constexpr int FETCHERS = 128, TILE_PAGES = KEYS / PAGE_TOKENS, BUFFERS = 2 * STAGES + (HEAD_DIM > 256);
+
+static_assert(THREADS == 256 && QUERIES * HEAD_DIM == 128 * COLUMNS && (KEYS == 32 || KEYS == 64));
+
+// As warpgroup products read them: 64 columns at a time, with each row's pieces permuted.
+template <int COUNT>
+struct Heads {
+  uint4 runs[HEAD_DIM / 64][COUNT][8];
+
+  DEVICE uint4* piece(u32 row, u32 index) { return &runs[index / 8][row][index % 8 ^ row % 8]; }
+  static DEVICE int bytes_before(int row, int column) { return (column / 64 * COUNT + row) * 128 + column % 64 * 2; }
+};
+
+// Turn 2 * t brings tile t's keys, and the next its values.
+struct Shared {
+  Heads<QUERIES> q;
+  Heads<KEYS> ring[BUFFERS];
+  Barrier filled[BUFFERS], emptied[BUFFERS];
+};
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+struct Block {
+  const Args& args;
+  Shared& shared;
+  const Work work;
+  const Row row = args.rows[work.first_row];
+  const int end_key = row.position + work.num_rows;
+  const int first_key = WINDOW ? max(row.position - WINDOW + 1, 0) / PAGE_TOKENS * PAGE_TOKENS : 0;
+  const int num_tiles = ceil_div(end_key - first_key, KEYS);
+
+  DEVICE Block(const Args& args, Shared& shared, Work work) : args(args), shared(shared), work(work) {}
+};
+
+struct Fetcher : Block {
+  using Block::Block;
+
+  struct Pages {
+    int ids[TILE_PAGES];
+  };
+
+  DEVICE Pages pages_of(int turn) const {
+    const int* table = args.page_table + row.slot * args.table_stride;
+    Pages pages;
+#pragma unroll
+    for (int i = 0; i < TILE_PAGES; i++)
+      pages.ids[i] = table[min(first_key + turn / 2 * KEYS + i * PAGE_TOKENS, end_key - 1) / PAGE_TOKENS];
+    return pages;
+  }
+
+  // Calls `visit(count, key, piece, source, valid)`. What is not valid lies past the last token, and may be stale NaN.
+  template <class Visit>
+  DEVICE void for_each_own_piece(int turn, const Pages& pages, Visit visit) const {
+    const int num_keys = end_key - first_key - turn / 2 * KEYS;
+    int count = 0;
+#pragma unroll
+    for (int page = 0; page < TILE_PAGES; page++) {
+      const Cached* start = cache_row(args, pages.ids[page], turn % 2 * KV_HEADS + blockIdx.x, 0);
+      for_each_piece<PAGE_TOKENS, PIECES, FETCHERS>([&](int offset, int piece) {
+        const int key = page * PAGE_TOKENS + offset;
+        visit(count++, key, piece, start + offset * HEAD_DIM + 8 * piece, key < num_keys);
+      }, threadIdx.x % FETCHERS);
+    }
+  }
+
+  DEVICE Heads<KEYS>& emptied_buffer(u32 turn) const {
+    if (turn >= BUFFERS) shared.emptied[turn % BUFFERS].wait((turn / BUFFERS - 1) % 2);
+    return shared.ring[turn % BUFFERS];
+  }
+
+  DEVICE void copy_all() const {
+#pragma unroll 1
+    for (int turn = 0; turn < 2 * num_tiles; turn++) {
+      const Pages pages = pages_of(turn);
+      Heads<KEYS>& buffer = emptied_buffer(turn);
+      for_each_own_piece(turn, pages, [&](int, int key, int piece, const Cached* source, bool valid) {
+        copy_async(buffer.piece(key, piece), source, valid);
+      });
+      shared.filled[turn % BUFFERS].arrive_after_copies();
+    }
+    commit_copies();
+    wait_copies<0>();
+  }
+
+  // Each turn's codes wait in registers from the turn before.
+  DEVICE void widen_all() const {
+    Packed<4> codes[KEYS * PIECES / FETCHERS];
+    const auto read = [&](int count, int, int, const Cached* source, bool valid) {
+      codes[count] = valid ? load<4>(source) : Packed<4>{};
+    };
+    for_each_own_piece(0, pages_of(0), read);
+    Pages next = pages_of(1);
+#pragma unroll 1
+    for (int turn = 0; turn < 2 * num_tiles; turn++) {
+      const Pages pages = next;
+      next = pages_of(turn + 2);
+      Heads<KEYS>& buffer = emptied_buffer(turn);
+      for_each_own_piece(turn + 1, pages, [&](int count, int key, int piece, const Cached* source, bool valid) {
+        const u32 low = codes[count].pairs[0], high = codes[count].pairs[1];
+        const u32 nan = (low & 0x7F) == 0x7F ? 0x7FC0u : 0u;  // See `nan_bits`.
+        *buffer.piece(key, piece) = {widen_fp8<0>(low) | nan, widen_fp8<1>(low), widen_fp8<0>(high), widen_fp8<1>(high)};
+        read(count, key, piece, source, valid);
+      });
+      shared.filled[turn % BUFFERS].arrive();
+    }
+  }
+};
+
+// One of the two warpgroups that multiply. A lane has two queries, in the layout of mma's accumulators.
+struct Gatherer : Block {
+  using Block::Block;
+
+  const int first_query = QUERIES > 64 ? threadIdx.x / 128 * 64 : 0;
+  const int first_column = QUERIES > 64 ? 0 : threadIdx.x / 128 * COLUMNS;
+  float out[COLUMNS / 2] = {}, scores[KEYS / 2];
+  float mass[2] = {}, maximum[2] = {LOWEST, LOWEST};
+  u32 weights[KEYS / 16][4];
+
+  DEVICE int query_of(int half) const { return first_query + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
+
+  // Through a shuffle, the compiler knows a value to be the same across the warp, as an operand's address must be.
+  // Nor does it then work out every product's address ahead of the loop, for which there are no registers.
+  static DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+  DEVICE void fetch_queries() const {
+    for_each_piece<QUERIES, PIECES>([&](int query, int piece) {
+      const bf16* head = args.qkv + u64(work.row_of(query)) * args.qkv_stride + work.head_of(query) * HEAD_DIM;
+      copy_async(shared.q.piece(query, piece), head + 8 * piece, query < work.num_queries());
+    });
+    commit_copies();
+    wait_copies<0>();
+    publish_to_warpgroups();
+    sync_workers();
+  }
+
+  DEVICE Heads<KEYS>& filled_buffer(u32 turn) const {
+    shared.filled[turn % BUFFERS].wait(turn / BUFFERS % 2);
+    publish_to_warpgroups();
+    return shared.ring[turn % BUFFERS];
+  }
+
+  DEVICE void release(u32 turn) const {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) shared.emptied[turn % BUFFERS].arrive();
+  }
+
+  DEVICE void start_scores(int tile) {
+    const Heads<KEYS>& keys = filled_buffer(2 * tile);
+    const void* queries = shared.q.runs[0][uniform(first_query)];
+#pragma unroll
+    for (float& score : scores) score = 0.f;
+    hold(scores);
+    begin_warpgroup_products();
+#pragma unroll
+    for (int column = 0; column < HEAD_DIM; column += 16)
+      warpgroup_mma<KEYS>(scores, queries, shared.q.bytes_before(0, column), &keys, keys.bytes_before(0, column));
+    commit_warpgroup_products();
+  }
+
+  DEVICE void finish_scores(int tile) {
+    wait_warpgroup_products<0>();
+    hold(scores);
+    release(2 * tile);
+  }
+
+  DEVICE void mask(int tile) {
+    const int start = first_key + tile * KEYS;
+    if (start + KEYS - 1 <= row.position && (!WINDOW || end_key - 1 - start < WINDOW)) return;
+#pragma unroll
+    for (int i = 0; i < KEYS / 2; i++) {
+      const int key = start + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      const int distance = row.position + query_of(i / 2 % 2) / GROUP - key;
+      if (distance < 0 || (WINDOW && distance >= WINDOW)) scores[i] = minus_infinity();
+    }
+  }
+
+  // Turns the scores into weights. Deep in a long context a tile seldom raises a maximum, so rescaling is rare.
+  DEVICE void weigh() {
+    const float scale = args.score_scale * LOG2_E;
+    float raised[2] = {maximum[0], maximum[1]};
+#pragma unroll
+    for (int i = 0; i < KEYS / 2; i++) raised[i / 2 % 2] = fmaxf(raised[i / 2 % 2], scores[i]);
+    if (__any_sync(~0u, raised[0] > maximum[0] || raised[1] > maximum[1])) {
+      float shrink[2];
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        const float latest = reduce_lanes<4>(raised[half], Max());
+        shrink[half] = fast_exp2((maximum[half] - latest) * scale);
+        maximum[half] = latest, mass[half] *= shrink[half];
+      }
+#pragma unroll
+      for (int i = 0; i < COLUMNS / 2; i++) out[i] *= shrink[i / 2 % 2];
+    }
+#pragma unroll
+    for (int pair = 0; pair < KEYS / 4; pair++) {
+      const float offset = maximum[pair % 2] * scale;
+      const float low = fast_exp2(scores[2 * pair] * scale - offset), high = fast_exp2(scores[2 * pair + 1] * scale - offset);
+      weights[pair / 4][pair % 4] = pack_bf16(low, high);
+      mass[pair % 2] += low + high;
+    }
+  }
+
+  // The next tile's scores queue up behind this one's values, so the tensor cores pause only for `weigh`.
+  template <bool IS_LAST>
+  DEVICE void gather(int tile) {
+    mask(tile);
+    weigh();
+    const void* values = filled_buffer(2 * tile + 1).runs[uniform(first_column / 64)];
+    hold(out), hold(weights);
+    begin_warpgroup_products();
+#pragma unroll
+    for (int key = 0; key < KEYS; key += 16)
+#pragma unroll
+      for (int column = 0; column < COLUMNS; column += 64)
+        warpgroup_mma<64, true>(&out[column / 2], weights[key / 16], values, Heads<KEYS>::bytes_before(key, column));
+    commit_warpgroup_products();
+    if (!IS_LAST) start_scores(tile + 1);
+    wait_warpgroup_products<IS_LAST ? 0 : 1>();
+    release(2 * tile + 1);
+    if (!IS_LAST) finish_scores(tile + 1);
+    hold(out), hold(weights);
+  }
+
+  DEVICE void write() const {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const float factor = __fdividef(args.value_scale, reduce_lanes<4>(mass[half], Sum()));
+      bf16* target = args.out + work.output_of(query_of(half)) + first_column + threadIdx.x % 4 * 2;
+#pragma unroll
+      for (int j = 0; j < COLUMNS / 8; j++) {
+        const float pair[2] = {out[4 * j + 2 * half] * factor, out[4 * j + 2 * half + 1] * factor};
+        if (query_of(half) < work.num_queries()) store(target + 8 * j, pack(pair));
+      }
+    }
+  }
+
+  DEVICE void run() {
+    fetch_queries();
+    start_scores(0);
+    finish_scores(0);
+#pragma unroll 1
+    for (int tile = 0; tile < num_tiles - 1; tile++) gather<false>(tile);
+    gather<true>(num_tiles - 1);
+    write();
+  }
+};
+
+// The grid is (KV_HEADS, work items).
+WHOLE_SM_KERNEL(warpgroup_attention) {
+  launch_dependents();
+  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
+  const Work work = read_work(args.work, args.num_items);
+  if (threadIdx.x < BUFFERS) shared.filled[threadIdx.x].prepare(FETCHERS), shared.emptied[threadIdx.x].prepare(WARPS);
+  __syncthreads();
+  wait_for_inputs();
+  if (work.num_rows == 0) return;
+  if (threadIdx.x >= THREADS) {
+    give_up_registers<88>();
+    const Fetcher fetcher(args, shared, work);
+    FP8_CACHE ? fetcher.widen_all() : fetcher.copy_all();
+  } else {
+    take_registers<208>();
+    Gatherer(args, shared, work).run();
+  }
+}
