@@ -8,7 +8,7 @@ import torch
 
 from culet.config.model import AttentionKind
 from culet.kernels.attention import Attention, AttentionBatch, WorkList, attend_twin, rotate, rotate_and_attend
-from culet.kernels.attention_work import DecodeWork, PrefillWork
+from culet.kernels.attention_work import LONG_STEP_TOKENS, DecodeWork, PrefillWork
 from culet.kernels.batch import PADDING
 from culet.kernels.cache import CacheScales, LayerCache
 from culet.kernels.runtime.gpu import Target
@@ -34,7 +34,7 @@ def make_layer(head_dim, num_heads, num_kv_heads, window, normed, fp8_cache=Fals
     return Attention(kind, num_heads, 2 * head_dim**-0.5, 1e-6, *norms)
 
 
-def make_step(target, layer, decodes, chunks, owns_kv=True, slack=0):
+def make_step(target, layer, decodes, chunks, owns_kv=True, slack=0, padded_tokens=0):
     """`decodes` are positions and `chunks` are ranges of them. The host overestimates the positions by `slack`."""
     kind = layer.kind
     spans = [range(position, position + 1) for position in decodes] + chunks
@@ -54,12 +54,13 @@ def make_step(target, layer, decodes, chunks, owns_kv=True, slack=0):
     turns = torch.stack([angles.cos(), angles.sin()], dim=-1)[:, kind.head_dim // 2 :]
     ends = np.cumsum([len(span) for span in spans]).tolist()
     chunk_rows = [range(end - len(span), end) for span, end in zip(spans, ends, strict=True)][len(decodes) :]
+    prefill = PrefillWork(kind, layer.num_heads, max(len(rows), padded_tokens), len(chunks), target)
     batch = AttentionBatch(
         torch.tensor(rows).int(),
         turns,
         page_table,
         work_list(DecodeWork(kind, len(decodes), target), np.array(decodes) + slack) if decodes else None,
-        work_list(PrefillWork(kind, layer.num_heads, len(rows), len(chunks), target), chunk_rows) if chunks else None,
+        work_list(prefill, chunk_rows) if chunks else None,
     )
     num_projections = 0 if not owns_kv else 1 if kind.shares_kv_projection else 2
     return noise(len(rows), (layer.num_heads + num_projections * kind.num_kv_heads) * kind.head_dim), batch, cache
@@ -123,6 +124,12 @@ def test_chunks_beside_decodes(gpu, geometry):
     check(gpu, layer, *make_step(gpu.target, layer, [40], [range(33), range(150, 172), range(9, 10)]))
 
 
+@pytest.mark.parametrize("geometry", ["sliding", "sliding-fp8", "full", "llama", "smollm2-fp8", "26b-fp8"])
+def test_chunks_of_a_long_step(gpu, geometry):
+    layer, chunks = make_layer(*GEOMETRIES[geometry]), [range(45), range(190, 202), range(9, 10)]
+    check(gpu, layer, *make_step(gpu.target, layer, [], chunks, padded_tokens=LONG_STEP_TOKENS + 1))
+
+
 @pytest.mark.parametrize("geometry", ["sliding", "full", "full-fp8"])
 def test_tiles_for_small_shared_memory(gpu, geometry):
     layer = make_layer(*GEOMETRIES[geometry])
@@ -143,11 +150,11 @@ def test_fp8_rounds_to_even_and_saturates(gpu):
 
 
 @pytest.mark.parametrize("column", [-3, -300], ids=["value", "key"])
-@pytest.mark.parametrize("position", [5, 14])
-def test_fp8_keeps_nan(gpu, column, position):
+@pytest.mark.parametrize(("position", "padded_tokens"), [(5, 0), (14, 0), (14, LONG_STEP_TOKENS + 1)])
+def test_fp8_keeps_nan(gpu, column, position, padded_tokens):
     """One NaN in the last KV head of one token, which the last query must notice there and only there."""
     layer = make_layer(*GEOMETRIES["llama-fp8"])
-    qkv, batch, cache = make_step(gpu.target, layer, [], [range(20)])
+    qkv, batch, cache = make_step(gpu.target, layer, [], [range(20)], padded_tokens=padded_tokens)
     qkv[position, column] = torch.nan
     for path in (gpu, None):
         last = rotate_and_attend(path, qkv, layer, batch, cache)[19].view(layer.num_heads, -1)

@@ -147,8 +147,9 @@ def _launch(gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cach
         role = {"DECODE": decodes, "RAW": raw, "EARLIER_ROWS": work.earlier_rows, "OWNS_KV": _has_kv(qkv, layer)}
         gpu.launch(Kernel.of("attention", *resources, LATE=tiles.late, **role, **shape), grid, **arguments, **shared)
         if decodes:
+            many = tiles.many_sequences
             sizes = {name: shape[name] for name in ("HEAD_DIM", "HEADS", "KV_HEADS", "QUERIES")}
-            merge = Kernel.of("merge_splits", tiles.merge_threads, BATCH=tiles.merge_batch, **sizes)
+            merge = Kernel.of("merge_splits", 256, BATCH=4 if many else 18, LATE=many, **sizes)
             gpu.launch(merge, grid, **shared)
     return out
 

@@ -15,6 +15,7 @@ from culet.pages.geometry import PAGE_TOKENS
 
 WORK_WIDTH = 4
 DECODE_QUERIES = 16
+LONG_STEP_TOKENS = 1024  # Up to here, the large blocks of warpgroup_attention.cu would leave most SMs idle.
 _MAX_SPLITS = 64  # Each thread of the merge reads them all.
 
 Ints = NDArray[np.int32]
@@ -27,11 +28,9 @@ class AttentionTiles:
     stages: int
     warps: int
     blocks_per_sm: int = 1  # What splitting the keys of decodes aims for.
-    min_split_tiles: int = 1
     late: bool = False  # As for a product's tiles.
     warpgroups: bool = False  # For warpgroup_attention.cu.
-    merge_threads: int = 128
-    merge_batch: int = 18  # Splits that a thread of the merge reads at once.
+    many_sequences: bool = False  # Each then has few splits, and the blocks leave the SMs unevenly full.
 
     def shared_bytes(self, head_dim: int, fp8_cache: bool) -> int:
         """The size of `struct Shared`, which the kernel checks."""
@@ -44,19 +43,19 @@ class AttentionTiles:
 
 
 @functools.cache
-def decode_tiles(head_dim: int, fp8_cache: bool, num_sequences: int, run_rows: int, target: Target) -> AttentionTiles:
-    warps = min(16 if run_rows > 1 else 8, head_dim // 16)  # A warp prepares one head of one row at a time.
+def decode_tiles(head_dim: int, fp8_cache: bool, num_sequences: int, run_rows: int) -> AttentionTiles:
     if num_sequences <= 4:  # Bound by latency: every block takes a tile or two, and has them before it is released.
+        warps = min(16 if run_rows > 1 else 8, head_dim // 16)  # A warp prepares one head of one row at a time.
         return AttentionTiles(DECODE_QUERIES, 32, 2 if run_rows > 1 and head_dim <= 256 else 1, warps)
-    keys = min(128, (32 if head_dim > 256 else 64) * (2 if fp8_cache else 1))  # The same bytes in flight either way.
-    tiles = AttentionTiles(DECODE_QUERIES, keys, 1, warps, 2, late=run_rows > 1, merge_threads=512, merge_batch=4)
-    return replace(tiles, warps=4, blocks_per_sm=3) if run_rows == 1 and head_dim <= 256 else tiles
+    keys = 64 if fp8_cache else 32  # The same bytes in flight either way.
+    stages, warps, blocks_per_sm = (1, 8, 2) if head_dim > 256 else (2, 4, 3)
+    return AttentionTiles(DECODE_QUERIES, keys, stages, warps, blocks_per_sm, late=run_rows > 1, many_sequences=True)
 
 
 @functools.cache
-def prefill_tiles(head_dim: int, fp8_cache: bool, target: Target) -> AttentionTiles:
+def prefill_tiles(head_dim: int, fp8_cache: bool, is_long: bool, target: Target) -> AttentionTiles:
     tiles = AttentionTiles(64, 32 if head_dim > 256 else 64, 2, 8)
-    if target.has_warpgroup_products:
+    if is_long and target.has_warpgroup_products:
         return replace(tiles, queries=64 if head_dim > 256 else 128, warpgroups=True)
     while tiles.shared_bytes(head_dim, fp8_cache) > target.dynamic_shared_bytes:
         tiles = replace(tiles, keys=tiles.keys // 2) if tiles.keys > PAGE_TOKENS else replace(tiles, queries=32)
@@ -74,8 +73,7 @@ class DecodeWork:
 
     @property
     def tiles(self) -> AttentionTiles:
-        kind = self.kind
-        return decode_tiles(kind.head_dim, kind.fp8_cache, self.num_sequences, self.max_run_rows, self.target)
+        return decode_tiles(self.kind.head_dim, self.kind.fp8_cache, self.num_sequences, self.max_run_rows)
 
     @property
     def capacity(self) -> int:
@@ -83,7 +81,7 @@ class DecodeWork:
         most_splits = _MAX_SPLITS
         if self.kind.window is not None:
             most_tiles = -(-(self.kind.window + PAGE_TOKENS + self.max_run_rows - 2) // self.tiles.keys)
-            most_splits = min(most_splits, -(-most_tiles // self.tiles.min_split_tiles))
+            most_splits = min(most_splits, most_tiles)
         return min(self._wanted_items + self.num_sequences, most_splits * self.num_sequences)
 
     def fill(self, work: Ints, positions: Ints, counts: Ints | None = None) -> None:
@@ -93,7 +91,7 @@ class DecodeWork:
         if self.kind.window is not None:
             keys = keys - np.maximum(keys - self.kind.window, 0) // PAGE_TOKENS * PAGE_TOKENS
         num_tiles = -(-(keys + counts - 1) // tiles.keys)
-        split_tiles = max(tiles.min_split_tiles, -(-int(num_tiles.sum()) // self._wanted_items))
+        split_tiles = max(1, -(-int(num_tiles.sum()) // self._wanted_items))
         splits = np.minimum(-(-num_tiles // split_tiles), _MAX_SPLITS)
         runs = np.repeat(np.arange(len(positions)), splits)
         items = work[: len(runs)]
@@ -121,7 +119,7 @@ class PrefillWork:
 
     @property
     def tiles(self) -> AttentionTiles:
-        return prefill_tiles(self.kind.head_dim, self.kind.fp8_cache, self.target)
+        return prefill_tiles(self.kind.head_dim, self.kind.fp8_cache, self.num_tokens > LONG_STEP_TOKENS, self.target)
 
     @property
     def capacity(self) -> int:

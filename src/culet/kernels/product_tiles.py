@@ -1,13 +1,14 @@
-"""How product.cu divides a matrix among blocks and warps."""
+"""How product.cu divides a matrix among blocks and warps. The rules come from a search on an H100 at E4B's shapes."""
 
 import functools
-import math
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
 from culet.kernels.packed import BLOCK_WEIGHTS, Code, Format
 from culet.kernels.runtime.gpu import Target
+
+_TURN_COST_BYTES = 64  # Of each row: what one more turn of the ring is worth.
 
 
 class Finish(IntEnum):
@@ -27,6 +28,11 @@ class Problem(NamedTuple):
     finish: Finish
     normed: bool  # Whether the kernel computes its input from the residual stream.
     may_split: bool  # Whether the caller takes partial sums.
+
+    @property
+    def code_bytes(self) -> int:
+        """Of one row."""
+        return self.inputs * self.format.code.bits // 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,58 +94,89 @@ def choose_tiles(problem: Problem, target: Target) -> Tiles:
         tiles = replace(tiles, stages=tiles.stages - 1)
     if tiles.shared_bytes(problem) > target.dynamic_shared_bytes:
         tiles = Tiles(32, 32, min(problem.tokens, 64), 2, 2, _least_slice(problem), 2, 2, resident=problem.normed)
+    is_ragged = problem.inputs % (tiles.slice_inputs(problem) * tiles.splits)
+    if is_ragged or not (tiles.bulk and target.has_bulk_copies):
+        tiles = replace(tiles, bulk=False, fetch_warps=4)
     stages = min(tiles.stages, tiles.num_turns(problem))
     return replace(tiles, stages=stages, in_flight=min(tiles.in_flight, stages))
 
 
 def _few_tokens(problem: Problem, target: Target) -> Tiles:
-    """Bound by DRAM. Every SM takes an equal share, in slices about a kilobyte wide."""
-    unit = _least_slice(problem)
-    units = -(-problem.inputs * problem.format.code.bits // (8 * unit))
-    wanted_splits = 4 if problem.inputs * problem.tokens > 16384 else 2
-    splits = math.gcd(units, wanted_splits) if problem.may_split else 1
-    rows, units = even_rows(problem, max(1, target.num_sms // splits)), units // splits
-    is_head = rows > 512
-    rows = 64 if is_head else rows
-    fits_whole = rows * units * unit <= 65536
-    pass_rows = 8 if is_head else rows if fits_whole and (rows <= 16 or splits > 1) else min(16, -(-rows // 2))
-    slice_units = max(n for n in range(1, units + 1) if units % n == 0 and n * unit <= (1536 if rows > 4 else 2560))
-    slice_bytes = slice_units * unit
-    warps_k = max(n for n in range(1, 21 if problem.format.code.bits == 4 else 11) if slice_bytes // 64 % n == 0)
-    warps_n = max(1, -(-rows // (32 * warps_k)), 4 // warps_k)
-    stages = 4 if is_head else max(2, (104000 if problem.tokens <= 2 else 84000) // (slice_bytes * pass_rows))
-    whole = problem.format.scale_dtype is not None or problem.inputs * problem.format.code.bits % (8 * unit) == 0
-    bulk = target.has_bulk_copies and whole and rows * units * unit > 16384
-    late = not fits_whole or (splits > 1 and bulk)
-    in_flight = 4 if is_head else 2
-    return Tiles(
-        rows, pass_rows, problem.tokens, warps_n, warps_k, slice_bytes, stages, in_flight, splits, True, bulk, late=late,
-        fetch_warps=1 if bulk else 4,
+    """Bound by DRAM and by latency. Every SM takes an equal share, and keeps as much of it in its ring as it can."""
+    bits, is_long = problem.format.code.bits, problem.inputs * max(problem.tokens, 2) > 16384
+    splits = min(4 if is_long else 2, -(-problem.code_bytes // _least_slice(problem))) if problem.may_split else 1
+    rows = even_rows(problem, max(1, target.num_sms // splits))
+    block_bytes = rows * problem.code_bytes // splits
+    is_tiny, is_held_whole = block_bytes <= 16 * 1024, block_bytes <= 64 * 1024
+    slice_bytes = _even_slice(problem, splits, 5120 if is_tiny else 768 if is_held_whole and bits == 4 else 1536)
+    most_warps = 24 if bits == 4 and rows > 128 else 12  # Four bits take longer to widen.
+    warps_k = max(count for count in range(1, most_warps + 1) if slice_bytes // 64 % count == 0)
+    tiles = Tiles(64, 8, problem.tokens, max(1, 4 // warps_k), warps_k, slice_bytes, 4, 4, splits, True, bulk=True)
+    if rows > 512:  # A head. Many small blocks, several to an SM, cover each other's starts and ends.
+        return replace(tiles, late=True, fetch_warps=1)
+
+    is_one_pass = rows <= 16 or is_tiny or (is_held_whole and splits > 1)
+    pass_rows = rows if is_one_pass else min(16, _round_up(rows // 2, 2))
+    ring_bytes = 84_000 if problem.tokens > 2 and problem.may_split else 104_000
+    return replace(
+        tiles,
+        rows=rows,
+        pass_rows=pass_rows,
+        warps_n=max(tiles.warps_n, -(-rows // (32 * warps_k))),
+        stages=max(2, ring_bytes // (slice_bytes * pass_rows)),
+        in_flight=max(3 if bits == 16 else 2, 32_000 // (slice_bytes * pass_rows)),
+        resident=problem.normed or not is_tiny,
+        bulk=not is_tiny,
+        late=not is_held_whole or (splits > 1 and not is_tiny and problem.tokens <= 2),
+        fetch_warps=1 if is_held_whole else 4 if bits == 16 else 2,
     )
 
 
 def _many_tokens(problem: Problem, target: Target) -> Tiles:
-    """Bound by reading x from L2, once for each block of rows. So blocks are tall, and split the columns if they may."""
-    small = problem.weight_rows * problem.inputs < 1 << 20
-    warpgroups = target.has_warpgroup_products and problem.tokens % 32 == 0 and not small
-    tokens = min(problem.tokens, 128 if warpgroups else 64)
-    if small:
-        tokens = max(8, min(32, problem.tokens // (4 if problem.may_split else 8) // 8 * 8))
-    elif not problem.may_split and problem.weight_rows < 8192:
-        tokens = min(tokens, 64 if tokens % 64 == 0 else 32)
-    splits = 1 if small or not problem.may_split else 8 if tokens * problem.inputs >= 1 << 20 else 4
+    """Each block reads all of its tokens from L2. So blocks are tall, and divide the columns or tokens instead."""
+    if problem.weight_rows * problem.inputs < 1 << 20:
+        return _small_matrix(problem, target)
+    bits, has_warpgroups = problem.format.code.bits, target.has_warpgroup_products and problem.tokens % 32 == 0
+    tokens = min(problem.tokens, 128 if has_warpgroups and problem.tokens != 192 else 64)
+    if not problem.may_split and problem.weight_rows < 8192 and tokens > 64:
+        tokens = 64 if tokens % 64 == 0 else 32
+    is_long = problem.inputs >= 8192 and (tokens == 128 or bits == 4)
+    splits = (8 if is_long else 4) if problem.may_split else 1
     rows = even_rows(problem, max(1, target.num_sms // (splits * -(-problem.tokens // tokens))))
-    rows = 128 if rows > 192 else rows
-    if warpgroups:
+    is_head = rows > 192
+    if is_head:
+        rows = 128 if tokens > 32 else 64
+    tiles = Tiles(rows, rows, tokens, -(-rows // 32), 4, 256, 3, 3, splits, late=True)
+
+    # A warpgroup takes about as long over 64 columns whatever its count of tokens, so few tokens need several.
+    if has_warpgroups and (tokens > 32 or bits == 4 or (bits == 8 and rows <= 64)):
         groups = -(-rows // 64)
-        warps_n, warps_k = 4 * groups, 2 if groups == 1 and tokens <= 32 else 1
-        slice_bytes = 256 if groups == 1 or (tokens <= 32 and groups == 3) else 128
-    else:
-        warps_n = -(-rows // (16 if small else 32))
-        warps_k, slice_bytes = (2, 128) if rows > 48 else (8, 1024 if small else 512)
-    slice_bytes = max(slice_bytes * problem.format.code.bits // 8 if slice_bytes == 256 else slice_bytes, _least_slice(problem))
-    stages = 6 if rows <= 32 and not small else 3 if slice_bytes >= 256 and not small else 4
-    return Tiles(rows, rows, tokens, warps_n, warps_k, slice_bytes, stages, min(stages, 3), splits, warpgroups=warpgroups, late=not (small and problem.may_split))
+        tiles = replace(tiles, warps_n=4 * groups, warps_k=2 if groups < 3 and tokens <= 32 else 1, warpgroups=True)
+        if groups == 1 and not is_head:
+            slice_bytes = 256 if tokens <= 32 else 32 * bits
+            return replace(tiles, slice_bytes=slice_bytes, stages=6 if rows <= 32 else 3)
+        return replace(tiles, slice_bytes=max(16 * bits, _least_slice(problem)), stages=3 if is_long else 4)
+    if rows <= 48 and tokens <= 32:
+        return replace(tiles, warps_k=8, slice_bytes=512, stages=4)
+    if tokens > 32 or bits == 4 or (bits == 8 and rows > 128):
+        warps_n = -(-rows // (16 if tokens <= 32 else 32))
+        return replace(tiles, warps_n=warps_n, warps_k=2, slice_bytes=_least_slice(problem))
+    return replace(tiles, in_flight=2 if rows > 128 else 3)
+
+
+def _small_matrix(problem: Problem, target: Target) -> Tiles:
+    """Bound by latency, so each block takes few tokens, and no sums are left for another kernel to add."""
+    tokens = max(8, min(32, problem.tokens // (4 if problem.may_split else 8) // 8 * 8))
+    rows = min(128, even_rows(problem, max(1, target.num_sms // -(-problem.tokens // tokens))))
+    warps_k, slice_bytes = (2, _least_slice(problem)) if rows > 48 else (8, 1024)
+    return Tiles(rows, rows, tokens, -(-rows // 16), warps_k, slice_bytes, 5, 3, late=not problem.may_split)
+
+
+def _even_slice(problem: Problem, splits: int, most_bytes: int) -> int:
+    """A wide slice, since DRAM is faster on long runs, that leaves little over at the end of a row."""
+    unit, share = _least_slice(problem), -(-problem.code_bytes // splits)
+    widths = range(unit, min(most_bytes, _round_up(share, unit)) + 1, unit)
+    return min(widths, key=lambda width: -(-share // width) * (width + _TURN_COST_BYTES))
 
 
 def _least_slice(problem: Problem) -> int:

@@ -44,9 +44,10 @@ DEVICE Packed<4> merged(const Args& args, const Work& work, int query, int colum
 }
 
 KERNEL(merge_splits) {
-  launch_dependents();
+  if (!LATE) launch_dependents();
   const Work work = read_work(args.work, args.num_items);
   wait_for_inputs();
+  if (LATE) launch_dependents();
   if (work.num_splits <= 1) return;
   const int stride = 4 * THREADS * work.num_splits;
   for (int at = 4 * (work.split * THREADS + threadIdx.x); at < work.num_queries() * HEAD_DIM; at += stride)

@@ -10,7 +10,7 @@ constexpr int SLICE_INPUTS = SLICE_BYTES * 8 / CODE_BITS;  // SLICE_BYTES counts
 constexpr int SLICES = ceil_div(INPUTS, SLICE_INPUTS * SPLITS);
 constexpr int STORED_SLICE_BYTES = stored_byte(SLICE_BYTES);
 constexpr bool RAGGED_X = SLICES * SPLITS * SLICE_INPUTS != INPUTS;
-constexpr bool RAGGED_ROWS = SLICES * SPLITS * STORED_SLICE_BYTES != ROW_BYTES;
+constexpr bool RAGGED_ROWS = SLICES * SPLITS * STORED_SLICE_BYTES > ROW_BYTES;
 constexpr int FETCHERS = BLOCK_THREADS - THREADS;
 
 // The strides are padded so that the lanes that read together use different banks.
