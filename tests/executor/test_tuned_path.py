@@ -12,7 +12,7 @@ from culet.executor import executor as executor_module
 from culet.executor.device import open_device
 from culet.executor.executor import Executor
 from culet.executor.scoring import ScoredRun
-from culet.kernels import screen
+from culet.kernels import product, screen
 from culet.kernels.adjustments import UNMASKED, WITHHELD
 from culet.pages.geometry import PAGE_TOKENS
 from culet.request import Sampling
@@ -24,6 +24,7 @@ NUM_SLOTS, PAGES_EACH = 3, 6
 
 
 def tuned_executor(config, monkeypatch):
+    monkeypatch.setattr(product, "MAX_ROWS", 64)  # So that short prompts reach the library's products.
     if torch.cuda.is_available():
         return Executor(replace(config, device="cuda"))
     if not shutil.which("g++"):

@@ -29,6 +29,7 @@ PACKED_FORMATS = {
     "nvfp4": Format(Code.E2M1, 16, torch.float8_e4m3fn),
     "w4a16": Format(Code.UINT4, 32, torch.bfloat16, zero=8),
     "w4a16-zero-points": Format(Code.UINT4, 128, torch.float16, torch.float32, zero=8),
+    "q4_1": Format(Code.UINT4, 32, torch.float16, torch.float16, zero=8),
     "q4_k": Format(Code.UINT4, 32, torch.int8, torch.int8, has_factors=True, zero=8),
     "q5_k": Format(Code.UINT7, 32, torch.int8, torch.int8, has_factors=True, zero=16),
     "q6_k": Format(Code.UINT7, 16, torch.int8, has_factors=True, zero=32),

@@ -27,7 +27,7 @@ def total(sums):
 
 
 @formats
-@pytest.mark.parametrize("tokens", [1, 3, 8, 9, 33, 64])
+@pytest.mark.parametrize("tokens", [1, 3, 8, 9, 33, 70])
 def test_product_on_ragged_edges(gpu, tokens, fp8):
     x, matrix = noise(tokens, 2096), random_matrix(42, 2096, fp8)
     assert_matches(total(linear_sums(gpu, x, matrix)), multiply_twin(x, matrix))
@@ -76,7 +76,7 @@ def test_normed_product(gpu, tokens, parts, branch_norm, fp8):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "activation", "fp8"), [(1, "gelu", True), (2, "silu", False), (17, "gelu", False), (65, "silu", False)]
+    ("tokens", "activation", "fp8"), [(1, "gelu", True), (2, "silu", False), (17, "gelu", False), (129, "silu", False)]
 )
 def test_mlp(gpu, tokens, activation, fp8):
     stream, norm = random_stream(tokens, 192), norm_weight(192)
@@ -84,7 +84,7 @@ def test_mlp(gpu, tokens, activation, fp8):
     assert_matches(total(gated_mlp(gpu, *arguments)[0]), total(gated_mlp(None, *arguments)[0]), 1e-2)
 
 
-@pytest.mark.parametrize(("tokens", "fp8"), [(1, False), (7, True), (65, False)])
+@pytest.mark.parametrize(("tokens", "fp8"), [(1, False), (7, True), (129, False)])
 def test_per_layer_input(gpu, tokens, fp8):
     arguments = random_stream(tokens, 192), None, random_matrix(48, 192, fp8), random_matrix(192, 48, fp8), "gelu"
     factor = noise(tokens, 3, 48)[:, 1]
@@ -117,7 +117,7 @@ def test_activations_in_fp8(gpu, width):
 
 @real_gpu
 @formats
-@pytest.mark.parametrize("tokens", [1, 2, 4, 8, 16, 31, 48, 64, 65, 300])
+@pytest.mark.parametrize("tokens", [1, 2, 4, 8, 16, 31, 48, 64, 65, 128, 129, 300])
 def test_layer_at_real_sizes(gpu, tokens, fp8):
     """E4B's matrices, with the tiles that it is served with."""
     tolerance = FP8_ACTIVATIONS if fp8 and tokens > product.MAX_ROWS else 1e-2

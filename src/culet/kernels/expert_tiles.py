@@ -16,7 +16,6 @@ class ExpertTiles:
     slice_bytes: int  # Of each row's codes, in one stage of the ring.
     stages: int
     warpgroups: bool = False
-    run_slices: int = 1  # How many slices of a row are fetched from DRAM together.
     early_jobs: int = 0  # Whose weights the down product fetches while gate and up still run.
 
     def shared_bytes(self, form: Format) -> int:
@@ -32,6 +31,8 @@ def tile_tokens(mean_list_length: float, target: Target) -> int:
     """While DRAM is the limit, a tile's empty rows are free, and a second tile reads the expert again."""
     if mean_list_length <= 1:
         return 8
+    if mean_list_length <= 8:
+        return 16
     if mean_list_length <= 16 or target.dynamic_shared_bytes < 128 * 1024:
         return 32
     return 64 if mean_list_length <= 48 or not target.has_warpgroup_products else 128
@@ -44,10 +45,10 @@ def choose_expert_tiles(tokens: int, form: Format, target: Target) -> ExpertTile
     if tokens == 8:
         # Six warps divide one token's eight experts of 26B-A4B almost evenly among 132 SMs. Half of an SM's memory lets
         # each kernel start beside the one before.
-        tiles = ExpertTiles(tokens, 6, 256, 4, run_slices=4, early_jobs=2)
+        tiles = ExpertTiles(tokens, 6, 256, 4, early_jobs=2)
         room_bytes = min(room_bytes, 110 * 1024)
-    elif tokens == 32:
-        tiles = ExpertTiles(tokens, 8, 256, 4, target.has_warpgroup_products, run_slices=4)
+    elif tokens <= 32:
+        tiles = ExpertTiles(tokens, 8, 256, 4, tokens == 32 and target.has_warpgroup_products)
     else:
         # Bound by reading x from L2, once for each job. So jobs are as tall as the registers allow.
         warps = 8 if tokens == 128 and form.scale_dtype else 12

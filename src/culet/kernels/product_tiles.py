@@ -143,18 +143,18 @@ def _many_tokens(problem: Problem, target: Target) -> Tiles:
     is_long = problem.inputs >= 8192 and (tokens == 128 or bits == 4)
     splits = (8 if is_long else 4) if problem.may_split else 1
     rows = even_rows(problem, max(1, target.num_sms // (splits * -(-problem.tokens // tokens))))
-    is_head = rows > 192
-    if is_head:
+    if rows > 192:  # A head.
         rows = 128 if tokens > 32 else 64
     tiles = Tiles(rows, rows, tokens, -(-rows // 32), 4, 256, 3, 3, splits, late=True)
 
     # A warpgroup takes about as long over 64 columns whatever its count of tokens, so few tokens need several.
     if has_warpgroups and (tokens > 32 or bits == 4 or (bits == 8 and rows <= 64)):
         groups = -(-rows // 64)
-        tiles = replace(tiles, warps_n=4 * groups, warps_k=2 if groups < 3 and tokens <= 32 else 1, warpgroups=True)
-        if groups == 1 and not is_head:
+        warps_k = 2 if (groups < 3 and tokens <= 32) or (groups == 1 and bits == 4) else 1
+        tiles = replace(tiles, warps_n=4 * groups, warps_k=warps_k, warpgroups=True)
+        if groups == 1:
             slice_bytes = 256 if tokens <= 32 else 32 * bits
-            return replace(tiles, slice_bytes=slice_bytes, stages=6 if rows <= 32 else 3)
+            return replace(tiles, slice_bytes=slice_bytes, stages=3 if rows > 32 else 4 if bits == 4 else 6)
         return replace(tiles, slice_bytes=max(16 * bits, _least_slice(problem)), stages=3 if is_long else 4)
     if rows <= 48 and tokens <= 32:
         return replace(tiles, warps_k=8, slice_bytes=512, stages=4)
@@ -169,7 +169,7 @@ def _small_matrix(problem: Problem, target: Target) -> Tiles:
     tokens = max(8, min(32, problem.tokens // (4 if problem.may_split else 8) // 8 * 8))
     rows = min(128, even_rows(problem, max(1, target.num_sms // -(-problem.tokens // tokens))))
     warps_k, slice_bytes = (2, _least_slice(problem)) if rows > 48 else (8, 1024)
-    return Tiles(rows, rows, tokens, -(-rows // 16), warps_k, slice_bytes, 5, 3, late=not problem.may_split)
+    return Tiles(rows, rows, tokens, -(-rows // 16), warps_k, slice_bytes, 4, 3, late=not problem.may_split)
 
 
 def _even_slice(problem: Problem, splits: int, most_bytes: int) -> int:

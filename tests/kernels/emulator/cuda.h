@@ -128,7 +128,9 @@ static void __syncwarp() { emulator::wait(emulator::warp_barriers[threadIdx.x / 
 template <class T>
 static T __shfl_sync(unsigned, T value, int lane) { return emulator::exchange(value)[lane % 32]; }
 template <class T>
-static T __shfl_xor_sync(unsigned mask, T value, int distance) { return __shfl_sync(mask, value, threadIdx.x ^ distance); }
+static T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, threadIdx.x ^ distance);
+}
 
 template <class T>
 static T atomicAdd(T* address, T value) {

@@ -13,7 +13,8 @@ using u64 = unsigned long long;
   extern "C" bool launch(const Args* args, unsigned x, unsigned y, unsigned z) {                           \
     static const Args* current;                                                                            \
     current = args;                                                                                        \
-    return emulator::run_grid({x, y, z}, BLOCK_THREADS, SHARED_BYTES, [] { emulator::forget_copies(), name(*current); }); \
+    const auto thread = [] { emulator::forget_copies(), name(*current); };                                 \
+    return emulator::run_grid({x, y, z}, BLOCK_THREADS, SHARED_BYTES, thread);                             \
   }                                                                                                        \
   static void name(const Args& args)
 #define WHOLE_SM_KERNEL KERNEL
@@ -85,8 +86,9 @@ DEVICE void wait_copies() {
   emulator::CopyQueue& queue = emulator::copy_queues[threadIdx.x];
   int kept = 0;
   for (int i = 0; i < queue.size; i++) {
-    if (queue.copies[i].group < queue.group - PENDING) memcpy(queue.copies[i].to, &queue.copies[i].value, queue.copies[i].bytes);
-    else queue.copies[kept++] = queue.copies[i];
+    const emulator::Copy copy = queue.copies[i];
+    if (copy.group < queue.group - PENDING) memcpy(copy.to, &copy.value, copy.bytes);
+    else queue.copies[kept++] = copy;
   }
   queue.size = kept;
 }
@@ -196,7 +198,8 @@ DEVICE u16 pack_fp8(float low, float high) { return emulator::fp8_code(low) | em
 
 DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
   using emulator::half_of;
-  return pack_bf16(fmaf(half_of(a, 0), half_of(b, 0), half_of(c, 0)), fmaf(half_of(a, 1), half_of(b, 1), half_of(c, 1)));
+  const auto half = [&](int i) { return fmaf(half_of(a, i), half_of(b, i), half_of(c, i)); };
+  return pack_bf16(half(0), half(1));
 }
 
 DEVICE u32 and_or(u32 a, u32 b, u32 c) { return (a & b) | c; }

@@ -122,8 +122,8 @@ struct Block {
 
   DEVICE void fetch_queries() const {
     for_each_piece<QUERIES, PIECES>([&](int query, int piece) {
-      const bf16* source = args.qkv + u64(work.row_of(query)) * args.qkv_stride + work.head_of(query) * HEAD_DIM + 8 * piece;
-      copy_async(shared.q.piece(query, piece), source, query < work.num_queries());
+      const bf16* head = args.qkv + u64(work.row_of(query)) * args.qkv_stride + work.head_of(query) * HEAD_DIM;
+      copy_async(shared.q.piece(query, piece), head + 8 * piece, query < work.num_queries());
     });
   }
 

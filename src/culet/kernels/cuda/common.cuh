@@ -21,7 +21,9 @@ template <int N>
 struct alignas(2 * N) Packed {
   u32 pairs[N / 2];
 
-  DEVICE float operator[](int i) const { return __uint_as_float(i % 2 ? pairs[i / 2] & 0xFFFF0000u : pairs[i / 2] << 16); }
+  DEVICE float operator[](int i) const {
+    return __uint_as_float(i % 2 ? pairs[i / 2] & 0xFFFF0000u : pairs[i / 2] << 16);
+  }
 };
 
 template <int N>

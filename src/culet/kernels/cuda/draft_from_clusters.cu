@@ -64,7 +64,8 @@ DEVICE Ranked best_of_batch(const Args& args, int first, int last) {
   for (int column = 8 * lane; column < WIDTH; column += 8 * 32) {
     Packed<8> weights[BATCH];
 #pragma unroll
-    for (int row = 0; row < BATCH; row++) weights[row] = load<8>(args.table + u64(min(first + row, last)) * WIDTH + column);
+    for (int row = 0; row < BATCH; row++)
+      weights[row] = load<8>(args.table + u64(min(first + row, last)) * WIDTH + column);
     const Packed<8> hidden = load<8>(args.hidden + blockIdx.y * WIDTH + column), norm = load<8>(args.norm + column);
 #pragma unroll
     for (int row = 0; row < BATCH; row++)
@@ -83,7 +84,8 @@ DEVICE Ranked best_of_batch(const Args& args, int first, int last) {
 KERNEL(draft_from_clusters) {
   launch_dependents();
   wait_for_inputs();
-  const int first = cluster_of_rank(args.centroid_scores + blockIdx.y * args.scores_stride, blockIdx.x) * CLUSTER_TOKENS;
+  const bf16* scores = args.centroid_scores + blockIdx.y * args.scores_stride;
+  const int first = cluster_of_rank(scores, blockIdx.x) * CLUSTER_TOKENS;
   Ranked best = NOBODY;
   for (int row = threadIdx.x / 32 * BATCH; row < CLUSTER_TOKENS; row += WARPS * BATCH)
     best = max(best, best_of_batch(args, first + row, first + CLUSTER_TOKENS - 1));

@@ -32,5 +32,6 @@ KERNEL(draft_from_history) {
   if (threadIdx.x > 0) return;
   const int source = best ? int(u32(best)) + 1 : last;
   tokens[last] = last_token;
-  for (int i = 0; i < args.num_drafts; i++) tokens[last + 1 + i] = tokens[source + i];  // A short cycle copies its drafts.
+  // A short cycle copies its own drafts.
+  for (int i = 0; i < args.num_drafts; i++) tokens[last + 1 + i] = tokens[source + i];
 }

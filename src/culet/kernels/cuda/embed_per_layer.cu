@@ -35,6 +35,7 @@ KERNEL(embed_per_layer) {
   for (int i = 0; i < 8; i++) values[i] = projected[i] * args.projected_scale, squares += values[i] * values[i];
   const float inverse = rsqrtf(reduce_lanes<32>(squares, Sum()) * (1.f / WIDTH) + args.eps);
 #pragma unroll
-  for (int i = 0; i < 8; i++) values[i] = (embedding[i] * args.table_scale + values[i] * inverse * weight[i]) * 0.70710678f;
+  for (int i = 0; i < 8; i++)
+    values[i] = (embedding[i] * args.table_scale + values[i] * inverse * weight[i]) * 0.70710678f;
   if (busy) store(args.out + at, pack(values));
 }

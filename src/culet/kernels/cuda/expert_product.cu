@@ -60,10 +60,8 @@ struct Job {
     return static_cast<const u8*>(args.weight) + u64(weight_row(row)) * ROW_BYTES;
   }
 
-  // DRAM is faster on long runs than on a slice's narrow ones, so L2 is asked for several slices of a row at once.
-  DEVICE void prefetch(const Args& args, int slice, int num_slices) const {
-    const int start = slice * STORED_SLICE_BYTES, bytes = min(num_slices * STORED_SLICE_BYTES, ROW_BYTES - start);
-    for (int row = threadIdx.x - THREADS; row < ROWS; row += FETCHERS) prefetch_l2(weights(args, row) + start, bytes);
+  DEVICE void prefetch(const Args& args) const {
+    for (int row = threadIdx.x - THREADS; row < ROWS; row += FETCHERS) prefetch_l2(weights(args, row), ROW_BYTES);
   }
 };
 
@@ -80,7 +78,6 @@ DEVICE void fetch_job(const Args& args, Shared& shared, const Job& job, u32& tur
 #pragma unroll 1
   for (int slice = 0; slice < SLICES; slice++, turn++) {
     if (turn >= STAGES) Signals::wait(shared.signals.stage_free, turn - STAGES);
-    if (RUN_SLICES > 1 && slice % RUN_SLICES == 0) job.prefetch(args, slice, RUN_SLICES);
     for_each_piece<ROWS, STORED_SLICE_BYTES / 16, FETCHERS>([&](int row, int piece) {
       const int byte = slice * STORED_SLICE_BYTES + 16 * piece;
       u8* target = shared.ring.rows[turn % STAGES][row] + 16 * piece;
@@ -139,7 +136,7 @@ KERNEL(expert_product) {
   const int num_jobs = tiles.num_tiles * TILE_JOBS, stride = gridDim.x, first = blockIdx.x;
   if (!GATED) {
     const int end = threadIdx.x < THREADS ? 0 : min(num_jobs, EARLY_JOBS * stride);
-    for (int number = first; number < end; number += stride) Job(tiles, number).prefetch(args, 0, SLICES);
+    for (int number = first; number < end; number += stride) Job(tiles, number).prefetch(args);
     wait_for_inputs();
   }
   launch_dependents();

@@ -21,7 +21,9 @@ static_assert(CODE != E2M1 || (SCALE_TYPE == SCALE_E4M3 && GROUP == 16 && !MINIM
 constexpr u32 BF16_ONES = 0x3F803F80u, BF16_MINUS_ZEROS = 0x80008000u, BF16_128S = 0x43004300u;
 
 // Where the code of a row's byte `code_byte` lies, counting the trailers of the blocks before it.
-__host__ __device__ constexpr u32 stored_byte(u32 code_byte) { return code_byte + code_byte / CODE_BYTES * TRAILER_BYTES; }
+__host__ __device__ constexpr u32 stored_byte(u32 code_byte) {
+  return code_byte + code_byte / CODE_BYTES * TRAILER_BYTES;
+}
 
 DEVICE const u8* codes_at(const u8* row, u32 input) { return row + stored_byte(input / 8 * CODE_BITS); }
 DEVICE const u8* trailer_at(const u8* row, u32 input) { return row + input / BLOCK_WEIGHTS * BLOCK_BYTES + CODE_BYTES; }
@@ -65,7 +67,8 @@ DEVICE float2 group_affine(const u8* trailer, u32 index) {
 // Pair `p` of the eight codes at `codes`, where p is not known at compile time.
 DEVICE u32 load_pair(const u8* codes, int p) {
   const u32* words = reinterpret_cast<const u32*>(codes);
-  const u32 word = CODE_BITS == 16 ? words[p] : CODE_BITS == 8 ? reinterpret_cast<const u16*>(codes)[p] : words[0] >> 4 * p;
+  const u16* halves = reinterpret_cast<const u16*>(codes);
+  const u32 word = CODE_BITS == 16 ? words[p] : CODE_BITS == 8 ? halves[p] : words[0] >> 4 * p;
   return code_pair(&word, 0);
 }
 

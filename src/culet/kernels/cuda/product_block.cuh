@@ -23,7 +23,8 @@ struct Block {
   DEVICE u64 token_row(int token) const { return min(first_token + token, args.tokens - 1); }
 
   DEVICE int weight_row(u32 row) const {
-    return min(first_output + int(row % COLUMNS), args.outputs - 1) + (FINISH == GATE_UP && row >= COLUMNS) * args.outputs;
+    const bool is_up = FINISH == GATE_UP && row >= COLUMNS;
+    return min(first_output + int(row % COLUMNS), args.outputs - 1) + is_up * args.outputs;
   }
 
   // The work of the block's extra warps. They stay only IN_FLIGHT turns ahead of what has arrived: that is enough to
@@ -51,17 +52,21 @@ struct Block {
   DEVICE void fetch_weights(u32 turn, u64 policy) const {
     const int fetcher = threadIdx.x - THREADS, first_row = PASSES == 1 ? 0 : turn / SLICES * PASS_ROWS;
     const int start = (split * SLICES + turn % SLICES) * STORED_SLICE_BYTES;
-    const auto source = [&](int row) { return static_cast<const u8*>(args.weight) + u64(weight_row(first_row + row)) * ROW_BYTES + start; };
+    const auto source = [&](int row) {
+      return static_cast<const u8*>(args.weight) + u64(weight_row(first_row + row)) * ROW_BYTES + start;
+    };
     auto& stage = ring.rows[turn % STAGES];
     Barrier& landed = signals.weights_in[turn % STAGES];
     if (BULK) {
       const int rows = min(PASS_ROWS, ROWS - first_row);
       if (fetcher == 0) landed.arrive_expecting(rows * STORED_SLICE_BYTES);
+      // A warp's copies start one after another, so adjacent rows go to different warps.
       for (int row = fetcher % 32 * (FETCHERS / 32) + fetcher / 32; row < rows; row += FETCHERS)
         copy_bulk(stage[row], source(row), STORED_SLICE_BYTES, landed, policy);
     } else {
       for_each_piece<PASS_ROWS, STORED_SLICE_BYTES / 16, FETCHERS>([&](int row, int piece) {
-        const bool valid = (ROWS % PASS_ROWS == 0 || first_row + row < ROWS) && (!RAGGED_ROWS || start + 16 * piece < ROW_BYTES);
+        const bool in_row = !RAGGED_ROWS || start + 16 * piece < ROW_BYTES;
+        const bool valid = in_row && (ROWS % PASS_ROWS == 0 || first_row + row < ROWS);
         copy_async(stage[row] + 16 * piece, source(row) + 16 * piece, valid, policy);
       }, fetcher);
       landed.arrive_after_copies();
@@ -77,7 +82,8 @@ struct Block {
   DEVICE void fetch_x(int slice, int member) const {
     for_each_piece<TOKENS, NUM_SLICES * SLICE_INPUTS / 8, TEAM>([&](int token, int piece) {
       const int input = (split * SLICES + slice) * SLICE_INPUTS + 8 * piece;
-      copy_async(ring.x(slice, token, 8 * piece), args.x + token_row(token) * INPUTS + input, !RAGGED_X || input < INPUTS);
+      const bool valid = !RAGGED_X || input < INPUTS;
+      copy_async(ring.x(slice, token, 8 * piece), args.x + token_row(token) * INPUTS + input, valid);
     }, member);
   }
 

@@ -19,7 +19,8 @@ struct Sums {
   float values[CHAINS][TILES][4 * TOKEN_TILES] = {};
   const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
   // Through a shuffle, the compiler knows it to be the same across the warp, as warpgroup products would like.
-  const int warp_k = WARPS_K == 1 ? 0 : WARPGROUPS ? __shfl_sync(~0u, threadIdx.x / 32 / WARPS_N, 0) : threadIdx.x / 32 / WARPS_N;
+  const int own_k = WARPS_K == 1 ? 0 : threadIdx.x / 32 / WARPS_N;
+  const int warp_k = WARPGROUPS && WARPS_K > 1 ? __shfl_sync(~0u, own_k, 0) : own_k;
   const int first_row = threadIdx.x / 32 % WARPS_N * TILES * 16 + g;
 
   DEVICE void add(Ring& ring, u32 turn, int slice) {
@@ -93,8 +94,10 @@ struct Sums {
 #pragma unroll
       for (int n = 0; n < 4 * TILES; n++)
 #pragma unroll
-        for (int token = 0; token + WIDTH <= TOKENS; token += WIDTH)
-          warpgroup_mma<WIDTH>(&values[0][n % TILES][token / 2], a[n % TILES][n / TILES], x, 128 * token + n / TILES * 32);
+        for (int token = 0; token + WIDTH <= TOKENS; token += WIDTH) {
+          const int tile = n % TILES, part = n / TILES;
+          warpgroup_mma<WIDTH>(&values[0][tile][token / 2], a[tile][part], x, 128 * token + 32 * part);
+        }
       commit_warpgroup_products();
     }
     wait_warpgroup_products<0>();

@@ -55,7 +55,8 @@ DEVICE void rms_norm(float (&x)[COUNT][VECTORS][8], const Packed<8> (&weight)[VE
 // Leaves in `x` the normalised stream of COUNT tokens from `first`, with zeros past INPUTS. One block of those that
 // compute a token `keeps` the new stream, in a buffer of its own since the others may still be reading the old one.
 template <int COUNT, class Args>
-DEVICE void add_norm(float (&x)[COUNT][VECTORS][8], const Args& args, const NormWeights& weights, int first, bool keeps) {
+DEVICE void add_norm(float (&x)[COUNT][VECTORS][8], const Args& args, const NormWeights& weights, int first,
+                     bool keeps) {
   __shared__ float scratch[2][COUNT][WARPS];
   Packed<8> hidden[COUNT][VECTORS];
 #pragma unroll

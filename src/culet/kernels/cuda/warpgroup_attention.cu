@@ -122,7 +122,8 @@ struct Fetcher : Block {
       for_each_own_piece(turn + 1, pages, [&](int count, int key, int piece, const Cached* source, bool valid) {
         const u32 low = codes[count].pairs[0], high = codes[count].pairs[1];
         const u32 nan = (low & 0x7F) == 0x7F ? 0x7FC0u : 0u;  // See `nan_bits`.
-        *buffer.piece(key, piece) = {widen_fp8<0>(low) | nan, widen_fp8<1>(low), widen_fp8<0>(high), widen_fp8<1>(high)};
+        uint4* target = buffer.piece(key, piece);
+        *target = {widen_fp8<0>(low) | nan, widen_fp8<1>(low), widen_fp8<0>(high), widen_fp8<1>(high)};
         read(count, key, piece, source, valid);
       });
       shared.filled[turn % BUFFERS].arrive();
@@ -140,7 +141,9 @@ struct Gatherer : Block {
   float mass[2] = {}, maximum[2] = {LOWEST, LOWEST};
   u32 weights[KEYS / 16][4];
 
-  DEVICE int query_of(int half) const { return first_query + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
+  DEVICE int query_of(int half) const {
+    return first_query + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * half;
+  }
 
   // Through a shuffle, the compiler knows a value to be the same across the warp, as an operand's address must be.
   // Nor does it then work out every product's address ahead of the loop, for which there are no registers.
@@ -218,7 +221,8 @@ struct Gatherer : Block {
 #pragma unroll
     for (int pair = 0; pair < KEYS / 4; pair++) {
       const float offset = maximum[pair % 2] * scale;
-      const float low = fast_exp2(scores[2 * pair] * scale - offset), high = fast_exp2(scores[2 * pair + 1] * scale - offset);
+      const float low = fast_exp2(scores[2 * pair] * scale - offset);
+      const float high = fast_exp2(scores[2 * pair + 1] * scale - offset);
       weights[pair / 4][pair % 4] = pack_bf16(low, high);
       mass[pair % 2] += low + high;
     }

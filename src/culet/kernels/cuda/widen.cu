@@ -16,11 +16,13 @@ KERNEL(widen) {
 #pragma unroll
   for (int i = 0; i < ROWS; i++) {
     float weights[8];
-    read_weights(weights, args.weight, args.weight_scales, min(first_row + i, args.outputs - 1), min(column, INPUTS - 8));
+    const int row = min(first_row + i, args.outputs - 1);
+    read_weights(weights, args.weight, args.weight_scales, row, min(column, INPUTS - 8));
     widened[i] = pack(weights);
   }
   wait_for_inputs();
 #pragma unroll
   for (int i = 0; i < ROWS; i++)
-    if (first_row + i < args.outputs && column < INPUTS) store(args.out + u64(first_row + i) * INPUTS + column, widened[i]);
+    if (first_row + i < args.outputs && column < INPUTS)
+      store(args.out + u64(first_row + i) * INPUTS + column, widened[i]);
 }
