@@ -40,6 +40,7 @@ def test_product_on_ragged_edges(gpu, tokens, fp8):
         Tiles(156, 156, 8, 5, 2, 128, 4, 4),
         Tiles(78, 16, 2, 1, 4, 256, 3, 2, splits=3, resident=True, late=True),
         Tiles(78, 16, 8, 1, 10, 1280, 2, 1, resident=True, bulk=True),
+        Tiles(144, 16, 8, 1, 10, 640, 3, 2, resident=True, bulk=True, fetch_warps=2),
         Tiles(78, 78, 32, 4, 2, 256, 2, 2, splits=2, bulk=True, warpgroups=True),
         Tiles(78, 64, 32, 4, 1, 640, 2, 2, splits=2, resident=True, warpgroups=True),
     ],

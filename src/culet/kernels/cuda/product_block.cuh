@@ -63,6 +63,7 @@ struct Block {
       // A warp's copies start one after another, so adjacent rows go to different warps.
       for (int row = fetcher % 32 * (FETCHERS / 32) + fetcher / 32; row < rows; row += FETCHERS)
         copy_bulk(stage[row], source(row), STORED_SLICE_BYTES, landed, policy);
+      __syncwarp();  // Or a lane without a row could fall two phases behind, and wait for ever.
     } else {
       for_each_piece<PASS_ROWS, STORED_SLICE_BYTES / 16, FETCHERS>([&](int row, int piece) {
         const bool in_row = !RAGGED_ROWS || start + 16 * piece < ROW_BYTES;
