@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from culet.config.media import Modality
 from culet.errors import InvalidRequestError
 
 MAX_LOGPROBS = 20
@@ -56,6 +57,24 @@ class Thinking:
 
 
 @dataclass(frozen=True, slots=True)
+class MediaItem:
+    """An image or a clip, ready for its tower, whose tokens stand in for a run of placeholders in the prompt."""
+
+    modality: Modality
+    start: int  # The position of its first placeholder, just after the opening marker.
+    length: int  # How many placeholders.
+    digest: bytes  # A cryptographic hash of whatever decides `shape` and `data`. Cached pages are found by it.
+    # An image is [height, width, 3] uint8, with sides that are multiples of `ImageConfig.token_side`. A clip is
+    # [frames, AudioConfig.frame_width] float32, with no frames of padding.
+    shape: tuple[int, ...]
+    data: bytes
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     id: int
     prompt: list[int]
@@ -65,6 +84,7 @@ class Request:
     grammar: Grammar | None = None
     thinking: Thinking | None = None  # Only with a grammar or a budget.
     cache_salt: str | None = None  # Cached prefixes are shared only among requests with the same salt.
+    media: tuple[MediaItem, ...] = ()  # In the prompt's order.
 
 
 @dataclass(frozen=True, slots=True)

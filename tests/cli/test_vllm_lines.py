@@ -84,7 +84,9 @@ def test_the_line_for_two_desktop_cards_serves_on_one_and_says_so(start, caplog)
         ("m --max-model-len -1 --dtype half --kv-cache-dtype bfloat16 -q compressed-tensors --load-format hf", {}),
         ("m --max-model-len auto --dtype float", {"dtype": "float32"}),
         ("-tp 1 -O3 -cc.mode=3 --no-enable-lora --cpu-offload-gb 0.0 --max-logprobs 5 --trust-remote-code m", {}),
-        ("m --structured-outputs-config.backend xgrammar --limit-mm-per-prompt.image 0 --hf-overrides {}", {}),
+        ("m --structured-outputs-config.backend xgrammar --hf-overrides {}", {}),
+        ("m --limit-mm-per-prompt.image 0", {"limit_mm_per_prompt": {"image": 0}}),
+        ("m --language-model-only", {"language_model_only": True}),
         (
             f"--speculative_config.method mtp -sc.model={MTP['model']} -sc.num_speculative_tokens 3 m",
             {"speculative_config": MTP},

@@ -46,6 +46,8 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--draft", **_choices("draft"), help="none leaves out the drafter that a hub model would get")
     add("--generation-config", metavar="auto|vllm|FOLDER", help="whose sampling defaults apply; vllm means nobody's")
     add("--override-generation-config", type=json_object, metavar="JSON", help="defaults for temperature, top_k, top_p")
+    add("--limit-mm-per-prompt", type=json_object, metavar="JSON", help='the most items in a prompt: {"image": 4}')
+    add("--language-model-only", action=argparse.BooleanOptionalAction, help="load no towers, and take only text")
     add("--seed", type=int, help="for dummy weights and for requests that give no seed (default: %(default)s)")
     add_vllm_flags(parser)
     fields = dataclasses.fields(EngineConfig)

@@ -41,7 +41,7 @@ NOTHING_TO_DO = {
         dbo-prefill-token-threshold= ray-workers-use-nsight aggregate-engine-logging distributed-executor-backend=
     """,
     "only text is served": """
-        language-model-only limit-mm-per-prompt= allowed-local-media-path= allowed-media-domains+ media-io-kwargs=
+        allowed-local-media-path= allowed-media-domains+ media-io-kwargs=
         mm-processor-kwargs= mm-processor-cache-gb= mm-processor-cache-type= mm-shm-cache-max-object-size-mb=
         mm-encoder-tp-mode= mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path=
         mm-encoder-fp8-scale-save-path= mm-encoder-fp8-scale-save-margin= interleave-mm-strings skip-mm-profiling

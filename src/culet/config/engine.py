@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, cast
 
 from culet.config.speculation import Speculation, parse_speculation
 from culet.errors import ConfigError
@@ -21,6 +21,7 @@ _OPTIONAL_TEXTS = {
     "tokenizer_revision": "a branch, a tag or a commit",
     "download_dir": "a folder",
 }
+_DEFAULT_MEDIA_LIMIT = 999
 _OPTIONAL_COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
 
 
@@ -47,6 +48,8 @@ class EngineConfig:
     draft: Literal["auto", "none"] = "auto"  # Without `speculative_config`: whether to look for a hub model's drafter.
     generation_config: str = "auto"  # Whose sampling defaults apply: the checkpoint's, a folder's, or none for "vllm".
     override_generation_config: dict[str, Any] | None = None
+    limit_mm_per_prompt: dict[str, Any] | None = None  # By modality. One that is limited to 0 has no tower loaded.
+    language_model_only: bool = False  # As a limit of 0 on every modality.
     seed: int = 0  # For dummy weights, and for the seeds of requests that give none.
 
     def __post_init__(self) -> None:
@@ -75,9 +78,14 @@ class EngineConfig:
         share = self.gpu_memory_utilization
         if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
             self._refuse("gpu_memory_utilization", "above 0 and at most 1")
-        for name in ("enable_prefix_caching", "enforce_eager"):
+        for name in ("enable_prefix_caching", "enforce_eager", "language_model_only"):
             if not isinstance(getattr(self, name), bool):
                 self._refuse(name, "True or False")
+        limits = {} if self.limit_mm_per_prompt is None else self.limit_mm_per_prompt
+        if not isinstance(limits, dict) or not limits.keys() <= {"image", "audio", "video"}:
+            self._refuse("limit_mm_per_prompt", "a dict whose keys are image, audio or video")
+        if any(type(limit) is not int or limit < 0 for limit in map(self.media_limit, limits)):
+            self._refuse("limit_mm_per_prompt", "a count of 0 or more for each modality")
         if type(self.seed) is not int or not 0 <= self.seed < 2**64:
             self._refuse("seed", "an integer from 0 to 2**64 - 1")
         if self.speculation and self.draft == "none":
@@ -88,6 +96,13 @@ class EngineConfig:
     @property
     def speculation(self) -> Speculation | None:
         return None if self.speculative_config is None else parse_speculation(self.speculative_config)
+
+    def media_limit(self, modality: str) -> int:
+        """How many items of a modality one prompt may hold."""
+        limit = (self.limit_mm_per_prompt or {}).get(modality, _DEFAULT_MEDIA_LIMIT)
+        if isinstance(limit, dict):  # Its other keys size the inputs with which vLLM measures memory.
+            limit = limit.get("count", _DEFAULT_MEDIA_LIMIT)
+        return 0 if self.language_model_only else cast(int, limit)
 
     def _refuse(self, name: str, expected: str) -> NoReturn:
         raise ConfigError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
