@@ -130,14 +130,15 @@ def _launch(gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cach
         if work is None:
             continue
         tiles, decodes = work.tiles, work is batch.decodes
-        shape = constants | {"WINDOW": kind.window or 0, "QUERIES": tiles.queries, "KEYS": tiles.keys}
-        shape["STAGES"], resources = tiles.stages, (32 * tiles.warps, tiles.shared_bytes(kind.head_dim, cache.is_fp8))
+        threads, shared_bytes = 32 * tiles.warps, tiles.shared_bytes(kind.head_dim, cache.is_fp8)
+        shape = constants | {"WINDOW": kind.window or 0}
+        shape |= {"QUERIES": tiles.queries, "KEYS": tiles.keys, "STAGES": tiles.stages}
         # Idle blocks keep the SMs alike: see `whole_waves`.
         padded_items = gpu.target.whole_waves(kind.num_kv_heads * len(work.items)) // kind.num_kv_heads
         grid = kind.num_kv_heads, max(len(work.items), padded_items)
         shared: dict[str, Argument] = {"work": work.items, "num_items": len(work.items), "out": out}
         if tiles.warpgroups:
-            kernel = replace(Kernel.of("warpgroup_attention", *resources, **shape), extra_threads=128)
+            kernel = replace(Kernel.of("warpgroup_attention", threads, shared_bytes, **shape), extra_threads=128)
             gpu.launch(kernel, grid, **{name: arguments[name] for name in _PREPARED_ARGUMENTS}, **shared)
             continue
         if decodes:
@@ -145,7 +146,8 @@ def _launch(gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cach
             shared["split_out"] = torch.empty(*split_shape, kind.head_dim, dtype=out.dtype, device=out.device)
             shared["split_log_mass"] = torch.empty(split_shape, dtype=torch.float32, device=out.device)
         role = {"DECODE": decodes, "RAW": raw, "EARLIER_ROWS": work.earlier_rows, "OWNS_KV": _has_kv(qkv, layer)}
-        gpu.launch(Kernel.of("attention", *resources, LATE=tiles.late, **role, **shape), grid, **arguments, **shared)
+        kernel = Kernel.of("attention", threads, shared_bytes, LATE=tiles.late, **role, **shape)
+        gpu.launch(kernel, grid, **arguments, **shared)
         if decodes:
             many = tiles.many_sequences
             sizes = {name: shape[name] for name in ("HEAD_DIM", "HEADS", "KV_HEADS", "QUERIES")}
