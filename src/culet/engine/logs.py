@@ -3,8 +3,10 @@
 import logging
 
 
-def log_to_stderr() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+def log_to_stderr(name: str = "") -> None:
+    """`name` tells a process's lines from those of its like."""
+    speaker = f"{name}: " if name else ""
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s {speaker}%(message)s", datefmt="%H:%M:%S")
     logging.getLogger("culet").setLevel(logging.INFO)
 
 

@@ -6,9 +6,9 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import cast
+from typing import Protocol, cast
 
 from culet.config.engine import EngineConfig
 from culet.engine.logs import running_logger
@@ -29,6 +29,31 @@ from culet.errors import EngineError
 from culet.request import Request, Update
 
 _EXIT_GRACE_SECONDS = 3.0
+
+
+class Child(Protocol):
+    """As much of `subprocess.Popen` as a worker on another machine has to offer."""
+
+    def wait(self, timeout: float) -> int: ...
+
+    def kill(self) -> None: ...
+
+    def communicate(self) -> object:
+        """Lets go of a worker that has been killed."""
+
+
+def start_worker(
+    connection: socket.socket, log_level: int, name: str, environment: Mapping[str, str]
+) -> subprocess.Popen[bytes]:
+    """`name` starts each line of its log, and `environment` is added to ours."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "culet.engine.worker", str(connection.fileno()), str(log_level), name],
+        env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(sys.path)},
+        pass_fds=[connection.fileno()],
+        stdin=subprocess.PIPE,  # Never written: the child exits when it closes, however we end.
+        stdout=sys.__stderr__,  # Our standard output is for answers.
+        start_new_session=True,  # Ctrl-C is ours to handle, and may mean only "stop this answer".
+    )
 
 
 class Inbox:
@@ -53,7 +78,7 @@ class Inbox:
 class EngineProcess(asyncio.Protocol):
     """Every request that is added ends with a finishing update or a cancellation, even if the child dies."""
 
-    def __init__(self, child: subprocess.Popen[bytes]) -> None:
+    def __init__(self, child: Child) -> None:
         self._child = child
         self._reader = FrameReader[Report](Report)
         self._inboxes: dict[int, Inbox] = {}
@@ -65,21 +90,25 @@ class EngineProcess(asyncio.Protocol):
         self.end_reason: str | None = None
 
     @classmethod
-    async def spawn(cls, config: EngineConfig) -> "EngineProcess":
+    async def spawn(
+        cls, config: EngineConfig, name: str = "", environment: Mapping[str, str] | None = None
+    ) -> "EngineProcess":
         """Returns while the model is still loading."""
         ours, theirs = socket.socketpair()
         with theirs:
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "culet.engine.worker", str(theirs.fileno()), str(running_logger().level)],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.PIPE,  # Never written: the child exits when it closes, however we end.
-                stdout=sys.__stderr__,  # Our standard output is for answers.
-                start_new_session=True,  # Ctrl-C is ours to handle, and may mean only "stop this answer".
-            )
-        transport, process = await asyncio.get_running_loop().create_unix_connection(lambda: cls(child), sock=ours)
+            child = start_worker(theirs, running_logger().level, name, environment or {})
+        return await cls.attach(child, ours, config)
+
+    @classmethod
+    async def attach(cls, child: Child, connection: socket.socket, config: EngineConfig) -> "EngineProcess":
+        """For a worker that has just started, at the other end of `connection`."""
+        transport, process = await asyncio.get_running_loop().create_connection(lambda: cls(child), sock=connection)
         transport.write(frame(Start(config)))
         return process
+
+    @property
+    def num_open(self) -> int:
+        return len(self._inboxes)
 
     async def wait_ready(self) -> Ready:
         await self._has_started_or_ended.wait()
@@ -118,8 +147,8 @@ class EngineProcess(asyncio.Protocol):
                 with suppress(subprocess.TimeoutExpired):
                     await asyncio.to_thread(self._child.wait, _EXIT_GRACE_SECONDS)
         finally:
-            with self._child:
-                self._child.kill()
+            self._child.kill()
+            self._child.communicate()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

@@ -1,4 +1,4 @@
-"""The engine's process. `EngineProcess` starts it, and passes the descriptor of a socket and a level for the log."""
+"""The engine's process. `start_worker` passes it the descriptor of a socket, and a level and a name for the log."""
 
 import ctypes
 import gc
@@ -157,6 +157,6 @@ def _exit_with_parent() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    log_to_stderr()
+    log_to_stderr(sys.argv[3])
     running_logger().setLevel(int(sys.argv[2]))
     sys.exit(run_worker(socket.socket(fileno=int(sys.argv[1])), _load_engine))
