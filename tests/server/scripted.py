@@ -84,7 +84,7 @@ class ScriptedServer(Reachable):
         self.engine, self._tokenizer = ScriptedEngine(tokenizer), tokenizer
         ready = Ready(Limits(CONTEXT_TOKENS, 8, 64), 262_144, Setup("Script", "bf16", None))
         api = Api("scripted", ServerConfig("127.0.0.1", 0, (MODEL,), api_keys, **settings))
-        api.service = Service(self.engine, ready, tokenizer, GenerationDefaults(stop_token_ids=STOP_IDS), seed=0)
+        api.open(Service(self.engine, ready, tokenizer, GenerationDefaults(stop_token_ids=STOP_IDS), seed=0))
         self._application = api.application()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)

@@ -8,7 +8,7 @@ from tests.server.harness import Server
 
 openai = pytest.importorskip("openai")
 
-FLAGS = ("--device", "cpu", "--max-model-len", "8192", "--served-model-name", "smol")
+FLAGS = ("--device", "cpu", "--max-model-len", "8192", "--served-model-name", "smol", "--shutdown-timeout", "0")
 ENDLESS = {"model": "smol", "prompt": "Hi", "max_tokens": 8000, "stream": True, "extra_body": {"ignore_eos": True}}
 
 

@@ -161,7 +161,6 @@ def exploding_schema():
         ([ASKED, calling(call("a")), result("b", "")], [], "messages[2].tool_call_id"),
         ([ASKED, calling(call("a", arguments="{n:"))], [], "messages[1].tool_calls[0].function.arguments"),
         ([ASKED, calling(call("a")), result("a", [{"type": "image_url"}])], [], "messages[2].content[0]"),
-        ([ASKED] * 10_001, [], "messages"),
         ([ASKED], [tool({}), tool({})], "tools[1]"),
         ([ASKED], [tool({}, "f{x")], "tools[0]"),
         ([ASKED], [tool(exploding_schema())], "tools[0]"),

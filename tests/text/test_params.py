@@ -26,7 +26,7 @@ BAD_VALUES = {
     "seed": [2**64, -(2**63) - 1, 0.5],
     "max_tokens": [0, -1, 8.0, 2**31],
     "logprobs": [-1, 21, True],
-    "stop": ["", [""], [3], 3, ["a"] * 65, "a" * 1025],
+    "stop": ["", [""], [3], 3, "a" * 1025],
     "stop_token_ids": [3, [-1], ["3"], [2**31]],
     "ignore_eos": [1, None],
     "skip_special_tokens": ["no"],

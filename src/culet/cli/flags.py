@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
-from culet.cli.parser import json_object, size
+from culet.cli.parser import json_object, seconds, size
 from culet.cli.vllm_flags import add_vllm_flags, settle_vllm_flags
 from culet.cli.vllm_table import STAND_INS, SYNONYMS
 from culet.config.engine import EngineConfig
@@ -49,6 +49,12 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--limit-mm-per-prompt", type=json_object, metavar="JSON", help='the most items in a prompt: {"image": 4}')
     add("--language-model-only", action=argparse.BooleanOptionalAction, help="load no towers, and take only text")
     add("--seed", type=int, help="for dummy weights and for requests that give no seed (default: %(default)s)")
+    add(
+        "--stall-timeout",
+        type=seconds,
+        metavar="SECONDS",
+        help="end an engine that is silent for so long; 0 never does",
+    )
     add_vllm_flags(parser)
     fields = dataclasses.fields(EngineConfig)
     parser.set_defaults(**{field.name: field.default for field in fields if field.default is not dataclasses.MISSING})

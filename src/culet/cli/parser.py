@@ -124,6 +124,12 @@ def size(text: str) -> int:
     return int(Decimal(number) * (1024 if suffix.isupper() else 1000) ** ("kmgt".index(suffix.lower()) + 1))
 
 
+def seconds(text: str) -> float:
+    if not re.fullmatch(r"\d{1,9}(\.\d+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count of seconds, such as 30 or 0.5")
+    return float(text)
+
+
 def _json_or_text(text: str) -> object:
     try:
         return json_value(text)

@@ -1,14 +1,20 @@
 """`culet serve`: the HTTP server."""
 
 import argparse
+import dataclasses
 import logging
 import os
+from functools import partial
 
 from culet.cli.flags import add_engine_flags, engine_config
-from culet.cli.parser import json_object, json_value
+from culet.cli.parser import json_object, json_value, seconds, size
 from culet.engine.logs import running_logger
+from culet.request import MAX_LOGPROBS
 from culet.server.config import ServerConfig
+from culet.server.limits import RequestLimits
 from culet.server.run import run_server
+
+_DEEPEST_JSON = 200  # Templates and schemas are walked by recursion.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"--allowed-{what}", type=_names, default=("*",), metavar="JSON", help='for CORS (default: ["*"])')
     add("--allow-credentials", action=argparse.BooleanOptionalAction, default=False, help="for CORS")
     add("--disable-log-stats", action="store_true", help="leave the lines on load and speed out of the log")
+    add("--shutdown-timeout", type=seconds, default=25, metavar="SECONDS", help="to drain on SIGTERM (default: 25)")
+    _add_limits(parser)
     add_engine_flags(parser)
 
 
@@ -40,8 +48,41 @@ def run(args: argparse.Namespace) -> None:
         allow_credentials=args.allow_credentials,
         chat_template=args.chat_template,
         default_chat_template_kwargs=args.default_chat_template_kwargs or {},
+        limits=RequestLimits(**{field.name: getattr(args, field.name) for field in dataclasses.fields(RequestLimits)}),
+        shutdown_timeout=args.shutdown_timeout,
     )
     run_server(config, server)
+
+
+def _add_limits(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("limits").add_argument
+    for name, metavar, kind, meaning in (
+        ("max-body-bytes", "BYTES", size, "a request's body, once unpacked"),
+        ("max-json-depth", "N", partial(_up_to, _DEEPEST_JSON), "the nesting of a body"),
+        ("max-messages", "N", size, "messages in a request"),
+        ("max-tools", "N", size, "tools in a request"),
+        ("max-schema-bytes", "BYTES", size, "a request's tools, or the schema or grammar of its answer"),
+        ("max-n", "N", size, "replies to each prompt"),
+        ("max-stop-strings", "N", size, "stop strings in a request"),
+        ("max-logprobs", "N", partial(_up_to, MAX_LOGPROBS), "alternatives for each token"),
+        ("max-queue-length", "N", size, "replies that wait, beyond --max-num-seqs"),
+        ("max-queue-bytes", "BYTES", size, "host memory for the bodies and prompts of open requests"),
+        ("client-timeout", "SECONDS", _some_seconds, "to send a body, and to catch up with an answer"),
+    ):
+        add(f"--{name}", type=kind, metavar=metavar, help=f"{meaning} (default: %(default)s)")
+    parser.set_defaults(**dataclasses.asdict(RequestLimits()))
+
+
+def _up_to(most: int, text: str) -> int:
+    if not text.isdecimal() or int(text) > most:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count of up to {most}")
+    return int(text)
+
+
+def _some_seconds(text: str) -> float:
+    if not (value := seconds(text)):
+        raise argparse.ArgumentTypeError("0 leaves a client no time")
+    return value
 
 
 def _names(text: str) -> tuple[str, ...]:

@@ -85,8 +85,6 @@ def _is_harmless(name: str, value: object, harmless: list[str]) -> bool:
     except (ValueError, RecursionError):
         return False
     match name, number_or_object:
-        case "max_logprobs", int(count):
-            return 0 <= count <= int(harmless[0])
         case "structured_outputs_config", dict(options):
             return all(key in _HARMLESS_KEYS or not option for key, option in options.items())
         case _, float(number):

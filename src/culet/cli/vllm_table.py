@@ -108,7 +108,6 @@ REFUSED = {
         enable-return-routed-experts enable-per-request-metrics fingerprint-mode=none
         exclude-tools-when-tool-choice-none
     """,
-    "a request may have up to 20 logprobs for each token": "max-logprobs=20",
     "a request cannot bring a template; give the server one with --chat-template": "trust-request-chat-template",
     "Culet's grammars have no settings": "structured-outputs-config={}",
     "Culet has no such route; /metrics and /tokenize may serve": """
@@ -118,7 +117,6 @@ REFUSED = {
         otlp-traces-endpoint= collect-detailed-traces+ profiler-config=
     """,
     "Culet does not pin its processes; start it under numactl": "numa-bind numa-bind-nodes+ numa-bind-cpus+",
-    "a stopped server does not wait for its requests": "shutdown-timeout=0",
 }
 
 # Values of flags that Culet honours, and what each comes to.

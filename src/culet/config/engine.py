@@ -51,6 +51,7 @@ class EngineConfig:
     limit_mm_per_prompt: dict[str, Any] | None = None  # By modality. One that is limited to 0 has no tower loaded.
     language_model_only: bool = False  # As a limit of 0 on every modality.
     seed: int = 0  # For dummy weights, and for the seeds of requests that give none.
+    stall_timeout: float | None = None  # Seconds, for an engine in its own process. None suits the device; 0 is never.
 
     def __post_init__(self) -> None:
         for name in ("model", "tokenizer", "download_dir", "generation_config"):
@@ -88,6 +89,8 @@ class EngineConfig:
             self._refuse("limit_mm_per_prompt", "a count of 0 or more for each modality")
         if type(self.seed) is not int or not 0 <= self.seed < 2**64:
             self._refuse("seed", "an integer from 0 to 2**64 - 1")
+        if (limit := self.stall_timeout) is not None and not (type(limit) in (int, float) and 0 <= limit < 2**31):
+            self._refuse("stall_timeout", "a count of seconds")
         if self.speculation and self.draft == "none":
             self._refuse("draft", "'auto' when speculative_config is given")
         if self.speculation and self.speculation.synthetic_acceptance_rates and self.load_format != "dummy":

@@ -29,6 +29,10 @@ from culet.errors import EngineError
 from culet.request import Request, Update
 
 _EXIT_GRACE_SECONDS = 3.0
+_STATS_PATIENCE_SECONDS = 1.0
+_GPU_STALL_SECONDS = 60.0
+_CPU_STALL_SECONDS = 600.0  # There, one step of a large model takes minutes.
+_SILENT_LOOKS = 10  # Counted and not timed, so that a suspended machine or a busy event loop is no stall.
 
 
 class Child(Protocol):
@@ -42,11 +46,18 @@ class Child(Protocol):
         """Lets go of a worker that has been killed."""
 
 
+class _GroupLeader(subprocess.Popen[bytes]):
+    def kill(self) -> None:
+        """With whatever it has started, which could otherwise go on holding a GPU."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+
 def start_worker(
     connection: socket.socket, log_level: int, name: str, environment: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
     """`name` starts each line of its log, and `environment` is added to ours."""
-    return subprocess.Popen(
+    return _GroupLeader(
         [sys.executable, "-P", "-m", "culet.engine.worker", str(connection.fileno()), str(log_level), name],
         env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(sys.path)},
         pass_fds=[connection.fileno()],
@@ -76,10 +87,12 @@ class Inbox:
 
 
 class EngineProcess(asyncio.Protocol):
-    """Every request that is added ends with a finishing update or a cancellation, even if the child dies."""
+    """Every request that is added ends with a finishing update or a cancellation, even if the child dies or stalls."""
 
-    def __init__(self, child: Child) -> None:
+    def __init__(self, child: Child, stall_timeout_s: float | None) -> None:
         self._child = child
+        self._stall_timeout_s = stall_timeout_s
+        self._num_silent_looks = 0
         self._reader = FrameReader[Report](Report)
         self._inboxes: dict[int, Inbox] = {}
         self._ready: Ready | None = None
@@ -102,7 +115,8 @@ class EngineProcess(asyncio.Protocol):
     @classmethod
     async def attach(cls, child: Child, connection: socket.socket, config: EngineConfig) -> "EngineProcess":
         """For a worker that has just started, at the other end of `connection`."""
-        transport, process = await asyncio.get_running_loop().create_connection(lambda: cls(child), sock=connection)
+        process = cls(child, config.stall_timeout)
+        transport, _ = await asyncio.get_running_loop().create_connection(lambda: process, sock=connection)
         transport.write(frame(Start(config)))
         return process
 
@@ -122,7 +136,8 @@ class EngineProcess(asyncio.Protocol):
     def add(self, requests: list[Request], inbox: Inbox) -> None:
         if self.end_reason is not None:
             raise EngineError(self.end_reason)
-        self._transport.write(frame(Add(requests)))
+        # One to a message, so that the engine can take a step between two of them.
+        self._transport.write(b"".join(frame(Add([request])) for request in requests))
         self._inboxes.update((request.id, inbox) for request in requests)
 
     def cancel(self, request_ids: Iterable[int]) -> None:
@@ -131,11 +146,12 @@ class EngineProcess(asyncio.Protocol):
             self._transport.write(frame(Cancel(open_ids)))
 
     async def stats(self) -> dict[str, int | float]:
-        """The engine's counters after its current step, or the last that it sent if it has ended."""
+        """The engine's counters after its current step, or the last that it sent if it has ended or is slow."""
         if self.end_reason is None:
             self._has_counters.clear()
             self._transport.write(frame(AskStats()))
-            await self._has_counters.wait()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_counters.wait(), _STATS_PATIENCE_SECONDS)
         return self._counters
 
     async def close(self) -> None:
@@ -154,6 +170,7 @@ class EngineProcess(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
+        self._num_silent_looks = 0
         for report in self._reader.feed(data):
             match report:
                 case Stepped(updates):
@@ -164,12 +181,28 @@ class EngineProcess(asyncio.Protocol):
                 case Ready():
                     self._ready = report
                     self._has_started_or_ended.set()
+                    usual_s = _CPU_STALL_SECONDS if report.setup.device == "CPU" else _GPU_STALL_SECONDS
+                    if timeout_s := usual_s if self._stall_timeout_s is None else self._stall_timeout_s:
+                        self._watch(timeout_s)
                 case Failed(reason):
                     self._end(reason)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self.end_reason is None:
             self._end(f"The engine's process {self._describe_exit()}.")
+
+    def _watch(self, timeout_s: float) -> None:
+        """An engine that yields tokens is never asked. One that is idle, or reads a long prompt, answers in a step."""
+        if self.end_reason is not None:
+            return
+        if self._num_silent_looks > _SILENT_LOOKS:
+            self._end(f"The engine stalled: it was silent for {timeout_s:g} s, which is its --stall-timeout.")
+            self._child.kill()
+            return
+        if self._num_silent_looks == 1:
+            self._transport.write(frame(AskStats()))
+        self._num_silent_looks += 1
+        asyncio.get_running_loop().call_later(timeout_s / _SILENT_LOOKS, self._watch, timeout_s)
 
     def _deliver(self, updates: list[Update]) -> None:
         for update in updates:

@@ -5,9 +5,11 @@ import gc
 import logging
 import os
 import select
+import signal
 import socket
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("culet.engine")
 
 _READ_BYTES = 1 << 16
+_COMMANDS_SECONDS = 0.005  # Between two steps. A burst of long prompts would otherwise pause every stream.
 
 
 class _Channel:
@@ -104,8 +107,14 @@ def run_worker(connection: socket.socket, load_engine: Callable[[EngineConfig], 
 
 def _serve(engine: "Engine", channel: _Channel) -> NoReturn:
     while True:
+        deadline = 0.0
         while command := channel.receive(wait=not engine.busy and engine.is_warm):
+            deadline = deadline or time.monotonic() + _COMMANDS_SECONDS
             _obey(command, engine, channel)
+            if not engine.busy:
+                deadline = 0.0
+            elif time.monotonic() > deadline:
+                break
         if not engine.busy:
             engine.warm_up()
         elif updates := engine.step():
@@ -152,11 +161,13 @@ def _wake_driver() -> None:
 def _exit_with_parent() -> None:
     """The parent holds our standard input open for as long as it lives. This works even in the middle of a load."""
     os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
+    os.killpg(os.getpid(), signal.SIGKILL)  # With whatever this process has started.
 
 
 if __name__ == "__main__":
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    # systemd sends SIGTERM to every process of a service, and the parent needs this one while it drains.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     log_to_stderr(sys.argv[3])
     running_logger().setLevel(int(sys.argv[2]))
     sys.exit(run_worker(socket.socket(fileno=int(sys.argv[1])), _load_engine))

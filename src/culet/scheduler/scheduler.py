@@ -20,6 +20,7 @@ from culet.scheduler.sequence import Sequence
 from culet.scheduler.step import MAX_STEPS_IN_FLIGHT, Admission, Chunk, Limits, PageGrant, Sampled, StepPlan
 
 _LOOK_AHEAD = 512  # How far into the queue a step looks for a request that can start.
+_MAX_HASHED_TOKENS = 1 << 15  # Of long prompts, in one step: a few milliseconds. The next step goes on from there.
 _MAX_TIMES_PASSED = 64  # After so many short requests, a long one that waits for room has the arena drained for it.
 
 
@@ -190,13 +191,17 @@ class Scheduler:
         prompts, step_tokens = self._prompts, self._limits.max_step_tokens
         spare_tokens = step_tokens - num_decode_rows - sum(prompts.claim(s, num_decode_rows) for s in prompts.sequences)
         room = Room(self.arena, self._limits, self._running.values(), prompts.sequences)
-        passed = None
+        passed, num_hashed_tokens = None, 0
         for sequence in list(itertools.islice(self._waiting.values(), _LOOK_AHEAD)):
             if spare_tokens <= 0 or not self._free_slots:
                 return
             is_short = len(sequence.tokens) <= step_tokens
             if sequence.is_held_back or (passed and not is_short):
                 continue
+            if not is_short and sequence.takes_hits and not sequence.keys.digests:
+                if num_hashed_tokens >= _MAX_HASHED_TOKENS:
+                    continue
+                num_hashed_tokens += len(sequence.tokens)
             hit = self._prefixes.find(sequence.reusable_keys())
             if prompts.hold_back(sequence, hit):
                 continue

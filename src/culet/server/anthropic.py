@@ -13,9 +13,9 @@ _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "reque
 
 
 class MessagesExchange(BlockExchange):
-    def __init__(self, data: bytes, tokenizer: Tokenizer, default_model: str) -> None:
+    def __init__(self, fields: Json, tokenizer: Tokenizer, default_model: str) -> None:
         super().__init__()
-        body = MessagesBody.decode(data)
+        body = MessagesBody.decode(fields)
         self.job, self.model, self.is_streamed = body.job(), body.model or default_model, body.stream
         self._id = new_id("msg_")
         self._blocks: list[Json] = []

@@ -9,7 +9,7 @@ from culet.server.body import Json, TokenCount, Unsupported, convert, decode_bod
 from culet.server.formats import ResponseFormat
 from culet.text.conversation import Conversation
 from culet.text.jobs import Job
-from culet.text.params import MAX_STOP_CHARS, MAX_STOP_STRINGS, SamplingParams
+from culet.text.params import MAX_STOP_CHARS, SamplingParams
 
 _UNSUPPORTED: Unsupported = {"mcp_servers": ([],), "container": ()}
 
@@ -95,13 +95,13 @@ class MessagesBody(msgspec.Struct, kw_only=True):
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
-    stop_sequences: Annotated[list[_StopString], msgspec.Meta(max_length=MAX_STOP_STRINGS)] | None = None
+    stop_sequences: list[_StopString] | None = None
     cache_salt: str | None = None
     chat_template_kwargs: Json = msgspec.field(default_factory=dict)
 
     @staticmethod
-    def decode(data: bytes) -> "MessagesBody":
-        return decode_body(data, MessagesBody, _UNSUPPORTED)
+    def decode(fields: Json) -> "MessagesBody":
+        return decode_body(fields, MessagesBody, _UNSUPPORTED)
 
     def job(self) -> Job:
         form = self.output_config.format or self.output_format

@@ -1,13 +1,17 @@
 """From the bytes of a request to a typed body, or to an error that names the field."""
 
 import codecs
+import json
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from culet.errors import InvalidRequestError
+from culet.server.limits import RequestLimits
 
 _Body = TypeVar("_Body", bound=msgspec.Struct)
 
@@ -15,23 +19,34 @@ Json = dict[str, Any]
 TokenCount = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 Unsupported = Mapping[str, tuple[object, ...]]  # Fields that would change the answer, and their values that would not.
 
-_MAX_DEPTH = 64
+_MAX_BRACKETS = 1 << 19
+_MAX_SEARCHED_BYTES = 1 << 20
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _PATH_IN_ERROR = re.compile(r" - at (?:`key` in )?`\$\.?([^`]*)`$")
 _MISSING_FIELD = re.compile(r"required field `(\w+)`")
 
 
-def decode_body(data: bytes, body_type: type[_Body], unsupported: Unsupported) -> _Body:
-    """A null counts as absent. Fields that are neither in `body_type` nor in `unsupported` are ignored."""
+def parse_body(data: bytes, limits: RequestLimits) -> Json:
+    """The fields of a body in any dialect. A null counts as absent."""
+    # The decoder holds the GIL, and these are what it is slow to make.
+    if len(data) > _MAX_BRACKETS and data.count(b"[") + data.count(b"{") > _MAX_BRACKETS:
+        raise InvalidRequestError(f"The request body has more than {_MAX_BRACKETS} opening brackets.")
     try:
         document = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InvalidRequestError(f"The request body is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise InvalidRequestError(f"The body is nested too deep; {limits.describe('max_json_depth')}.") from None
+    except ValueError as error:
+        raise _name_the_fault(data) or InvalidRequestError(f"The request body is not valid JSON: {error}.") from None
     if not isinstance(document, dict):
         raise InvalidRequestError("The request body must be a JSON object.")
     fields = {name: value for name, value in document.items() if value is not None}
+    limits.check(fields)
+    return fields
+
+
+def decode_body(fields: Json, body_type: type[_Body], unsupported: Unsupported) -> _Body:
+    """Fields that are neither in `body_type` nor in `unsupported` are ignored."""
     for name, value in fields.items():
-        if name in body_type.__struct_fields__ and _is_too_deep(value):
-            raise InvalidRequestError(f"{name} is nested more than {_MAX_DEPTH} deep.", name)
         if name in unsupported and value not in unsupported[name]:
             neutral = "".join(f" or set it to {msgspec.json.encode(each).decode()}" for each in unsupported[name][:1])
             raise InvalidRequestError(f"{name} is not supported; leave it out{neutral}.", name)
@@ -49,11 +64,26 @@ def convert(value: object, value_type: Any, where: str = "") -> Any:
         raise InvalidRequestError(f"{param} is not valid: {problem[:200]}.", param) from None
 
 
-def _is_too_deep(value: object) -> bool:
-    level: Iterable[Any] = [value]
-    for _ in range(_MAX_DEPTH):
-        containers = [each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)]
-        if not containers:
-            return False
-        level = (child for container in containers for child in container)
-    return True
+def _name_the_fault(data: bytes) -> InvalidRequestError | None:
+    """Python's own reader takes what Python's clients write and JSON forbids, and so can find where that is."""
+    if len(data) <= _MAX_SEARCHED_BYTES:
+        with suppress(ValueError, RecursionError):
+            document = json.loads(data.decode("utf-8-sig", "surrogateescape"))
+            for param, fault in _faults(document, "") if isinstance(document, dict) else ():
+                return InvalidRequestError(f"{param} is not valid: {fault}.", param)
+    return None
+
+
+def _faults(value: object, where: str) -> Iterator[tuple[str, str]]:
+    match value:
+        case float() if not math.isfinite(value):
+            yield where, "JSON has no NaN or infinity"
+        case str() if _SURROGATE.search(value):
+            yield where, "it holds a lone surrogate, or bytes that are not UTF-8"
+        case list():
+            for index, item in enumerate(value):
+                yield from _faults(item, f"{where}[{index}]")
+        case dict():
+            for key, item in value.items():
+                yield from _faults(key, where or "body")
+                yield from _faults(item, f"{where}.{key[:100]}".removeprefix("."))

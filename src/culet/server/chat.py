@@ -53,8 +53,8 @@ class ChatExchange(ChoicesExchange):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, data: bytes, tokenizer: Tokenizer, default_model: str) -> None:
-        body = decode_body(data, _ChatBody, _UNSUPPORTED)
+    def __init__(self, fields: Json, tokenizer: Tokenizer, default_model: str) -> None:
+        body = decode_body(fields, _ChatBody, _UNSUPPORTED)
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         params = body.sampling_params(

@@ -30,8 +30,8 @@ class CompletionsExchange(ChoicesExchange):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, data: bytes, tokenizer: Tokenizer, default_model: str) -> None:
-        self._body = body = decode_body(data, _CompletionsBody, _UNSUPPORTED)
+    def __init__(self, fields: Json, tokenizer: Tokenizer, default_model: str) -> None:
+        self._body = body = decode_body(fields, _CompletionsBody, _UNSUPPORTED)
         # The engine always yields a token. For a caller who wants the prompt's scores alone, it is left out.
         self._is_echo_alone = body.echo and body.max_tokens == 0
         counts = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]

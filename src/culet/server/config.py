@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from culet.server.limits import RequestLimits
+
 
 @dataclass(frozen=True, slots=True)
 class ServerConfig:
@@ -17,3 +19,5 @@ class ServerConfig:
     allow_credentials: bool = False
     chat_template: str | None = None  # Jinja source, or the path of a file of it, in place of the checkpoint's.
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # A request's own win.
+    limits: RequestLimits = field(default_factory=RequestLimits)
+    shutdown_timeout: float = 0.0  # Seconds that open requests get to finish after SIGTERM.

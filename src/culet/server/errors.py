@@ -1,6 +1,7 @@
 """Every failure as a status and a body, in the shape of the dialect that was spoken."""
 
 import logging
+import traceback
 
 import msgspec
 from aiohttp import web
@@ -13,6 +14,7 @@ from culet.server.body import Json
 _log = logging.getLogger(__name__)
 
 _CODES = {401: "invalid_api_key"}
+_RETRY_AFTER_SECONDS = 1
 
 
 class UnknownModelError(InvalidRequestError):
@@ -35,10 +37,20 @@ async def shape_errors(request: web.Request, handler: Handler) -> web.StreamResp
         response = _error(request, error.status, error.text or error.reason, code=_CODES.get(error.status))
         if allowed := error.headers.get("Allow"):
             response.headers["Allow"] = allowed
+        if error.status == 503:
+            response.headers["Retry-After"] = str(_RETRY_AFTER_SECONDS)
+        if error.status == 408:
+            response.force_close()
         return response
-    except Exception:
-        _log.exception("%s %s failed.", request.method, request.path)
-        return _error(request, 500, "The server failed on this request; its log has the details.")
+    except Exception as error:
+        return _error(request, 500, report_bug(request, error))
+
+
+def report_bug(request: web.Request, error: Exception) -> str:
+    """Logs where it happened but not its message, which may quote a prompt. Returns what to tell the client."""
+    frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    _log.error("%s failed with %s. Traceback:\n%s", request.path, type(error).__name__, frames)
+    return "The server failed on this request; its log has the details."
 
 
 def json_response(value: Json, status: int = 200) -> web.Response:

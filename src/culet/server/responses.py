@@ -26,9 +26,9 @@ _REPEATED_FIELDS = (
 
 
 class ResponsesExchange(BlockExchange):
-    def __init__(self, data: bytes, tokenizer: Tokenizer, default_model: str) -> None:
+    def __init__(self, fields: Json, tokenizer: Tokenizer, default_model: str) -> None:
         super().__init__()
-        body = ResponsesBody.decode(data)
+        body = ResponsesBody.decode(fields)
         self.job, self._tool_names = body.job()
         self.model, self.is_streamed = body.model or default_model, body.stream
         self._seals_thoughts = "reasoning.encrypted_content" in body.include

@@ -130,8 +130,8 @@ class ResponsesBody(SamplingFields, kw_only=True):
     cache_salt: str | None = None
 
     @staticmethod
-    def decode(data: bytes) -> "ResponsesBody":
-        return decode_body(data, ResponsesBody, _UNSUPPORTED)
+    def decode(fields: Json) -> "ResponsesBody":
+        return decode_body(fields, ResponsesBody, _UNSUPPORTED)
 
     def job(self) -> tuple[Job, dict[str, ToolName]]:
         """Also the client's name for each tool, by the name that the model sees."""

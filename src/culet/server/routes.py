@@ -18,16 +18,16 @@ from culet.server.body import Json
 from culet.server.chat import ChatExchange
 from culet.server.completions import CompletionsExchange
 from culet.server.config import ServerConfig
-from culet.server.errors import UnknownModelError, json_response, shape_errors
+from culet.server.errors import UnknownModelError, json_response, report_bug, shape_errors
 from culet.server.exchange import Exchange
 from culet.server.generation import Event
+from culet.server.intake import Intake
 from culet.server.metrics import Metrics
 from culet.server.page import add_page
 from culet.server.responses import ResponsesExchange
 from culet.server.service import Service
 from culet.text.reply import Delta, join_deltas
 
-_MAX_BODY_BYTES = 16 << 20
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -50,7 +50,8 @@ class Api:
     """Answers 503 until it is given a service."""
 
     def __init__(self, model: str, config: ServerConfig) -> None:
-        self.service: Service | None = None
+        self.intake = Intake(config.limits)
+        self._service: Service | None = None
         self._model = model
         self._model_names = config.model_names
         self._access = Access(config)
@@ -58,7 +59,7 @@ class Api:
         self._created = int(time.time())
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[shape_errors, self._access.guard], client_max_size=_MAX_BODY_BYTES)
+        app = web.Application(middlewares=[shape_errors, self._access.guard])
         app.on_response_prepare.append(self._access.add_cors_headers)
         add_page(app.router)
         app.router.add_get("/health", self._health)
@@ -71,15 +72,23 @@ class Api:
             app.router.add_post(path, partial(self._use_tokenizer, answer))
         return app
 
+    def open(self, service: Service) -> None:
+        self._service, self.intake.num_slots = service, service.limits.max_num_seqs
+
+    def _welcoming_service(self) -> Service:
+        if self.intake.is_draining:
+            raise web.HTTPServiceUnavailable(text="The server is shutting down.")
+        return self._running_service()
+
     def _running_service(self) -> Service:
-        if self.service is None:
+        if self._service is None:
             raise web.HTTPServiceUnavailable(text="The model is still loading.")
-        if self.service.engine.end_reason is not None:
-            raise web.HTTPServiceUnavailable(text=self.service.engine.end_reason)
-        return self.service
+        if self._service.engine.end_reason is not None:
+            raise web.HTTPServiceUnavailable(text=self._service.engine.end_reason)
+        return self._service
 
     async def _health(self, request: web.Request) -> web.Response:
-        self._running_service()
+        self._welcoming_service()
         return web.Response()
 
     async def _show_metrics(self, request: web.Request) -> web.Response:
@@ -97,21 +106,24 @@ class Api:
         }
         return json_response({"object": "list", "data": [{"id": name, **card} for name in self._model_names]})
 
-    async def _use_tokenizer(self, answer: Callable[[Service, bytes], Json], request: web.Request) -> web.Response:
-        return json_response(await asyncio.to_thread(answer, self._running_service(), await request.read()))
+    async def _use_tokenizer(self, answer: Callable[[Service, Json], Json], request: web.Request) -> web.Response:
+        work = partial(answer, self._welcoming_service())
+        with self.intake.place() as place:
+            return await self.intake.prepare(place, request, lambda fields: json_response(work(fields)))
 
     async def _generate(self, dialect: type[Exchange], request: web.Request) -> web.StreamResponse:
-        arrived_at = time.monotonic()
-        # A long prompt takes as long to read and tokenise as dozens of steps, and other streams must go on meanwhile.
-        exchange = await asyncio.to_thread(self._accept, dialect, self._running_service(), await request.read())
-        # aiohttp cancels this task when the client goes away, and closing the generator passes that on.
-        async with aclosing(self._metrics.watch(exchange.generation, arrived_at)) as batches:
-            if exchange.is_streamed:
-                return await _answer_streamed(request, exchange, batches)
-            return await _answer_whole(exchange, batches)
+        arrived_at, accept = time.monotonic(), partial(self._accept, dialect, self._welcoming_service())
+        with self.intake.place() as place:
+            exchange = await self.intake.prepare(place, request, accept)
+            self.intake.enqueue(place, exchange.generation.requests)
+            # aiohttp cancels this task when the client goes away, and closing the generator passes that on.
+            async with aclosing(self._metrics.watch(exchange.generation, arrived_at)) as batches:
+                if exchange.is_streamed:
+                    return await _answer_streamed(request, exchange, batches)
+                return await _answer_whole(exchange, batches)
 
-    def _accept(self, dialect: type[Exchange], service: Service, data: bytes) -> Exchange:
-        exchange = dialect(data, service.tokenizer, self._model_names[0])
+    def _accept(self, dialect: type[Exchange], service: Service, fields: Json) -> Exchange:
+        exchange = dialect(fields, service.tokenizer, self._model_names[0])
         if exchange.model not in self._model_names:
             raise UnknownModelError(
                 f"The model {exchange.model[:200]!r} is not served here; ask for {self._model_names[0]!r}."
@@ -135,6 +147,10 @@ async def _answer_streamed(
                     await response.write(chunks)
         except (EngineError, InvalidRequestError) as error:
             await response.write(exchange.failure(500 if isinstance(error, EngineError) else 400, str(error)))
+        except ConnectionError:
+            raise
+        except Exception as error:  # The status has gone out, so it is too late for `shape_errors`.
+            await response.write(exchange.failure(500, report_bug(request, error)))
         await response.write_eof()
     return response
 
@@ -144,7 +160,12 @@ async def _answer_whole(exchange: Exchange, batches: AsyncGenerator[list[Event]]
     async for events in batches:
         for index, delta in events:
             deltas[index].append(delta)
-    return json_response(exchange.whole([join_deltas(each) for each in deltas]))
+
+    def answer() -> web.Response:
+        return json_response(exchange.whole([join_deltas(each) for each in deltas]))
+
+    params = exchange.job.params  # Logprobs can take seconds to spell out, and other streams must go on meanwhile.
+    return answer() if params.logprobs is None and params.prompt_logprobs is None else await asyncio.to_thread(answer)
 
 
 async def _version(request: web.Request) -> web.Response:

@@ -13,6 +13,8 @@ from aiohttp import web
 from culet.config.engine import EngineConfig
 from culet.errors import ConfigError, EngineError
 from culet.server.config import ServerConfig
+from culet.server.connections import allow_many_connections, drop_slow_readers, http_logger
+from culet.server.intake import Intake
 from culet.server.routes import Api
 from culet.server.service import Service
 
@@ -20,10 +22,12 @@ _log = logging.getLogger(__name__)
 
 _BACKLOG_CONNECTIONS = 2048  # Load generators open all their connections at once.
 _LAST_WRITES_SECONDS = 1.0
+_IDLE_CONNECTION_SECONDS = 620  # Just longer than load balancers keep theirs, so that they are the ones to close.
 
 
 def run_server(engine_config: EngineConfig, config: ServerConfig) -> None:
     """Returns after SIGINT or SIGTERM, and raises if the engine fails."""
+    allow_many_connections()
     with suppress(asyncio.CancelledError):
         uvloop.run(_serve(engine_config, config))
 
@@ -36,21 +40,43 @@ async def _serve(engine_config: EngineConfig, config: ServerConfig) -> None:
 
     api = Api(engine_config.model, config)
     runner = web.AppRunner(
-        api.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_SECONDS
+        api.application(),
+        handler_cancellation=True,
+        access_log=None,
+        logger=http_logger(),
+        keepalive_timeout=_IDLE_CONNECTION_SECONDS,
+        shutdown_timeout=_LAST_WRITES_SECONDS,
     )
     await runner.setup()
+    assert runner.server is not None
+    chores = [asyncio.create_task(drop_slow_readers(runner.server, config.limits.client_timeout))]
     try:
         url = await _listen(runner, config)
         _log.info("Listening on %s while %s loads.", url, engine_config.model)
         service = await Service.start(engine_config, config.chat_template, config.default_chat_template_kwargs)
         async with aclosing(service):
-            api.service = service
+            api.open(service)
+            chores.append(asyncio.create_task(_drain_on_sigterm(api.intake, config.shutdown_timeout, task)))
             gc.freeze()  # What is alive now stays, and walking it would pause every stream.
             _log.info("Ready at %s/v1 with a context of %d tokens.", url, service.limits.max_model_len)
             await service.engine.wait_ended()
             raise EngineError(service.engine.end_reason)
     finally:
+        for chore in chores:
+            chore.cancel()
         await runner.cleanup()
+
+
+async def _drain_on_sigterm(intake: Intake, timeout_s: float, serving: asyncio.Task[None]) -> None:
+    """Open requests get so long to finish. A second signal ends the wait."""
+    loop, is_asked = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGTERM, is_asked.set)
+    await is_asked.wait()
+    loop.add_signal_handler(signal.SIGTERM, serving.cancel)
+    _log.info("Stopping once open requests have finished, or in %g s.", timeout_s)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(intake.drain(), timeout_s)
+    serving.cancel()
 
 
 async def _listen(runner: web.AppRunner, config: ServerConfig) -> str:
@@ -61,6 +87,7 @@ async def _listen(runner: web.AppRunner, config: ServerConfig) -> str:
             f"Cannot listen on {config.host} port {config.port} ({error}); choose another --host or --port."
         ) from error
     host, port = runner.addresses[0][:2]
-    if not config.api_keys and not ipaddress.ip_address(host).is_loopback:
-        _log.warning("Anyone who can reach %s can use this server; --api-key prevents that.", host)
+    for address, *_ in runner.addresses:
+        if not config.api_keys and not ipaddress.ip_address(address).is_loopback:
+            _log.warning("Anyone who can reach %s can use this server; --api-key prevents that.", address)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -8,6 +8,8 @@ from culet.server.body import Json, decode_body
 from culet.server.service import Service
 from culet.text.conversation import Conversation
 
+_MAX_TOKENS = 1 << 20  # Several contexts, since clients count tokens to learn how much they must cut.
+
 
 class _TokenizeBody(msgspec.Struct):
     prompt: str | None = None
@@ -24,12 +26,12 @@ class _DetokenizeBody(msgspec.Struct):
     tokens: list[int]
 
 
-def tokenize(service: Service, data: bytes) -> Json:
-    body, tokenizer = decode_body(data, _TokenizeBody, {"chat_template": ()}), service.tokenizer
+def tokenize(service: Service, fields: Json) -> Json:
+    body, tokenizer = decode_body(fields, _TokenizeBody, {"chat_template": ()}), service.tokenizer
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("Give either prompt or messages.", "prompt")
     if body.messages is None:
-        token_ids = tokenizer.encode_prompt(body.prompt or "", body.add_special_tokens)
+        token_ids = tokenizer.encode_prompt(body.prompt or "", body.add_special_tokens, _MAX_TOKENS)
     else:
         conversation = Conversation(
             body.messages,
@@ -38,7 +40,7 @@ def tokenize(service: Service, data: bytes) -> Json:
             continue_final_message=body.continue_final_message,
             template_variables=body.chat_template_kwargs,
         )
-        token_ids = tokenizer.encode_chat(conversation)
+        token_ids = tokenizer.encode_chat(conversation, _MAX_TOKENS)
     return {
         "count": len(token_ids),
         "max_model_len": service.limits.max_model_len,
@@ -47,12 +49,12 @@ def tokenize(service: Service, data: bytes) -> Json:
     }
 
 
-def detokenize(service: Service, data: bytes) -> Json:
-    token_ids = decode_body(data, _DetokenizeBody, {}).tokens
+def detokenize(service: Service, fields: Json) -> Json:
+    token_ids = decode_body(fields, _DetokenizeBody, {}).tokens
     if token_ids and not 0 <= min(token_ids) <= max(token_ids) < service.vocab_size:
         raise InvalidRequestError(f"tokens must be ids from 0 to {service.vocab_size - 1}.", "tokens")
     return {"prompt": service.tokenizer.decode(token_ids)}
 
 
-def count_tokens(service: Service, data: bytes) -> Json:
-    return {"input_tokens": len(service.tokenizer.encode_chat(MessagesBody.decode(data).conversation()))}
+def count_tokens(service: Service, fields: Json) -> Json:
+    return {"input_tokens": len(service.tokenizer.encode_chat(MessagesBody.decode(fields).conversation(), _MAX_TOKENS))}

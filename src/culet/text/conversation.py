@@ -12,7 +12,6 @@ from culet.text.tools import Tool
 
 Message = Mapping[str, Any]  # In the form of OpenAI's chat API.
 
-MAX_MESSAGES = 10_000
 MAX_CALLS = 128  # In one message. Gemma 4's template pairs each result with each call.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -33,8 +32,8 @@ def tidy_messages(messages: Sequence[Message], keeps_parts: bool) -> list[dict[s
 
     Content is a string, or a list of text parts if it came as one and `keeps_parts` is set.
     """
-    if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
-        raise InvalidRequestError(f"messages must be a list of 1 to {MAX_MESSAGES} messages.", "messages")
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InvalidRequestError("messages must be a list of one or more messages.", "messages")
     tidy: list[dict[str, Any]] = []
     opening: list[str] = []
     unanswered: list[dict[str, Any]] = []  # The results that the latest calls await.

@@ -100,9 +100,9 @@ class JobBuilder:
     def _encode(self, prompt: Prompt, job: Job) -> list[int]:
         match prompt:
             case Conversation():
-                return self._require_tokenizer("messages").encode_chat(prompt)
+                return self._require_tokenizer("messages").encode_chat(prompt, self._limits.max_model_len)
             case str():
-                return self._require_tokenizer("prompt").encode_prompt(prompt, job.adds_bos)
+                return self._require_tokenizer("prompt").encode_prompt(prompt, job.adds_bos, self._limits.max_model_len)
         return prompt
 
     def _turn(self, prompt: Prompt, prompt_ids: list[int], params: SamplingParams) -> Turn | None:

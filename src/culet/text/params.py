@@ -14,7 +14,6 @@ from culet.request import MAX_BIASED_TOKENS, MAX_LOGPROBS, Request, Sampling
 from culet.text.grammar import Turn, build_grammar, build_thinking
 from culet.text.grammar_answer import StructuredOutputsParams
 
-MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
 
 _INT32_MAX = 2**31 - 1
@@ -22,7 +21,6 @@ _INT64_MAX = 2**63 - 1
 _MAX_TEMPERATURE = 100
 _GREEDY_BELOW = 1e-5  # Dividing logits by less could overflow float32.
 _MIN_TOP_P = 1e-6  # Below the likeliest token's share of any vocabulary, yet far from rounding to zero in float32.
-_MAX_CHOICES = 128
 _MAX_LOGIT_BIASES = 1024
 _MAX_BIAS = 100
 
@@ -87,8 +85,8 @@ class SamplingParams:
             value = getattr(self, name)
             if value is not None and not _is_integer(value, lowest, highest):
                 raise _refusal(name, f"an integer from {lowest} to {highest}", value)
-        if not _is_integer(self.n, 1, _MAX_CHOICES):
-            raise _refusal("n", f"an integer from 1 to {_MAX_CHOICES}", self.n)
+        if not _is_integer(self.n, 1, _INT32_MAX):
+            raise _refusal("n", f"an integer from 1 to {_INT32_MAX}", self.n)
         if not _is_integer(self.min_tokens, 0, most := self.max_tokens or _INT32_MAX):
             raise _refusal("min_tokens", f"an integer from 0 to max_tokens ({most})", self.min_tokens)
         for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
@@ -101,10 +99,9 @@ class SamplingParams:
             raise _refusal("stop_token_ids", "a list of token ids", self.stop_token_ids)
         if not (
             isinstance(self.stop, str | list | tuple | None)
-            and len(self.stop_strings) <= MAX_STOP_STRINGS
             and all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_CHARS for text in self.stop_strings)
         ):
-            raise _refusal("stop", f"up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_CHARS} characters", self.stop)
+            raise _refusal("stop", f"strings of 1 to {MAX_STOP_CHARS} characters", self.stop)
 
     @property
     def stop_strings(self) -> Sequence[str]:

@@ -18,6 +18,10 @@ from culet.text.markers import MARKERS, OPEN_THOUGHT, THINK
 from culet.text.template import ChatTemplate, read_given_template
 from culet.text.tools import declare_tools
 
+_SLICE_CHARS = 1 << 16
+_SLACK_TOKENS = 64  # More than a slice can gain by being cut in the middle of a word or a mark.
+_CHARS_PER_TOKEN = 6  # More than usual text has.
+
 
 class Tokenizer:
     """Safe to share between threads. Encoding releases the GIL."""
@@ -58,11 +62,11 @@ class Tokenizer:
         self._template_defaults = dict(template_defaults or {})
         self._bos_id = self._find_bos_id(named_tokens.get("bos_token"), source or "")
 
-    def encode_prompt(self, text: str, adds_bos: bool = True) -> list[int]:
+    def encode_prompt(self, text: str, adds_bos: bool = True, max_tokens: int | None = None) -> list[int]:
         """A raw prompt, whose author may spell out special tokens. It starts with one BOS if the model uses one."""
-        return self._encode(text, "prompt", adds_bos)
+        return self._encode(text, "prompt", max_tokens, adds_bos)
 
-    def encode_chat(self, conversation: Conversation) -> list[int]:
+    def encode_chat(self, conversation: Conversation, max_tokens: int | None = None) -> list[int]:
         """Only the template can write special tokens: those in the messages and tools stay text."""
         if self._template is None:
             raise InvalidRequestError("This model has no chat template; send it a plain prompt instead.", "messages")
@@ -78,7 +82,7 @@ class Tokenizer:
             raise InvalidRequestError("messages or chat_template_kwargs is nested too deeply.", "messages") from None
         if not conversation.continue_final_message:
             text = self._template.render(messages, tools, conversation.add_generation_prompt, variables)
-            return self._encode(text, "messages")
+            return self._encode(text, "messages", max_tokens)
         # The prompt is cut at a mark, which also keeps the template from trimming the spaces before it.
         if isinstance(content := messages[-1]["content"], str):
             messages[-1]["content"] += self._end_mark
@@ -87,7 +91,7 @@ class Tokenizer:
         text, found, _ = self._template.render(messages, tools, False, variables).partition(self._end_mark)
         if not found or messages[-1]["role"] == "tool" or "tool_calls" in messages[-1]:
             raise InvalidRequestError("continue_final_message needs a last message of text.", "continue_final_message")
-        return self._encode(text, "messages")
+        return self._encode(text, "messages", max_tokens)
 
     def invites_thought(self, token_ids: Sequence[int]) -> bool:
         return self._special_ids_by_text.get(THINK) in token_ids
@@ -111,7 +115,10 @@ class Tokenizer:
         """A token on its own, for display. Part of a character reads as U+FFFD."""
         return self.token_bytes(token_id).decode(errors="replace")
 
-    def _encode(self, text: str, param: str, adds_bos: bool = True) -> list[int]:
+    def _encode(self, text: str, param: str, max_tokens: int | None = None, adds_bos: bool = True) -> list[int]:
+        """A text far beyond `max_tokens` is refused early. One just beyond is the caller's to refuse, by its count."""
+        if max_tokens and len(text) > max(_CHARS_PER_TOKEN * max_tokens, _SLICE_CHARS):
+            self._check_length(text, param, max_tokens)
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -126,6 +133,18 @@ class Tokenizer:
         if adds_bos and self._bos_id is not None and token_ids[:1] != [self._bos_id]:
             token_ids.insert(0, self._bos_id)
         return token_ids
+
+    def _check_length(self, text: str, param: str, max_tokens: int) -> None:
+        """Tokenises no more of a text than could fit, and judges its whole length from that."""
+        num_tokens = 0
+        for num_slices, start in enumerate(range(0, len(text), _SLICE_CHARS), start=1):
+            num_tokens += len(self._encode(text[start : start + _SLICE_CHARS], param, adds_bos=False))
+            if num_tokens > max_tokens + num_slices * _SLACK_TOKENS:
+                estimate = num_tokens * len(text) // min(start + _SLICE_CHARS, len(text))
+                raise InvalidRequestError(
+                    f"prompt is too long: {estimate} tokens > {max_tokens} maximum, judging by its start; shorten it.",
+                    "prompt",
+                )
 
     def _quote(self, value: Any) -> Any:
         """Marks every character that could begin a special token, so none forms however the template joins strings."""

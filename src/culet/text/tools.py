@@ -11,7 +11,6 @@ from culet.errors import InvalidRequestError
 
 Tool = Mapping[str, Any]  # In the form of OpenAI's chat API: {"type": "function", "function": {"name": ...}}.
 
-MAX_TOOLS = 1024
 _MAX_SCHEMA_BYTES = 2 << 20  # Of all the tools together, counting a definition at each use.
 _MAX_SCHEMA_DEPTH = 32
 _MAX_NESTED_REFS = 8
@@ -23,8 +22,8 @@ _Schema = dict[str, Any]
 
 
 def declare_tools(tools: Sequence[Tool]) -> list[Tool]:
-    if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
-        raise InvalidRequestError(f"tools must be a list of at most {MAX_TOOLS} tools.", "tools")
+    if not isinstance(tools, list | tuple):
+        raise InvalidRequestError("tools must be a list.", "tools")
     declared: dict[str, Tool] = {}
     inliner = _Inliner()
     for index, tool in enumerate(tools):

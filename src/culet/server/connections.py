@@ -1,0 +1,48 @@
+"""What aiohttp leaves open about its connections: how many fit, what they may log, and clients that stop reading."""
+
+import asyncio
+import logging
+import resource
+from contextlib import suppress
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+_WANTED_OPEN_FILES = 1 << 16
+_NUM_LOOKS = 10
+
+
+def allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files is less than the queue holds."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def http_logger() -> logging.Logger:
+    """aiohttp logs malformed HTTP with the bytes at fault, which may be a key or a prompt. The client gets its 400."""
+    logger = logging.getLogger("culet.server.http")
+    logger.addFilter(_is_our_fault)
+    return logger
+
+
+async def drop_slow_readers(server: web.Server, timeout_s: float) -> None:
+    """Cuts off each client that stays behind its answer for so long, which cancels its request.
+
+    The engine does not wait for a reader, so its tokens would pile up. A deadline on each write would slow them all.
+    """
+    times_behind: dict[asyncio.Transport, int] = {}
+    while True:
+        await asyncio.sleep(timeout_s / _NUM_LOOKS)
+        # A connection that aiohttp has closed and forgotten still waits to send its last bytes.
+        transports = {*times_behind, *(each.transport for each in server.connections if each.transport)}
+        times_behind = {each: times_behind.get(each, 0) + 1 for each in transports if each.get_write_buffer_size()}
+        for transport in [each for each, count in times_behind.items() if count > _NUM_LOOKS]:
+            transport.abort()
+            del times_behind[transport]
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))

@@ -1,0 +1,71 @@
+"""What one client may ask of the server. Each limit is a flag of `culet serve`, and lies well above real use."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import msgspec
+
+from culet.errors import InvalidRequestError
+from culet.request import MAX_LOGPROBS
+
+# Every dialect's places for a schema or a grammar.
+_SCHEMA_FIELDS = {"tools", "response_format", "structured_outputs", "text", "output_config", "output_format"}
+_SCHEMA_FIELDS |= {f"guided_{kind}" for kind in ("json", "regex", "choice", "grammar", "whitespace_pattern")}
+
+
+@dataclass(frozen=True, slots=True)
+class RequestLimits:
+    max_body_bytes: int = 32 << 20
+    max_json_depth: int = 64
+    max_messages: int = 10_000
+    max_tools: int = 1024
+    max_schema_bytes: int = 1 << 20
+    max_n: int = 128
+    max_stop_strings: int = 64
+    max_logprobs: int = MAX_LOGPROBS
+    max_queue_length: int = 4096  # Replies that may wait, beyond those that run.
+    max_queue_bytes: int = 2 << 30  # Of host memory, for the bodies and prompts of all open requests.
+    client_timeout: float = 60.0  # Seconds to send a body, and to catch up with an answer.
+
+    def check(self, fields: Mapping[str, Any]) -> None:
+        """For a body in any dialect, before its types are known. A value of the wrong type is left to the dialect."""
+        for name, value in fields.items():
+            if _is_deeper(value, self.max_json_depth):
+                self._refuse(name, "is nested too deep", "max_json_depth")
+            match name, value:
+                case "messages" | "input", list() if len(value) > self.max_messages:
+                    self._refuse(name, f"has {len(value)} items", "max_messages")
+                case "tools", list() if (count := _count_tools(value)) > self.max_tools:
+                    self._refuse(name, f"has {count} tools", "max_tools")
+                case "n", int() if value > self.max_n:
+                    self._refuse(name, "asks for too many replies", "max_n")
+                case "stop" | "stop_sequences", list() if len(value) > self.max_stop_strings:
+                    self._refuse(name, f"has {len(value)} strings", "max_stop_strings")
+                case "logprobs" | "top_logprobs" | "prompt_logprobs", int() if type(value) is int:
+                    if value > self.max_logprobs:
+                        self._refuse(name, "asks for too many alternatives", "max_logprobs")
+            if name in _SCHEMA_FIELDS and (num_bytes := len(msgspec.json.encode(value))) > self.max_schema_bytes:
+                self._refuse(name, f"takes {num_bytes} bytes", "max_schema_bytes")
+
+    def describe(self, limit: str) -> str:
+        return f"the server's --{limit.replace('_', '-')} is {getattr(self, limit)}"
+
+    def _refuse(self, param: str, excess: str, limit: str) -> NoReturn:
+        raise InvalidRequestError(f"{param} {excess}; {self.describe(limit)}.", param)
+
+
+def _count_tools(tools: list[Any]) -> int:
+    """In the Responses API, a namespace holds tools of its own."""
+    groups = (tool.get("tools") if isinstance(tool, dict) else None for tool in tools)
+    return sum(len(group) if isinstance(group, list) and group else 1 for group in groups)
+
+
+def _is_deeper(value: object, depth: int) -> bool:
+    level: Iterable[Any] = [value]
+    for _ in range(depth):
+        containers = [each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)]
+        if not containers:
+            return False
+        level = (child for container in containers for child in container)
+    return True
