@@ -7,6 +7,7 @@ import pytest
 
 from culet import StructuredOutputsParams as Structured
 from culet.config.engine import EngineConfig
+from culet.engine import grammars
 from culet.engine.grammars import Compiler
 from culet.errors import InvalidRequestError
 from culet.text.grammar import ToolChoice, Turn, build_grammar
@@ -160,3 +161,13 @@ def test_real_vocabularies(request, source):
         grammar, text = build_grammar(None, required), call("{v:'é 🦀'}") + "<|tool_response>"
     token_ids = tokenizer.encode_prompt(text)[source != "smollm2" :]  # Without the BOS.
     assert Compiler(EngineConfig(str(folder))).submit(grammar).result().matcher.consume_tokens(token_ids)
+
+
+def test_requests_with_one_grammar_get_matchers_that_are_not_copies(folder, monkeypatch):
+    """Copies would share a lock, and a slow mask of one would stop every thread."""
+    built, build = [], grammars.LLMatcher
+    monkeypatch.setattr(
+        grammars, "LLMatcher", lambda *args, **options: built.append(build(*args, **options)) or built[-1]
+    )
+    compiler, grammar = Compiler(EngineConfig(str(folder))), build_grammar(Structured(json_object=True), None)
+    assert [compiler.submit(grammar).result().matcher for _ in range(2)] == built

@@ -121,7 +121,8 @@ def test_nan_reaches_the_sampler(path, where):
 
 def test_rows_longer_than_a_batch_of_loads(gpu):
     head = Head(Dense(noise(64, 3104, scale=0.05)), 30.0)
-    assert check(gpu, head, noise(1, 3104), [Sampling()])[1] < [10]
+    hidden = noise(1, 3104)
+    assert check(gpu, head, hidden, [Sampling()]) == check(None, head, hidden, [Sampling()])
 
 
 def test_only_large_unquantised_heads_are_screened():

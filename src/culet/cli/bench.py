@@ -20,7 +20,7 @@ from culet.config.setup import Setup
 from culet.text.tokenizer import Tokenizer
 from culet.weights.hub import fetch_metadata, fetch_tokenizer
 
-_SETTLING_S = 4  # A server that is ready still records its graphs for a while.
+_SETTLING_S = 6  # A server that is ready still records its graphs for a while.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,6 +29,9 @@ _NUM_THREADS = 4
 _NUM_REMEMBERED = 16
 _MAX_ERROR_CHARS = 500
 _LIMITS = LLParserLimits(verbose_errors=False)  # Otherwise an error quotes the whole grammar.
+# Sets of tokens that a mask can take in whole. Near a string's `maxLength` only the short ones fit.
+_PLAIN = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [r"[\x20\x0A\x0D\x09]+", *(f"{_PLAIN}{{1,{most}}}" for most in (3, 5, 7, 10, 14, 30)), f"{_PLAIN}+"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +53,7 @@ class Compiler:
         self._threads = ThreadPoolExecutor(_NUM_THREADS, "culet-grammar")
         self._one_at_a_time = threading.Lock()
         self._read_tokenizer = functools.cache(lambda: _read_tokenizer(config))
-        self._compile_once = functools.lru_cache(_NUM_REMEMBERED)(_compile)
+        self._check_size = functools.lru_cache(_NUM_REMEMBERED)(_check_size)
 
     def preload(self) -> Future[None]:
         """Builds llguidance's tokenizer ahead of need. That holds the GIL, for over a second with Gemma's."""
@@ -58,7 +61,7 @@ class Compiler:
 
     def submit(self, grammar: Grammar) -> Future[Compiled]:
         """The future raises `InvalidRequestError` if the grammar is of no use."""
-        return self._submit(lambda: self._fresh_copy(grammar))
+        return self._submit(lambda: self._compile(grammar))
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -74,14 +77,15 @@ class Compiler:
         with suppress(CuletError), self._one_at_a_time:  # The first request with a grammar will hear of it.
             self._read_tokenizer()
 
-    def _fresh_copy(self, grammar: Grammar) -> Compiled:
+    def _compile(self, grammar: Grammar) -> Compiled:
+        """Anew for each request. Copies of one matcher share a lock, for which they wait with the GIL held."""
         try:
             with self._one_at_a_time:
                 tokenizer = self._read_tokenizer()
         except CuletError as error:
             raise InvalidRequestError(f"This model cannot follow {grammar.param}. {error}", grammar.param) from None
-        compiled = self._compile_once(tokenizer, grammar)
-        return replace(compiled, matcher=compiled.matcher.deep_copy())
+        self._check_size(grammar)
+        return _new_matcher(tokenizer, grammar)
 
 
 def refusal(grammar: Grammar, matcher: LLMatcher) -> InvalidRequestError:
@@ -91,9 +95,12 @@ def refusal(grammar: Grammar, matcher: LLMatcher) -> InvalidRequestError:
     return InvalidRequestError(f"{grammar.param} cannot be enforced: {reason}", grammar.param)
 
 
-def _compile(tokenizer: LLTokenizer, grammar: Grammar) -> Compiled:
+def _check_size(grammar: Grammar) -> None:
     if not passes_trial(grammar.source):
         raise InvalidRequestError(f"{grammar.param} is too deep or too large to compile; simplify it.", grammar.param)
+
+
+def _new_matcher(tokenizer: LLTokenizer, grammar: Grammar) -> Compiled:
     matcher = LLMatcher(tokenizer, grammar.source, log_level=0, limits=_LIMITS)
     first_mask = np.empty(mask_words(tokenizer.vocab_size), dtype=np.int32)
     matcher.unsafe_compute_mask_ptr(first_mask.ctypes.data, first_mask.nbytes)  # Some faults show only here.
@@ -126,4 +133,4 @@ def _read_tokenizer(config: EngineConfig) -> LLTokenizer:
         raise CheckpointError("Its config names no eos_token_id, so nothing could end the reply.")
     special_ids = [token_id for token_id in {*special_ids, *stop_ids} if token_id < size]
     tokens = _Tokens([spellings.get(token_id, b"") for token_id in range(size)], special_ids, stop_ids[0])
-    return LLTokenizer(TokenizerWrapper(tokens), eos_token=stop_ids)
+    return LLTokenizer(TokenizerWrapper(tokens), eos_token=stop_ids, slices=_SLICES)

@@ -117,7 +117,7 @@ def _few_tokens(problem: Problem, target: Target) -> Tiles:
 
     is_one_pass = rows <= 16 or is_tiny or (is_held_whole and splits > 1)
     pass_rows = rows if is_one_pass else min(16, _round_up(rows // 2, 2))
-    ring_bytes = 84_000 if problem.tokens > 2 and problem.may_split else 104_000
+    ring_bytes = 84_000 if (problem.tokens > 2 if problem.may_split else bits == 4) else 104_000
     return replace(
         tiles,
         rows=rows,
@@ -128,7 +128,7 @@ def _few_tokens(problem: Problem, target: Target) -> Tiles:
         resident=problem.normed or not is_tiny,
         bulk=not is_tiny,
         late=not is_held_whole or (splits > 1 and not is_tiny and problem.tokens <= 2),
-        fetch_warps=1 if is_held_whole else 4 if bits == 16 else 2,
+        fetch_warps=1 if is_held_whole or problem.format.code == Code.UINT4 else 2 if bits == 4 else 4,
     )
 
 
