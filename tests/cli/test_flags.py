@@ -23,6 +23,7 @@ def test_every_setting_has_a_flag():
         "--max-num-seqs 3 --max-num-batched-tokens 1.5k --gpu-memory-utilization 0.5 --kv-cache-memory-bytes 2G "
         "--kv-cache-dtype fp8 --no-enable-prefix-caching --enforce-eager --seed 4 --stall-timeout 9 "
         "--tokenizer other --tokenizer-revision v2 --download-dir here --generation-config vllm "
+        "--data-parallel-size 2 --distributed-executor-backend ray "
         '--override-generation-config {"top_k":1} --limit-mm-per-prompt {"image":2} --language-model-only '
         '--speculative-config {"method":"ngram"}'
     )

@@ -48,6 +48,9 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--override-generation-config", type=json_object, metavar="JSON", help="defaults for temperature, top_k, top_p")
     add("--limit-mm-per-prompt", type=json_object, metavar="JSON", help='the most items in a prompt: {"image": 4}')
     add("--language-model-only", action=argparse.BooleanOptionalAction, help="load no towers, and take only text")
+    add("--data-parallel-size", "-dp", type=int, metavar="N", help="replicas behind one port, each on its own GPUs")
+    backends = _choices("distributed_executor_backend")
+    add("--distributed-executor-backend", "--data-parallel-backend", "-dpb", **backends, help="ray spans machines")
     add("--seed", type=int, help="for dummy weights and for requests that give no seed (default: %(default)s)")
     add(
         "--stall-timeout",

@@ -35,10 +35,10 @@ NOTHING_TO_DO = {
         enable-expert-parallel/ep enable-ep-weight-filter enable-elastic-ep enable-eplb eplb-config= all2all-backend=
         expert-placement-strategy= disable-custom-all-reduce master-addr= master-port= distributed-timeout-seconds=
         cpu-distributed-timeout-seconds= dcp-comm-backend= dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size=
-        data-parallel-address/dpa= data-parallel-rpc-port/dpp= data-parallel-backend/dpb= data-parallel-supervisor-port=
+        data-parallel-address/dpa= data-parallel-rpc-port/dpp= data-parallel-supervisor-port=
         dp-supervisor-probe-interval-s= dp-supervisor-probe-timeout-s= dp-supervisor-probe-failure-threshold=
         disable-nccl-for-dp-synchronization enable-dbo ubatch-size= dbo-decode-token-threshold=
-        dbo-prefill-token-threshold= ray-workers-use-nsight aggregate-engine-logging distributed-executor-backend=
+        dbo-prefill-token-threshold= ray-workers-use-nsight aggregate-engine-logging
     """,
     "only text is served": """
         allowed-local-media-path= allowed-media-domains+ media-io-kwargs=
@@ -72,7 +72,7 @@ NOTHING_TO_DO = {
 
 REFUSED = {
     "Culet serves on one GPU; start a server on each, choosing it with CUDA_VISIBLE_DEVICES": """
-        tensor-parallel-size/tp=1 pipeline-parallel-size/pp=1 data-parallel-size/dp=1 data-parallel-size-local/dpl=1
+        tensor-parallel-size/tp=1 pipeline-parallel-size/pp=1 data-parallel-size-local/dpl=1
         decode-context-parallel-size/dcp=1 prefill-context-parallel-size/pcp=1 nnodes/n=1 node-rank/r=0 device-ids=0
         data-parallel-rank/dpn=0 data-parallel-start-rank/dpr=0 data-parallel-hybrid-lb/dph
         data-parallel-external-lb/dpe data-parallel-multi-port-external-lb/dpm headless
@@ -122,6 +122,7 @@ REFUSED = {
 # Values of flags that Culet honours, and what each comes to.
 SYNONYMS: dict[str, dict[str, str | None]] = {
     "dtype": {"float": "float32"},
+    "distributed_executor_backend": {"uni": "mp"},
     "kv_cache_dtype": {"bfloat16": "auto"},
     "load_format": dict.fromkeys(["hf", "fastsafetensors", "instanttensor", "runai_streamer"], "auto"),
     # Those that come to None only say what the checkpoint holds, which Culet reads from its tensors.

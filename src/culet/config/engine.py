@@ -12,6 +12,7 @@ _CHOICES = {
     "dtype": ("auto", "bfloat16", "float32"),
     "quantization": ("fp8", "nvfp4", "q4_k_m", None),
     "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"),
+    "distributed_executor_backend": ("mp", "ray"),
     "draft": ("auto", "none"),
     "load_format": ("auto", "safetensors", "gguf", "dummy"),
 }
@@ -50,6 +51,8 @@ class EngineConfig:
     override_generation_config: dict[str, Any] | None = None
     limit_mm_per_prompt: dict[str, Any] | None = None  # By modality. One that is limited to 0 has no tower loaded.
     language_model_only: bool = False  # As a limit of 0 on every modality.
+    data_parallel_size: int = 1  # Replicas of the engine, behind one server.
+    distributed_executor_backend: Literal["mp", "ray"] = "mp"  # Who starts the replicas: this machine, or Ray.
     seed: int = 0  # For dummy weights, and for the seeds of requests that give none.
     stall_timeout: float | None = None  # Seconds, for an engine in its own process. None suits the device; 0 is never.
 
@@ -73,7 +76,8 @@ class EngineConfig:
             raise ConfigError(
                 "quantization 'q4_k_m' is only for load_format 'dummy'; for real weights, name a GGUF file instead."
             )
-        for name in ("max_num_seqs", *(name for name in _OPTIONAL_COUNTS if getattr(self, name) is not None)):
+        given_counts = (name for name in _OPTIONAL_COUNTS if getattr(self, name) is not None)
+        for name in ("max_num_seqs", "data_parallel_size", *given_counts):
             if type(count := getattr(self, name)) is not int or not 0 < count < 2**63:
                 self._refuse(name, "a positive integer")
         share = self.gpu_memory_utilization
@@ -99,6 +103,10 @@ class EngineConfig:
     @property
     def speculation(self) -> Speculation | None:
         return None if self.speculative_config is None else parse_speculation(self.speculative_config)
+
+    @property
+    def has_replicas(self) -> bool:
+        return self.data_parallel_size > 1 or self.distributed_executor_backend == "ray"
 
     def media_limit(self, modality: str) -> int:
         """How many items of a modality one prompt may hold."""

@@ -6,7 +6,7 @@ from culet.engine.drafts import DraftControl
 from culet.engine.guidance import Guidance
 from culet.engine.prompt_scores import PromptScores
 from culet.engine.running_log import RunningLog
-from culet.errors import EngineError
+from culet.errors import ConfigError, EngineError
 from culet.executor.executor import Executor
 from culet.executor.pending import PendingStep
 from culet.plan.memory import STEPS_IN_FLIGHT
@@ -25,6 +25,8 @@ class Engine:
 
         With `defer_graphs`, call `warm_up` while idle, until the engine `is_warm`. It can serve before that.
         """
+        if config.has_replicas:
+            raise ConfigError("data_parallel_size and Ray are for `culet serve`; in a process, run one engine.")
         self._guidance, self._prompt_scores = Guidance(config), PromptScores()
         preloading = self._guidance.compiler.preload() if preload_grammars else None
         self._executor = Executor(config)

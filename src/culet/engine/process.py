@@ -71,6 +71,7 @@ class Inbox:
     """Where updates gather until their reader comes for them."""
 
     def __init__(self) -> None:
+        self.replica = 0  # That took the first of its requests.
         self._updates: list[Update] = []
         self._has_updates = asyncio.Event()
 
@@ -164,7 +165,7 @@ class EngineProcess(asyncio.Protocol):
                     await asyncio.to_thread(self._child.wait, _EXIT_GRACE_SECONDS)
         finally:
             self._child.kill()
-            self._child.communicate()
+            await asyncio.to_thread(self._child.communicate)  # It may be stuck in the driver, while replicas serve.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

@@ -21,6 +21,10 @@ def driver_version() -> str | None:
     return _ask(lambda: pynvml.nvmlSystemGetDriverVersion() if pynvml.nvmlDeviceGetCount() else None)
 
 
+def num_gpus() -> int:
+    return _ask(lambda: pynvml.nvmlDeviceGetCount()) or 0
+
+
 def users(uuid: str) -> Users | None:
     processes = _ask(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses(_handle(uuid)))
     if processes is None:

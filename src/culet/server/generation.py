@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 from typing import NamedTuple
 
 from culet.engine.process import EngineProcess, Inbox
+from culet.engine.replicas import Replicas
 from culet.request import FinishReason
 from culet.text.jobs import Choice
 from culet.text.reply import Delta
@@ -25,11 +26,12 @@ class Usage(NamedTuple):
 
 
 class Generation:
-    def __init__(self, engine: EngineProcess, choices: list[Choice], choices_per_prompt: int) -> None:
+    def __init__(self, engine: EngineProcess | Replicas, choices: list[Choice], choices_per_prompt: int) -> None:
         self.requests = [request for request, _ in choices]
         self.replies = [text for _, text in choices if text]
         self.finish_reasons: dict[int, FinishReason] = {}  # By choice.
         self.started_at = self.first_token_at = self.last_token_at = 0.0
+        self.replica = 0  # Known once it runs. That of its first prompt, if it has several.
         self._engine = engine
         self._choices_per_prompt = choices_per_prompt
         self._num_prompt_tokens = sum(len(request.prompt) for request in self.requests[::choices_per_prompt])
@@ -54,6 +56,7 @@ class Generation:
         inbox = Inbox()
         self.started_at = time.monotonic()
         self._engine.add(self.requests, inbox)
+        self.replica = inbox.replica
         try:
             while open_indices:
                 events = []

@@ -1,6 +1,6 @@
 """Prometheus metrics under vLLM's names and labels, so that its dashboards and autoscalers work."""
 
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -28,26 +28,38 @@ _COUNTERS = (
     ("spec_decode_num_draft_tokens", "drafted_tokens", "Drafted tokens checked."),
     ("spec_decode_num_accepted_tokens", "accepted_tokens", "Drafted tokens accepted."),
 )
+# Culet's own, which only replicas have.
+_REPLICA_STATE = (
+    (GaugeMetricFamily, "up", "1 while the replica takes requests."),
+    (CounterMetricFamily, "restarts", "Times that the replica has come back after dying."),
+)
+_HISTOGRAMS = {
+    "first_token": ("time_to_first_token_seconds", "From arrival to the first token.", _SECONDS),
+    "gaps": ("inter_token_latency_seconds", "Between a request's deliveries of tokens.", _SECONDS),
+    "latency": ("e2e_request_latency_seconds", "From arrival to the last token.", _SECONDS),
+    "decoding": ("request_decode_time_seconds", "From the first token to the last.", _SECONDS),
+    "per_token": ("request_time_per_output_token_seconds", "A reply's mean time for a token.", _SECONDS),
+    "prompt_tokens": ("request_prompt_tokens", "The lengths of prompts.", _TOKENS),
+    "reply_tokens": ("request_generation_tokens", "The lengths of replies.", _TOKENS),
+}
 
 
 class Metrics:
+    """The label `engine` is the number of a replica."""
+
     def __init__(self, model_name: str) -> None:
-        self._labels = ("0", model_name)
-        self._counters: Mapping[str, int | float] = {}
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
+        self._model_name = model_name
+        self._counters: Sequence[Mapping[str, int | float]] = ()
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
         self._endings = Counter(
-            "vllm:request_success", "Replies that ended.", (*_LABELS, "finished_reason"), registry=self._registry
+            "vllm:request_success", "Replies that ended.", (*_LABELS, "finished_reason"), registry=registry
         )
-        for reason in ("stop", "length", "abort"):  # A rate misses the first event of a series that starts at one.
-            self._endings.labels(*self._labels, reason)
-        self._first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self._gaps = self._histogram("inter_token_latency_seconds", "Between a request's deliveries of tokens.")
-        self._latency = self._histogram("e2e_request_latency_seconds", "From arrival to the last token.")
-        self._decoding = self._histogram("request_decode_time_seconds", "From the first token to the last.")
-        self._per_token = self._histogram("request_time_per_output_token_seconds", "A reply's mean time for a token.")
-        self._prompt_tokens = self._histogram("request_prompt_tokens", "The lengths of prompts.", _TOKENS)
-        self._reply_tokens = self._histogram("request_generation_tokens", "The lengths of replies.", _TOKENS)
+        self._families = {
+            key: Histogram(f"vllm:{name}", meaning, _LABELS, registry=registry, buckets=buckets)
+            for key, (name, meaning, buckets) in _HISTOGRAMS.items()
+        }
+        self._series: dict[int, dict[str, Histogram]] = {}
 
     async def watch(self, generation: Generation, arrived_at: float) -> AsyncGenerator[list[Event]]:
         """Runs a generation, and passes its events on."""
@@ -56,46 +68,65 @@ class Metrics:
             async with aclosing(generation.run()) as batches:
                 async for events in batches:
                     if previous_at is None:
-                        self._first_token.observe(generation.first_token_at - arrived_at)
+                        histograms = self._histograms(generation.replica)
+                        histograms["first_token"].observe(generation.first_token_at - arrived_at)
                     else:
-                        self._gaps.observe(generation.last_token_at - previous_at)
+                        histograms["gaps"].observe(generation.last_token_at - previous_at)
                     previous_at = generation.last_token_at
                     yield events
         finally:
             self._count_replies(generation, arrived_at)
 
-    def render(self, engine_counters: Mapping[str, int | float]) -> bytes:
-        self._counters = engine_counters
+    def render(self, counters_by_replica: Sequence[Mapping[str, int | float]]) -> bytes:
+        self._counters = counters_by_replica
+        for replica in range(len(counters_by_replica)):
+            self._histograms(replica)
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        """The registry asks for the engine's share of the metrics by this name."""
+        """The registry asks for the engines' share of the metrics by this name."""
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, key, meaning in table:
-                family = kind(f"vllm:{name}", meaning, labels=_LABELS)
-                family.add_metric(self._labels, self._counters.get(key, 0))
-                yield family
+                yield self._filled(kind(f"vllm:{name}", meaning, labels=_LABELS), key)
+        for kind, key, meaning in _REPLICA_STATE:
+            if any(key in counters for counters in self._counters):
+                yield self._filled(kind(f"culet:replica_{key}", meaning, labels=_LABELS), key)
         by_position = CounterMetricFamily(
             "vllm:spec_decode_num_accepted_tokens_per_pos",
             "Drafted tokens accepted, by their place in the round.",
             labels=(*_LABELS, "position"),
         )
-        for key, count in self._counters.items():
-            if (place := key.removeprefix("accepted_tokens_at_")) != key:
-                by_position.add_metric((*self._labels, str(int(place) - 1)), count)
+        for replica, counters in enumerate(self._counters):
+            for key, count in counters.items():
+                if (place := key.removeprefix("accepted_tokens_at_")) != key:
+                    by_position.add_metric((*self._labels(replica), str(int(place) - 1)), count)
         yield by_position
+
+    def _filled(self, family: GaugeMetricFamily | CounterMetricFamily, key: str) -> Metric:
+        for replica, counters in enumerate(self._counters):
+            family.add_metric(self._labels(replica), counters.get(key, 0))
+        return family
 
     def _count_replies(self, generation: Generation, arrived_at: float) -> None:
         decode_s = generation.last_token_at - generation.first_token_at
+        labels, histograms = self._labels(generation.replica), self._histograms(generation.replica)
         for index, (request, reply) in enumerate(zip(generation.requests, generation.replies, strict=True)):
-            self._endings.labels(*self._labels, generation.finish_reasons.get(index, "abort")).inc()
+            self._endings.labels(*labels, generation.finish_reasons.get(index, "abort")).inc()
             if generation.is_over:
-                self._latency.observe(generation.last_token_at - arrived_at)
-                self._decoding.observe(decode_s)
-                self._per_token.observe(decode_s / max(reply.num_tokens - 1, 1))
-                self._prompt_tokens.observe(len(request.prompt))
-                self._reply_tokens.observe(reply.num_tokens)
+                histograms["latency"].observe(generation.last_token_at - arrived_at)
+                histograms["decoding"].observe(decode_s)
+                histograms["per_token"].observe(decode_s / max(reply.num_tokens - 1, 1))
+                histograms["prompt_tokens"].observe(len(request.prompt))
+                histograms["reply_tokens"].observe(reply.num_tokens)
 
-    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
-        histogram = Histogram(f"vllm:{name}", meaning, _LABELS, registry=self._registry, buckets=buckets)
-        return histogram.labels(*self._labels)
+    def _histograms(self, replica: int) -> dict[str, Histogram]:
+        """Starts all of a replica's series at zero, since a rate misses the first event of one that starts at one."""
+        if replica not in self._series:
+            labels = self._labels(replica)
+            self._series[replica] = {key: family.labels(*labels) for key, family in self._families.items()}
+            for reason in ("stop", "length", "abort"):
+                self._endings.labels(*labels, reason)
+        return self._series[replica]
+
+    def _labels(self, replica: int) -> tuple[str, str]:
+        return str(replica), self._model_name

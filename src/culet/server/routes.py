@@ -92,7 +92,7 @@ class Api:
         return web.Response()
 
     async def _show_metrics(self, request: web.Request) -> web.Response:
-        text = self._metrics.render(await self._running_service().engine.stats())
+        text = self._metrics.render(await self._running_service().stats())
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _list_models(self, request: web.Request) -> web.Response:

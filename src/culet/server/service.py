@@ -8,6 +8,7 @@ from culet.config.engine import EngineConfig
 from culet.config.generation import GenerationDefaults, read_generation_defaults
 from culet.engine.messages import Ready
 from culet.engine.process import EngineProcess
+from culet.engine.replicas import Replicas
 from culet.server.generation import Generation
 from culet.text.jobs import Job, JobBuilder
 from culet.text.tokenizer import Tokenizer
@@ -16,7 +17,12 @@ from culet.weights.hub import fetch_metadata, fetch_tokenizer
 
 class Service:
     def __init__(
-        self, engine: EngineProcess, ready: Ready, tokenizer: Tokenizer, defaults: GenerationDefaults, seed: int
+        self,
+        engine: EngineProcess | Replicas,
+        ready: Ready,
+        tokenizer: Tokenizer,
+        defaults: GenerationDefaults,
+        seed: int,
     ) -> None:
         self.engine = engine
         self.limits = ready.limits
@@ -30,7 +36,7 @@ class Service:
         cls, config: EngineConfig, chat_template: str | None = None, template_defaults: Mapping[str, Any] | None = None
     ) -> "Service":
         """Reads the tokenizer while the engine's process loads the model."""
-        engine = await EngineProcess.spawn(config)
+        engine = await Replicas.spawn(config) if config.has_replicas else await EngineProcess.spawn(config)
         try:
             folder = await asyncio.to_thread(fetch_metadata, config)
             defaults = read_generation_defaults(folder, config.generation_config, config.override_generation_config)
@@ -44,6 +50,11 @@ class Service:
     def prepare(self, job: Job) -> Generation:
         """Checks and tokenises a job, before the engine hears of it. This can be slow, and any thread may call it."""
         return Generation(self.engine, self._builder.build(job), job.params.n)
+
+    async def stats(self) -> list[dict[str, int | float]]:
+        """The counters of each replica."""
+        stats = await self.engine.stats()
+        return stats if isinstance(stats, list) else [stats]
 
     async def aclose(self) -> None:
         await self.engine.close()

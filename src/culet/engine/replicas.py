@@ -1,0 +1,145 @@
+"""Several engines that pass for one. Each that dies takes only its own requests with it, and is started again."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+import msgspec
+
+from culet.config.engine import EngineConfig
+from culet.engine.messages import Ready
+from culet.engine.placement import Launcher, choose_launcher, replica_name
+from culet.engine.process import EngineProcess, Inbox
+from culet.engine.routing import Router, prefix_keys
+from culet.errors import EngineError
+from culet.request import Request
+
+_log = logging.getLogger(__name__)
+
+# The pause before a restart doubles for as long as a replica keeps dying young, so a broken GPU costs little.
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S, _STEADY_S = 0.25, 60.0, 60.0
+
+
+@dataclass(slots=True)
+class _Replica:
+    index: int
+    first_start: asyncio.Future[Ready]
+    pause_s: float  # Before its next restart.
+    engine: EngineProcess | None = None  # The latest that became ready.
+    num_restarts: int = 0
+
+
+class Replicas:
+    """Has the methods of `EngineProcess`. Once ready, it ends only by being closed."""
+
+    def __init__(self, config: EngineConfig, launch: Launcher) -> None:
+        loop = asyncio.get_running_loop()
+        self._launch = launch
+        self._routes_by_prefix = config.enable_prefix_caching
+        self._router = Router(config.data_parallel_size, config.max_num_seqs)
+        self._replicas = [
+            _Replica(index, loop.create_future(), _FIRST_PAUSE_S) for index in range(config.data_parallel_size)
+        ]
+        self._keepers = [loop.create_task(self._keep_up(replica)) for replica in self._replicas]
+        self._is_closed = asyncio.Event()
+
+    @classmethod
+    async def spawn(cls, config: EngineConfig) -> "Replicas":
+        """Returns while the models are still loading."""
+        return cls(config, await choose_launcher(config))
+
+    @property
+    def end_reason(self) -> str | None:
+        """Why no request can be taken just now."""
+        if self._is_closed.is_set():
+            return "The server is shutting down."
+        return None if self._live_engines() else "Every replica is down, and is being restarted."
+
+    async def wait_ready(self) -> Ready:
+        """Raises if any replica fails to start. The context is the shortest of theirs, and their slots add up."""
+        reports = await asyncio.gather(*(replica.first_start for replica in self._replicas))
+        least = min(reports, key=lambda ready: ready.limits.max_model_len)
+        limits = replace(least.limits, max_num_seqs=sum(ready.limits.max_num_seqs for ready in reports))
+        return msgspec.structs.replace(least, limits=limits)
+
+    async def wait_ended(self) -> None:
+        await self._is_closed.wait()
+
+    def add(self, requests: list[Request], inbox: Inbox) -> None:
+        if reason := self.end_reason:
+            raise EngineError(reason)
+        engines = self._live_engines()
+        loads = {index: engine.num_open for index, engine in engines.items()}
+        shares = defaultdict[int, list[Request]](list)
+        for _, same_prompt in itertools.groupby(requests, lambda request: (request.prompt, request.media)):
+            choices = list(same_prompt)  # They stay together, so that their prompt is computed once.
+            index = self._router.route(prefix_keys(choices[0]) if self._routes_by_prefix else [], loads)
+            loads[index] += len(choices)
+            shares[index] += choices
+        for index, share in shares.items():
+            engines[index].add(share, inbox)
+        inbox.replica = next(iter(shares))
+
+    def cancel(self, request_ids: Iterable[int]) -> None:
+        request_ids = list(request_ids)
+        for engine in self._live_engines().values():
+            engine.cancel(request_ids)  # Each ignores those that are not its own.
+
+    async def stats(self) -> list[dict[str, int | float]]:
+        """Each replica's counters, which start from zero again when it does."""
+        return await asyncio.gather(*map(_counters, self._replicas))
+
+    async def close(self) -> None:
+        if not self._is_closed.is_set():
+            self._is_closed.set()
+            for replica, keeper in zip(self._replicas, self._keepers, strict=True):
+                keeper.cancel()
+                replica.first_start.cancel()  # Or asyncio logs a failure that nobody was waiting for.
+        await asyncio.wait(self._keepers)
+
+    def _live_engines(self) -> dict[int, EngineProcess]:
+        return {each.index: each.engine for each in self._replicas if each.engine and each.engine.end_reason is None}
+
+    async def _keep_up(self, replica: _Replica) -> None:
+        while True:
+            try:
+                await self._run_until_death(replica)
+            except Exception as error:
+                if not replica.first_start.done():
+                    replica.first_start.set_exception(error)
+                    return
+                _log.error("%s is down, and restarts in %g s. %s", replica_name(replica.index), replica.pause_s, error)
+            await asyncio.sleep(replica.pause_s)
+            replica.pause_s = min(2 * replica.pause_s, _LONGEST_PAUSE_S)
+
+    async def _run_until_death(self, replica: _Replica) -> NoReturn:
+        engine = await self._launch(replica.index)
+        try:
+            ready = await engine.wait_ready()
+            self._router.forget(replica.index)
+            replica.engine, ready_at = engine, time.monotonic()
+            if replica.first_start.done():
+                replica.num_restarts += 1
+                _log.info("%s is serving again.", replica_name(replica.index))
+            else:
+                replica.first_start.set_result(ready)
+            await engine.wait_ended()
+            if time.monotonic() - ready_at > _STEADY_S:
+                replica.pause_s = _FIRST_PAUSE_S
+            raise EngineError(engine.end_reason)
+        finally:
+            await engine.close()
+
+
+async def _counters(replica: _Replica) -> dict[str, int | float]:
+    engine = replica.engine
+    assert engine is not None
+    counters = await engine.stats() | {"up": 1, "restarts": replica.num_restarts}
+    return (
+        counters | dict.fromkeys(("up", "running", "waiting", "kv_cache_usage"), 0) if engine.end_reason else counters
+    )
