@@ -3,7 +3,7 @@ import random
 import pytest
 
 from culet.pages.geometry import ArenaGeometry, PageKind
-from culet.scheduler.step import Limits
+from culet.scheduler.step import Limits, Sampled
 from tests.scheduler.rig import FULL_ONLY, MIXED, Rig, make_request, roomy
 from tests.scheduler.simulation import VOCAB_SIZE, expected_reply, smallest_arena
 
@@ -130,3 +130,14 @@ def test_a_grant_held_back_by_a_shortage_does_not_reach_the_slots_next_owner():
     rig.finish()
     assert [grant[1:3] for grant in rig.plans[1].grants] == [(1, 1), (0, 0)]
     assert [rig.reply(request) for request in requests[1:]] == [expected_reply(request) for request in requests[1:]]
+
+
+def test_the_drafts_of_a_turn_that_is_sat_out_are_not_counted():
+    scheduler = Rig(Limits(64, 2, 16), ArenaGeometry(MIXED, 100), decode_tokens=3).scheduler
+    for request_id in range(2):
+        scheduler.add(make_request(request_id, 3, 9))
+    scheduler.plan(2)
+    scheduler.collect([Sampled([5], None)] * 2)
+    assert scheduler.plan(2).num_drafts == 2
+    scheduler.collect([Sampled([], None, sat_out=True), Sampled([5, 6], None)])
+    assert (scheduler.acceptance.drafted, scheduler.acceptance.accepted) == ((1, 1), (1, 0))

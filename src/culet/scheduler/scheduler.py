@@ -109,7 +109,8 @@ class Scheduler:
         """Take in the results of the oldest step in flight."""
         sampling, feeding, num_drafts = self._in_flight.popleft()
         if num_drafts:
-            yields = [len(sampled.token_ids) for s, sampled in zip(sampling, results, strict=False) if not s.ended]
+            decodes = zip(sampling, results, strict=False)
+            yields = [len(sampled.token_ids) for s, sampled in decodes if not (s.ended or sampled.sat_out)]
             self.acceptance = self.acceptance.plus(num_drafts, yields)
         self._num_steps += 1
         for sequence, chunk in feeding:
