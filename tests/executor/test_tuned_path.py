@@ -1,5 +1,6 @@
 """Whole steps through the kernels, with their padding and work lists, against the same steps through the twins."""
 
+import json
 import random
 import shutil
 from dataclasses import replace
@@ -93,6 +94,26 @@ def test_the_head_is_screened_unless_a_sampled_slot_needs_its_whole_row(llama_fo
     for plan, is_screened in steps:
         assert screened.launch(plan).collect() == full.launch(plan).collect()
         assert screened.logits.isinf().any() == is_screened
+
+
+def test_suppressed_tokens_are_never_picked_by_any_head(llama_folder, tmp_path, monkeypatch):
+    folder = shutil.copytree(llama_folder, tmp_path / "model")
+    config = EngineConfig(str(folder), device="cpu", dtype="bfloat16", max_model_len=PAGES_EACH * PAGE_TOKENS)
+    config = replace(config, max_num_seqs=4)
+    monkeypatch.setattr(screen, "_MIN_HEAD_WEIGHTS", 0)
+
+    def first_token(executor, **settings):
+        admissions, chunks = [Admission(0, Sampling(**settings))], [Chunk(0, 0, [5, 9, 77], True)]
+        return executor.launch(StepPlan(admissions, list(grants(executor.memory.arena)), [], chunks)).collect()[0]
+
+    ranked = first_token(tuned_executor(config, monkeypatch), logprobs=11).logprobs[0].top
+    *suppressed, allowed = (token_id for token_id, _ in ranked)
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [*suppressed, 258_883]}))
+    executor = tuned_executor(config, monkeypatch)
+    assert first_token(executor).token_ids == [allowed] and executor.logits.isinf().float().mean() > 0.9
+    assert first_token(executor, logit_bias=((suppressed[0], 100.0),)).token_ids == [allowed]
+    token_ids, (logprobs,), _ = first_token(executor, logprobs=11)
+    assert token_ids == [allowed] and logprobs.top == ranked
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from culet.config.engine import EngineConfig
-from culet.config.generation import GenerationDefaults, read_generation_defaults
+from culet.config.generation import GenerationDefaults, read_generation_defaults, read_suppressed_ids
 from culet.config.gguf_file import GgufFile
 from culet.config.parse import read_model_config
 from culet.errors import CheckpointError, ConfigError
@@ -110,6 +110,7 @@ def test_e4b_reads_as_its_config_json_does(shared, tmp_path):
     writer.add_bos_token_id(2)
     writer.add_eos_token_id(1)
     writer.add_sampling_top_k(64)
+    writer.add_array("tokenizer.ggml.suppress_tokens", [258_883, 258_882])
     writer.add_sampling_top_p(0.95)
     writer.add_tensor("rope_freqs.weight", np.array([1] * 64 + [1e30] * 192, np.float32))
     for name in ("token_embd.weight", "per_layer_token_embd.weight"):
@@ -117,3 +118,4 @@ def test_e4b_reads_as_its_config_json_does(shared, tmp_path):
     file = finish(writer)
     assert read_model_config(file) == read_model_config(folder)
     assert read_generation_defaults(file) == read_generation_defaults(folder) != GenerationDefaults()
+    assert read_suppressed_ids(file, 262_144) == [258_883, 258_882]

@@ -28,10 +28,7 @@ def read_generation_defaults(
 
     The other arguments are those of `EngineConfig`. They change how replies are sampled, and never how they stop.
     """
-    model = read_config(path)
-    own = [model, model.section("text_config")]
-    if (file := path / _FILE).exists():
-        own.insert(0, Fields.read(file))
+    own = _own_sources(path)
     sampling = [_checked_overrides(overrides or {})]
     if generation_config == "auto":
         sampling += own
@@ -52,6 +49,18 @@ def read_generation_defaults(
         stop_token_ids=frozenset(holder("eos_token_id").token_ids("eos_token_id")),
         bos_token_id=next(iter(holder("bos_token_id").token_ids("bos_token_id")), None),
     )
+
+
+def read_suppressed_ids(path: Path, vocab_size: int) -> list[int]:
+    """The tokens that the checkpoint says are never to be picked."""
+    listed = (source.token_ids("suppress_tokens") for source in _own_sources(path) if "suppress_tokens" in source)
+    return [token_id for token_id in next(listed, []) if token_id < vocab_size]
+
+
+def _own_sources(path: Path) -> list[Fields]:
+    """In order of precedence."""
+    model, file = read_config(path), path / _FILE
+    return [*([Fields.read(file)] if file.exists() else []), model, model.section("text_config")]
 
 
 def _checked_overrides(values: dict[str, Any]) -> Fields:

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from culet.config.engine import EngineConfig
+from culet.config.generation import read_suppressed_ids
 from culet.config.model import ModelConfig
 from culet.config.speculation import Speculation
 from culet.executor.device import Device, check_drafter_sizes
@@ -36,6 +38,7 @@ class Models:
     speculation: Speculation | None = None
     drafter: Drafter | None = None
     gathered_table: GatheredTable | None = None
+    suppressed_ids: Tensor | None = None  # Never picked.
 
 
 class Loaded(NamedTuple):
@@ -79,8 +82,10 @@ def load_models(config: EngineConfig, path: Path, model: ModelConfig, device: De
             logger.info("Drafting with %s-assistant; --draft none turns that off", config.model)
     models, memory = result or fitted(config, plan.drafter if config.speculation else None)
 
+    if suppressed_ids := read_suppressed_ids(path, model.vocab_size):
+        models = replace(models, suppressed_ids=torch.tensor(suppressed_ids, device=device.torch_device))
     if memory.screen_bytes:
-        models = replace(models, screen=Screen.of(target.head))
+        models = replace(models, screen=Screen.of(target.head, models.suppressed_ids))
     elif device.gpu and (wanted_bytes := plan.weights.screen_bytes):
         logger.info("Not screening the head: its %.2f GB are needed for the KV cache", wanted_bytes / 1e9)
     torch.cuda.empty_cache()

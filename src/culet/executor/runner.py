@@ -38,7 +38,7 @@ class Runner:
     def __init__(self, gpu: Gpu | None, models: Models, limits: Limits, caches: tuple[KindCache, ...]) -> None:
         self._gpu, self._model, self._caches, self._screen = gpu, models.target, caches, models.screen
         config, device, max_rows = models.config, caches[0].device, limits.max_num_seqs * limits.decode_tokens
-        self._gathered_table = models.gathered_table
+        self._gathered_table, self._suppressed_ids = models.gathered_table, models.suppressed_ids
         target = gpu.target if gpu else None
         self.layout = functools.lru_cache(512)(lambda shape: StepLayout(shape, config, target, limits.decode_tokens))
         self.tables = SlotTables(limits, config.kinds, device)
@@ -106,6 +106,10 @@ class Runner:
         if wanted == Logits.ADJUSTED:
             masks = self.masks.indices[:num_rows], self.masks.bits
             adjusted = adjust_logits(gpu, logits, rows, tables.adjustments, tables.history, *masks)
+        if self._suppressed_ids is not None:
+            if wanted == Logits.WHOLE:  # Logprobs are reported from the model's own logits.
+                adjusted = logits.clone()
+            (logits if adjusted is None else adjusted).index_fill_(1, self._suppressed_ids, -torch.inf)
         sample(gpu, logits, rows, tables.settings, None if self.drafting else tables.progress, results, adjusted)
         if self.drafting:
             self.drafting.accept(rows, hidden, results)

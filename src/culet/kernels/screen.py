@@ -44,7 +44,7 @@ class Screen:
     errors: Tensor  # [vocabulary] float32: how far a score can be from its raw logit, for a hidden state of length 1.
 
     @staticmethod
-    def of(head: Head) -> "Screen":
+    def of(head: Head, suppressed_ids: Tensor | None = None) -> "Screen":
         """Works a few rows at a time, so it needs little memory beyond its own."""
         (vocab_size, inputs), device = head.matrix.shape, head.matrix.values.device
         values = torch.empty(vocab_size, _row_bytes(inputs), dtype=torch.uint8, device=device)
@@ -58,6 +58,8 @@ class Screen:
             values[piece] = Packed.pack(_FORMAT, codes.to(torch.int8).view(torch.uint8)).values
             scales[piece] = scale[:, 0]
             errors[piece] = error + inputs * _ROUNDING_PER_INPUT * (weights.norm(dim=1) + error)
+        if suppressed_ids is not None:  # With no lower bound, a token that cannot be picked rules out no other.
+            errors[suppressed_ids] = torch.inf
         return Screen(Packed(values, scales, _FORMAT, inputs), errors)
 
 
