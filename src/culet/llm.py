@@ -1,5 +1,6 @@
 """The Python API, shaped like vLLM's. It runs the engine in the caller's process."""
 
+import asyncio
 import dataclasses
 import logging
 import os
@@ -8,6 +9,7 @@ import signal
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
@@ -18,6 +20,7 @@ from rich.progress import Progress
 
 from culet.config.engine import EngineConfig
 from culet.config.generation import read_generation_defaults
+from culet.config.media import read_media_config
 from culet.engine.engine import Engine
 from culet.errors import ConfigError, InvalidRequestError
 from culet.request import FinishReason, Update
@@ -25,6 +28,8 @@ from culet.text.calls import ToolCall
 from culet.text.conversation import Conversation, Message
 from culet.text.jobs import Choice, Job, JobBuilder
 from culet.text.logprobs import Logprob, by_token, prompt_by_token
+from culet.text.media.attachments import Attachment, image_budget, read_data
+from culet.text.media.loader import MediaLoader
 from culet.text.params import SamplingParams
 from culet.text.parser import Thought, calls_among, joined
 from culet.text.reply import Delta, failure, join_deltas
@@ -36,6 +41,8 @@ _log = logging.getLogger(__name__)
 
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+_PROMPT_OPTIONS = {"cache_salt", "multi_modal_data", "mm_processor_kwargs"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +89,7 @@ class LLM:
         folder = fetch_metadata(config)
         defaults = read_generation_defaults(folder, config.generation_config, config.override_generation_config)
         self._tokenizer = None if skip_tokenizer_init else Tokenizer(fetch_tokenizer(config, folder), chat_template)
+        self._media = MediaLoader(read_media_config(folder, config), config)
         self._engine = engine = Engine(config)
         weakref.finalize(self, engine.close)
         self._builder = JobBuilder(
@@ -92,9 +100,13 @@ class LLM:
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
-        """Complete each prompt: a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`. Results keep the order."""
+        """Complete each prompt: a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`. Results keep the order.
+
+        A dict may add `multi_modal_data`, for whose images and clips the prompt has one placeholder each.
+        """
         batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        return self._complete(list(map(_prompt_job, batch, _for_each(sampling_params, len(batch)))), use_tqdm)
+        jobs = list(map(_prompt_job, batch, _for_each(sampling_params, len(batch))))
+        return self._complete(self._with_media(jobs, list(map(_prompt_attachments, batch))), use_tqdm)
 
     def chat(
         self,
@@ -107,6 +119,7 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Reply to one conversation, or to each of a list, through the checkpoint's chat template."""
         if not isinstance(messages, list | tuple) or not messages:
@@ -119,16 +132,25 @@ class LLM:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             template_variables=chat_template_kwargs or {},
+            image_budget=image_budget(mm_processor_kwargs),
         )
         jobs = [
             Job([dataclasses.replace(shared, messages=history)], params, parses_replies=params.skip_special_tokens)
             for history, params in zip(histories, _for_each(sampling_params, len(histories)), strict=True)
         ]
-        return self._complete(jobs, use_tqdm)
+        return self._complete(self._with_media(jobs, [job.attachments()[0] for job in jobs]), use_tqdm)
 
     def stats(self) -> dict[str, int | float]:
         """The engine's counters since it was loaded."""
         return self._engine.stats()
+
+    def _with_media(self, jobs: list[Job], attachments: list[list[Attachment]]) -> list[Job]:
+        if not any(attachments):
+            return jobs
+        loading = self._media.load(attachments, self._engine.limits.max_model_len)
+        with ThreadPoolExecutor(1) as thread:  # A notebook's own thread is already running an event loop.
+            media = thread.submit(asyncio.run, loading).result()
+        return [dataclasses.replace(job, media=[own]) for job, own in zip(jobs, media, strict=True)]
 
     def _complete(self, jobs: list[Job], show_progress: bool) -> list[RequestOutput]:
         # Check them all before queueing any, so that a refusal leaves nothing behind.
@@ -225,14 +247,20 @@ def _for_each(sampling_params: Params, num_prompts: int) -> Sequence[SamplingPar
 def _prompt_job(prompt: Prompt, params: SamplingParams) -> Job:
     fields: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt
     match fields:
-        case {"prompt_token_ids": Iterable() as given, **rest} if rest.keys() <= {"prompt", "cache_salt"}:
+        case {"prompt_token_ids": Iterable() as given, **rest} if rest.keys() <= {"prompt", *_PROMPT_OPTIONS}:
             token_ids = list(given)
             if all(isinstance(token_id, Integral) for token_id in token_ids):
                 return Job([[int(token_id) for token_id in token_ids]], params, fields.get("cache_salt"))
-        case {"prompt": str(text), **rest} if rest.keys() <= {"cache_salt"}:
+        case {"prompt": str(text), **rest} if rest.keys() <= _PROMPT_OPTIONS:
             return Job([text], params, fields.get("cache_salt"))
     forms = 'a string, {"prompt": string} or {"prompt_token_ids": integers}'
     raise InvalidRequestError(f"A prompt must be {forms}, not {reprlib.repr(prompt)}.", "prompt")
+
+
+def _prompt_attachments(prompt: Prompt) -> list[Attachment]:
+    if isinstance(prompt, str) or prompt.get("multi_modal_data") is None:
+        return []
+    return read_data(prompt["multi_modal_data"], image_budget(prompt.get("mm_processor_kwargs")))
 
 
 @contextmanager

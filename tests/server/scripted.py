@@ -6,7 +6,9 @@ import threading
 
 from aiohttp import web
 
+from culet.config.engine import EngineConfig
 from culet.config.generation import GenerationDefaults
+from culet.config.media import MediaConfig
 from culet.config.setup import Setup
 from culet.engine.messages import Ready
 from culet.request import Update
@@ -14,6 +16,7 @@ from culet.scheduler.step import Limits
 from culet.server.config import ServerConfig
 from culet.server.routes import Api
 from culet.server.service import Service
+from culet.text.media.loader import MediaLoader
 from tests.server.harness import PATIENCE_SECONDS, Reachable
 
 MODEL = "gemma"
@@ -80,11 +83,12 @@ class ScriptedEngine:
 
 
 class ScriptedServer(Reachable):
-    def __init__(self, tokenizer, api_keys=(), **settings):
+    def __init__(self, tokenizer, api_keys=(), media=None, **settings):
         self.engine, self._tokenizer = ScriptedEngine(tokenizer), tokenizer
         ready = Ready(Limits(CONTEXT_TOKENS, 8, 64), 262_144, Setup("Script", "bf16", None))
         api = Api("scripted", ServerConfig("127.0.0.1", 0, (MODEL,), api_keys, **settings))
-        api.open(Service(self.engine, ready, tokenizer, GenerationDefaults(stop_token_ids=STOP_IDS), seed=0))
+        media = media or MediaLoader(MediaConfig(), EngineConfig("scripted"))
+        api.open(Service(self.engine, ready, tokenizer, media, GenerationDefaults(stop_token_ids=STOP_IDS), seed=0))
         self._application = api.application()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)

@@ -28,7 +28,7 @@ class Endpoint:
 
 
 class Ask(NamedTuple):
-    prompt: str
+    prompt: str | Sequence[Mapping[str, object]]  # A message's content.
     max_tokens: int
     extras: Mapping[str, Any] = {}  # More fields for the request's body.
 

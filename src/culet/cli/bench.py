@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from culet.bench.http_workloads import HTTP_WORKLOADS, HttpWorkload, PromptWriter
+from culet.bench.image_workload import IMAGE, measure_image
 from culet.bench.results import Run, merge_results, model_name, read_results, source_commit, variant_name
 from culet.bench.server_process import serving
 from culet.bench.start import START, measure_start
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         required=True,
-        choices=(*WORKLOAD_NAMES, *HTTP_WORKLOADS, START),
+        choices=(*WORKLOAD_NAMES, *HTTP_WORKLOADS, IMAGE, START),
         metavar="NAME",
         help="any of %(choices)s",
     )
@@ -51,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     if START in names:
         setup, figures = measure_start(engine_arguments(config))
         _report(args, _begin_run(args, config, read_model_config(fetch_metadata(config)), setup), figures)
-    if over_http := [HTTP_WORKLOADS[name] for name in names if name in HTTP_WORKLOADS]:
+    if (over_http := [HTTP_WORKLOADS[name] for name in names if name in HTTP_WORKLOADS]) or IMAGE in names:
         _measure_over_http(args, config, over_http)
     if direct := select_workloads(name for name in names if name in WORKLOAD_NAMES):
         _measure_directly(args, config, direct)
@@ -69,6 +70,8 @@ def _measure_over_http(args: argparse.Namespace, config: EngineConfig, workloads
         rng = random.Random(config.seed)
         for workload in workloads:
             _report(args, measured, workload.measure(server.endpoint, writer, rng))
+        if IMAGE in args.workload:
+            _report(args, measured, measure_image(server.endpoint, rng))
 
 
 def _measure_directly(args: argparse.Namespace, config: EngineConfig, workloads: list[Workload]) -> None:

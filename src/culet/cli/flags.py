@@ -58,9 +58,22 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="end an engine that is silent for so long; 0 never does",
     )
+    _add_media_flags(parser)
     add_vllm_flags(parser)
     fields = dataclasses.fields(EngineConfig)
     parser.set_defaults(**{field.name: field.default for field in fields if field.default is not dataclasses.MISSING})
+
+
+def _add_media_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("images and audio").add_argument
+    add("--mm-processor-kwargs", type=json_object, metavar="JSON", help='tokens for an image: {"max_soft_tokens": 560}')
+    add("--allowed-local-media-path", type=_or_none, metavar="FOLDER", help="let requests name files in this folder")
+    add("--allowed-media-domains", nargs="+", metavar="HOST", help="fetch URLs only from these hosts")
+    add("--allow-private-media-addresses", action=argparse.BooleanOptionalAction, help="fetch from local networks too")
+    add("--max-media-bytes", type=size, metavar="BYTES", help="of one file (default: 25M)")
+    add("--max-image-pixels", type=size, metavar="N", help="of one image (default: 64M)")
+    add("--max-audio-seconds", type=int, metavar="SECONDS", help="of a transcription (default: %(default)s)")
+    add("--media-fetch-timeout", type=seconds, metavar="SECONDS", help="for one URL (default: %(default)s)")
 
 
 def engine_config(args: argparse.Namespace) -> EngineConfig:
@@ -85,6 +98,8 @@ def engine_arguments(config: EngineConfig) -> list[str]:
             continue
         if isinstance(value, bool):
             words.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list):
+            words += [f"--{name}", *value]
         else:
             words.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else value}")
     return words
@@ -102,6 +117,10 @@ def _choices(name: str) -> dict[str, Any]:
         return text
 
     return {"type": choice, "metavar": "|".join(own)}
+
+
+def _or_none(text: str) -> str | None:
+    return text or None
 
 
 def _context_size(text: str) -> int | None:

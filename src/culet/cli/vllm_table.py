@@ -40,9 +40,8 @@ NOTHING_TO_DO = {
         disable-nccl-for-dp-synchronization enable-dbo ubatch-size= dbo-decode-token-threshold=
         dbo-prefill-token-threshold= ray-workers-use-nsight aggregate-engine-logging
     """,
-    "only text is served": """
-        allowed-local-media-path= allowed-media-domains+ media-io-kwargs=
-        mm-processor-kwargs= mm-processor-cache-gb= mm-processor-cache-type= mm-shm-cache-max-object-size-mb=
+    "Culet has one way to prepare and encode media": """
+        media-io-kwargs= mm-processor-cache-gb= mm-processor-cache-type= mm-shm-cache-max-object-size-mb=
         mm-encoder-tp-mode= mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path=
         mm-encoder-fp8-scale-save-path= mm-encoder-fp8-scale-save-margin= interleave-mm-strings skip-mm-profiling
         video-pruning-rate= mm-tensor-ipc= mm-ipc-gpu-memory-gb= disable-chunked-mm-input

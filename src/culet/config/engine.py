@@ -21,8 +21,10 @@ _OPTIONAL_TEXTS = {
     "tokenizer": "a hub id or a folder",
     "tokenizer_revision": "a branch, a tag or a commit",
     "download_dir": "a folder",
+    "allowed_local_media_path": "a folder",
 }
 _DEFAULT_MEDIA_LIMIT = 999
+_COUNTS = ("max_num_seqs", "data_parallel_size", "max_media_bytes", "max_image_pixels", "max_audio_seconds")
 _OPTIONAL_COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
 
 
@@ -51,13 +53,21 @@ class EngineConfig:
     override_generation_config: dict[str, Any] | None = None
     limit_mm_per_prompt: dict[str, Any] | None = None  # By modality. One that is limited to 0 has no tower loaded.
     language_model_only: bool = False  # As a limit of 0 on every modality.
+    mm_processor_kwargs: dict[str, Any] | None = None  # Its `max_soft_tokens` is the budget of an image's tokens.
+    allowed_local_media_path: str | None = None  # The one folder in which a request may name files.
+    allowed_media_domains: list[str] | None = None  # None allows every host.
+    allow_private_media_addresses: bool = False
+    max_media_bytes: int = 25 << 20  # Of one file.
+    max_image_pixels: int = 64 << 20
+    max_audio_seconds: int = 1800  # Of a recording to transcribe.
+    media_fetch_timeout: float = 10.0  # Seconds for one URL, with its redirects.
     data_parallel_size: int = 1  # Replicas of the engine, behind one server.
     distributed_executor_backend: Literal["mp", "ray"] = "mp"  # Who starts the replicas: this machine, or Ray.
     seed: int = 0  # For dummy weights, and for the seeds of requests that give none.
     stall_timeout: float | None = None  # Seconds, for an engine in its own process. None suits the device; 0 is never.
 
     def __post_init__(self) -> None:
-        for name in ("model", "tokenizer", "download_dir", "generation_config"):
+        for name in ("model", "tokenizer", "download_dir", "generation_config", "allowed_local_media_path"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, os.fspath(path))
         if not isinstance(self.model, str) or not self.model:
@@ -77,13 +87,13 @@ class EngineConfig:
                 "quantization 'q4_k_m' is only for load_format 'dummy'; for real weights, name a GGUF file instead."
             )
         given_counts = (name for name in _OPTIONAL_COUNTS if getattr(self, name) is not None)
-        for name in ("max_num_seqs", "data_parallel_size", *given_counts):
+        for name in (*_COUNTS, *given_counts):
             if type(count := getattr(self, name)) is not int or not 0 < count < 2**63:
                 self._refuse(name, "a positive integer")
         share = self.gpu_memory_utilization
         if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
             self._refuse("gpu_memory_utilization", "above 0 and at most 1")
-        for name in ("enable_prefix_caching", "enforce_eager", "language_model_only"):
+        for name in ("enable_prefix_caching", "enforce_eager", "language_model_only", "allow_private_media_addresses"):
             if not isinstance(getattr(self, name), bool):
                 self._refuse(name, "True or False")
         limits = {} if self.limit_mm_per_prompt is None else self.limit_mm_per_prompt
@@ -91,6 +101,11 @@ class EngineConfig:
             self._refuse("limit_mm_per_prompt", "a dict whose keys are image, audio or video")
         if any(type(limit) is not int or limit < 0 for limit in map(self.media_limit, limits)):
             self._refuse("limit_mm_per_prompt", "a count of 0 or more for each modality")
+        domains = self.allowed_media_domains
+        if not isinstance(domains, list | None) or not all(isinstance(domain, str) for domain in domains or ()):
+            self._refuse("allowed_media_domains", "a list of host names")
+        if type(self.media_fetch_timeout) not in (int, float) or not 0 < self.media_fetch_timeout <= 3600:
+            self._refuse("media_fetch_timeout", "above 0 and at most 3600 seconds")
         if type(self.seed) is not int or not 0 <= self.seed < 2**64:
             self._refuse("seed", "an integer from 0 to 2**64 - 1")
         if (limit := self.stall_timeout) is not None and not (type(limit) in (int, float) and 0 <= limit < 2**31):

@@ -7,8 +7,10 @@ import msgspec
 from culet.errors import InvalidRequestError
 from culet.server.body import Json, TokenCount, Unsupported, convert, decode_body
 from culet.server.formats import ResponseFormat
+from culet.server.parts import with_media
 from culet.text.conversation import Conversation
 from culet.text.jobs import Job
+from culet.text.media.attachments import Field, data_url, image_budget
 from culet.text.params import MAX_STOP_CHARS, SamplingParams
 
 _UNSUPPORTED: Unsupported = {"mcp_servers": ([],), "container": ()}
@@ -21,6 +23,18 @@ _StopString = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_STOP_CHAR
 
 class _Text(msgspec.Struct, tag="text"):
     text: str
+
+
+class _Base64Source(msgspec.Struct, tag="base64"):
+    data: str
+
+
+class _UrlSource(msgspec.Struct, tag="url"):
+    url: str
+
+
+class _Image(msgspec.Struct, tag="image"):
+    source: _Base64Source | _UrlSource
 
 
 class _ToolReference(msgspec.Struct, tag="tool_reference"):
@@ -43,12 +57,12 @@ class _ToolUse(msgspec.Struct, tag="tool_use"):
 
 class _ToolResult(msgspec.Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[_Text | _ToolReference] | None = None
+    content: str | list[_Text | _Image | _ToolReference] | None = None
     is_error: bool | None = None
 
 
 class _User(msgspec.Struct, tag_field="role", tag="user"):
-    content: str | list[_Text | _ToolResult]
+    content: str | list[_Text | _Image | _ToolResult]
 
 
 class _Assistant(msgspec.Struct, tag_field="role", tag="assistant"):
@@ -98,6 +112,7 @@ class MessagesBody(msgspec.Struct, kw_only=True):
     stop_sequences: list[_StopString] | None = None
     cache_salt: str | None = None
     chat_template_kwargs: Json = msgspec.field(default_factory=dict)
+    mm_processor_kwargs: Json | None = None
 
     @staticmethod
     def decode(fields: Json) -> "MessagesBody":
@@ -129,6 +144,7 @@ class MessagesBody(msgspec.Struct, kw_only=True):
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             continue_final_message=last["role"] == "assistant" and not last["tool_calls"],
             template_variables=thinking | self.chat_template_kwargs,
+            image_budget=image_budget(self.mm_processor_kwargs),
         )
 
     def _messages(self) -> list[Json]:
@@ -141,14 +157,14 @@ class MessagesBody(msgspec.Struct, kw_only=True):
                 messages.append(_assistant_message(blocks))
                 call_ids = [call["id"] for call in messages[-1]["tool_calls"]] or call_ids
                 continue
-            results = [block for block in blocks if isinstance(block, _ToolResult)]
-            for result in results:
+            where = f"messages[{index}].content"
+            results = {place: block for place, block in enumerate(blocks) if isinstance(block, _ToolResult)}
+            for place, result in results.items():
                 if result.tool_use_id not in call_ids:
-                    where = f"messages[{index}].content"
                     raise InvalidRequestError(f"{where} has a tool_use_id that answers no recent tool_use.", where)
-                messages.append(_result_message(result))
-            if (text := _text(blocks)) or not results:
-                messages.append({"role": "user" if isinstance(message, _User) else "system", "content": text})
+                messages.append(_result_message(result, f"{where}[{place}].content"))
+            if (content := with_media(_pieces(blocks, where))) or not results:
+                messages.append({"role": "user" if isinstance(message, _User) else "system", "content": content})
         return messages
 
 
@@ -162,14 +178,23 @@ def _assistant_message(blocks: list[Any]) -> Json:
     }
 
 
-def _result_message(result: _ToolResult) -> Json:
-    blocks = _blocks(result.content or "")
-    text = "\n\n".join(block.text if isinstance(block, _Text) else block.tool_name for block in blocks)
-    return {
-        "role": "tool",
-        "tool_call_id": result.tool_use_id,
-        "content": f"Error: {text}" if result.is_error else text,
-    }
+def _result_message(result: _ToolResult, where: str) -> Json:
+    pieces = _pieces(_blocks(result.content or ""), where)
+    text = "Error: " * bool(result.is_error) + "\n\n".join(piece for piece in pieces if isinstance(piece, str))
+    images = [piece for piece in pieces if not isinstance(piece, str)]
+    return {"role": "tool", "tool_call_id": result.tool_use_id, "content": with_media([text, *images])}
+
+
+def _pieces(blocks: list[Any], where: str) -> list[str | Json]:
+    pieces: list[str | Json] = []
+    for index, block in enumerate(blocks):
+        match block:
+            case _Text(text) | _ToolReference(text):
+                pieces.append(text)
+            case _Image(source):
+                url = source.url if isinstance(source, _UrlSource) else data_url(source.data)
+                pieces.append({"type": "image_url", "image_url": url, "field": Field(f"{where}[{index}]")})
+    return pieces
 
 
 def _tool(given: Json, where: str) -> Json:

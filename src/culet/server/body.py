@@ -54,10 +54,10 @@ def decode_body(fields: Json, body_type: type[_Body], unsupported: Unsupported) 
     return body
 
 
-def convert(value: object, value_type: Any, where: str = "") -> Any:
-    """Gives a type to the part of a body that is found at `where`."""
+def convert(value: object, value_type: Any, where: str = "", strict: bool = True) -> Any:
+    """Gives a type to the part of a body that is found at `where`. Unless `strict`, numbers may be text."""
     try:
-        return msgspec.convert(value, value_type, str_keys=True)
+        return msgspec.convert(value, value_type, str_keys=True, strict=strict)
     except msgspec.ValidationError as error:
         problem, *path = _PATH_IN_ERROR.split(str(error))
         param = ".".join(filter(None, [where, *path, *_MISSING_FIELD.findall(problem)])).replace(".[", "[")

@@ -14,6 +14,7 @@ from culet.text.calls import ToolCall
 from culet.text.conversation import Conversation
 from culet.text.jobs import Job
 from culet.text.logprobs import prompt_by_token
+from culet.text.media.attachments import image_budget
 from culet.text.parser import Text, Thought, calls_among, joined
 from culet.text.reply import Delta
 from culet.text.tokenizer import Tokenizer
@@ -46,6 +47,7 @@ class _ChatBody(Body, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json = msgspec.field(default_factory=dict)
+    mm_processor_kwargs: Json | None = None
 
 
 class ChatExchange(ChoicesExchange):
@@ -69,6 +71,7 @@ class ChatExchange(ChoicesExchange):
             body.add_generation_prompt,
             body.continue_final_message,
             thinking_variables(body.reasoning_effort) | body.chat_template_kwargs,
+            image_budget(body.mm_processor_kwargs),
         )
         self._accept(body, Job([conversation], params, body.cache_salt), tokenizer, default_model)
         self._shows_thoughts = body.include_reasoning

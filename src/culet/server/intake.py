@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from aiohttp import web
@@ -56,17 +57,25 @@ class Intake:
             if self.is_draining and not self._num_open:
                 self._is_empty.set()
 
-    async def prepare(self, place: Place, request: web.Request, work: Callable[[Json], _Result]) -> _Result:
+    async def prepare(
+        self,
+        place: Place,
+        request: web.Request,
+        work: Callable[[Json], _Result],
+        parse: Callable[[bytes], Json] | None = None,
+    ) -> _Result:
         """Gives the body's fields to `work`, on a thread: a long prompt takes dozens of steps to tokenise."""
         data = await self._read(place, request)
         self._grow(place, num_replies=1)  # Only now, so that slow senders cannot fill the queue.
         threads = self._large_body_threads if len(data) > _LARGE_BODY_BYTES else None
-        return await asyncio.get_running_loop().run_in_executor(threads, lambda: work(parse_body(data, self._limits)))
+        parse = parse or partial(parse_body, limits=self._limits)
+        return await asyncio.get_running_loop().run_in_executor(threads, lambda: work(parse(data)))
 
     def enqueue(self, place: Place, requests: list[Request]) -> None:
         """Once it is known what a request asks of the engine."""
         num_tokens = sum(len(request.prompt) for request in requests)
-        self._grow(place, len(requests) - place.num_replies, num_tokens * _BYTES_PER_TOKEN)
+        media_bytes = sum(len(item.data) for request in requests for item in request.media)
+        self._grow(place, len(requests) - place.num_replies, num_tokens * _BYTES_PER_TOKEN + media_bytes)
 
     async def drain(self) -> None:
         """Returns when the last open request has ended."""

@@ -137,14 +137,14 @@ class ChoicesExchange(Exchange):
             envelope = {**envelope, "usage": self._usage()}
         chunks = [{**envelope, "choices": [choice]} for event in events if (choice := self._chunk_choice(*event))]
         if not self.generation.is_over:
-            return b"".join(map(_server_sent, chunks))
+            return b"".join(map(server_sent, chunks))
         if self._options.include_usage:
             chunks.append({**envelope, "choices": [], "usage": self._usage()})
         chunks[-1]["timings"] = self._timings()
-        return b"".join(map(_server_sent, chunks)) + _DONE
+        return b"".join(map(server_sent, chunks)) + _DONE
 
     def failure(self, status: int, message: str) -> bytes:
-        return _server_sent(error_body(status, message)) + _DONE
+        return server_sent(error_body(status, message)) + _DONE
 
     def _count(self) -> Usage:
         return self.generation.usage
@@ -185,5 +185,5 @@ def finite_logprob(logprob: float) -> float:
     return max(logprob, _LOWEST_LOGPROB)
 
 
-def _server_sent(value: Json) -> bytes:
+def server_sent(value: Json) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(value)

@@ -5,18 +5,20 @@ from importlib.resources import files
 
 from aiohttp import web
 
+_SCRIPTS = ("api", "chat", "images", "markdown", "reply")
 _FILES = {
     "/": ("index.html", "text/html"),
     "/static/page.css": ("page.css", "text/css"),
     "/static/icon.svg": ("icon.svg", "image/svg+xml"),
-    **{f"/static/{name}.js": (f"{name}.js", "text/javascript") for name in ("api", "chat", "markdown", "reply")},
+    **{f"/static/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
 }
 PAGE_PATHS = frozenset(_FILES)
 
 # The last two make the browser refuse to parse any string as HTML, whatever the scripts do.
 _POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
-    "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
 )
 _HEADERS = {
     "Content-Security-Policy": _POLICY,

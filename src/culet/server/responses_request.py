@@ -11,8 +11,10 @@ from culet.errors import InvalidRequestError
 from culet.server.body import Json, TokenCount, Unsupported, convert, decode_body
 from culet.server.formats import Effort, ResponseFormat, thinking_variables
 from culet.server.openai import SamplingFields
+from culet.server.parts import with_media
 from culet.text.conversation import Conversation
 from culet.text.jobs import Job
+from culet.text.media.attachments import Field, image_budget
 
 _log = logging.getLogger(__name__)
 
@@ -34,9 +36,14 @@ _CUSTOM_SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}},
 
 
 class _Part(msgspec.Struct):
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal"]
+    type: Literal[
+        "input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal", "input_image", "input_audio"
+    ]
     text: str = ""
     refusal: str = ""
+    image_url: str | None = None
+    detail: str | None = None
+    input_audio: Json | None = None
 
 
 class _Message(msgspec.Struct, tag="message"):
@@ -127,6 +134,7 @@ class ResponsesBody(SamplingFields, kw_only=True):
     stream: bool = False
     max_output_tokens: TokenCount | None = None
     chat_template_kwargs: Json = msgspec.field(default_factory=dict)
+    mm_processor_kwargs: Json | None = None
     cache_salt: str | None = None
 
     @staticmethod
@@ -152,6 +160,7 @@ class ResponsesBody(SamplingFields, kw_only=True):
             and last.role == "assistant"
             and last.status != "completed",
             template_variables=thinking_variables(effort) | self.chat_template_kwargs,
+            image_budget=image_budget(self.mm_processor_kwargs),
         )
         return Job([conversation], params, self.cache_salt, clamps_max_tokens=True), names
 
@@ -197,9 +206,10 @@ def _messages(items: list[_Item], instructions: str | None) -> list[Json]:
     for index, item in enumerate(items):
         match item:
             case _Message(role="assistant"):
-                turn()["content"].append(_text(item.content))
+                turn()["content"] += _pieces(item.content, f"input[{index}].content")
             case _Message():
-                messages.append({"role": item.role, "content": _text(item.content)})
+                content = with_media(_pieces(item.content, f"input[{index}].content"))
+                messages.append({"role": item.role, "content": content})
             case _Reasoning():
                 turn()["reasoning"].append(
                     _text(item.content) or _unseal(item.encrypted_content) or _text(item.summary)
@@ -213,10 +223,11 @@ def _messages(items: list[_Item], instructions: str | None) -> list[Json]:
                 where = f"input[{index}].call_id"
                 raise InvalidRequestError(f"{where} answers no earlier call; send the calls back too.", where)
             case _Output():
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+                content = with_media(_pieces(item.output, f"input[{index}].output"))
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
     for message in messages:
         if message["role"] == "assistant":
-            message |= {name: "\n\n".join(message[name]) for name in ("content", "reasoning")}
+            message |= {name: with_media(message[name]) for name in ("content", "reasoning")}
     return messages
 
 
@@ -250,6 +261,22 @@ def _function(name: str, **fields: Any) -> Json:
 
 def _flat_name(name: str, namespace: str | None) -> str:
     return f"{namespace}.{name}" if namespace else name
+
+
+def _pieces(content: str | list[_Part], where: str) -> list[str | Json]:
+    if isinstance(content, str):
+        return [content]
+    return [_piece(part, f"{where}[{index}]") for index, part in enumerate(content)]
+
+
+def _piece(part: _Part, where: str) -> str | Json:
+    if part.type == "input_audio":
+        return {"type": "input_audio", "input_audio": part.input_audio, "field": Field(where)}
+    if part.type != "input_image":
+        return part.text or part.refusal
+    if part.image_url is None:
+        raise InvalidRequestError(f"{where} needs an image_url; this server stores no files.", where)
+    return {"type": "image_url", "image_url": {"url": part.image_url, "detail": part.detail}, "field": Field(where)}
 
 
 def _text(content: str | list[_Part] | None) -> str:

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from functools import partial
 from importlib.metadata import version
+from typing import TypeVar
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -20,13 +21,18 @@ from culet.server.completions import CompletionsExchange
 from culet.server.config import ServerConfig
 from culet.server.errors import UnknownModelError, json_response, report_bug, shape_errors
 from culet.server.exchange import Exchange
+from culet.server.form import parse_form
 from culet.server.generation import Event
-from culet.server.intake import Intake
+from culet.server.intake import Intake, Place
 from culet.server.metrics import Metrics
 from culet.server.page import add_page
 from culet.server.responses import ResponsesExchange
 from culet.server.service import Service
+from culet.server.transcriptions import FILE, TranscriptionExchange
+from culet.text.media.attachments import Attachment
 from culet.text.reply import Delta, join_deltas
+
+_Exchange = TypeVar("_Exchange", bound=Exchange)
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -68,6 +74,7 @@ class Api:
         app.router.add_get("/v1/models", self._list_models)
         for path, dialect in _DIALECTS.items():
             app.router.add_post(path, partial(self._generate, dialect))
+        app.router.add_post("/v1/audio/transcriptions", self._transcribe)
         for path, answer in _TOKENIZER_ROUTES.items():
             app.router.add_post(path, partial(self._use_tokenizer, answer))
         return app
@@ -106,29 +113,57 @@ class Api:
         }
         return json_response({"object": "list", "data": [{"id": name, **card} for name in self._model_names]})
 
-    async def _use_tokenizer(self, answer: Callable[[Service, Json], Json], request: web.Request) -> web.Response:
-        work = partial(answer, self._welcoming_service())
+    async def _use_tokenizer(
+        self, read: Callable[[Service, Json], tokens.Tokens], request: web.Request
+    ) -> web.Response:
+        service = self._welcoming_service()
         with self.intake.place() as place:
-            return await self.intake.prepare(place, request, lambda fields: json_response(work(fields)))
+            found = await self.intake.prepare(place, request, partial(read, service))
+            return await found.answer(service)
 
     async def _generate(self, dialect: type[Exchange], request: web.Request) -> web.StreamResponse:
-        arrived_at, accept = time.monotonic(), partial(self._accept, dialect, self._welcoming_service())
+        arrived_at, service = time.monotonic(), self._welcoming_service()
         with self.intake.place() as place:
-            exchange = await self.intake.prepare(place, request, accept)
-            self.intake.enqueue(place, exchange.generation.requests)
-            # aiohttp cancels this task when the client goes away, and closing the generator passes that on.
-            async with aclosing(self._metrics.watch(exchange.generation, arrived_at)) as batches:
-                if exchange.is_streamed:
-                    return await _answer_streamed(request, exchange, batches)
-                return await _answer_whole(exchange, batches)
+            exchange, attachments = await self.intake.prepare(place, request, partial(self._accept, dialect, service))
+            if any(attachments):
+                exchange.generation = await service.prepare_with_media(exchange.job, attachments)
+            return await self._answer(request, place, exchange, arrived_at)
 
-    def _accept(self, dialect: type[Exchange], service: Service, fields: Json) -> Exchange:
+    async def _transcribe(self, request: web.Request) -> web.StreamResponse:
+        arrived_at, service = time.monotonic(), self._welcoming_service()
+        parse = partial(parse_form, content_type=request.headers.get("Content-Type", ""), file_field=FILE)
+        with self.intake.place() as place:
+            read = partial(self._read, TranscriptionExchange, service)
+            exchange = await self.intake.prepare(place, request, read, parse)
+            exchange.take_clips(await service.media.load_recording(exchange.recording))
+            exchange.generation = await service.prepare_with_media(exchange.job, exchange.job.attachments())
+            return await self._answer(request, place, exchange, arrived_at)
+
+    async def _answer(
+        self, request: web.Request, place: Place, exchange: Exchange, arrived_at: float
+    ) -> web.StreamResponse:
+        self.intake.enqueue(place, exchange.generation.requests)
+        # aiohttp cancels this task when the client goes away, and closing the generator passes that on.
+        async with aclosing(self._metrics.watch(exchange.generation, arrived_at)) as batches:
+            if exchange.is_streamed:
+                return await _answer_streamed(request, exchange, batches)
+            return await _answer_whole(exchange, batches)
+
+    def _accept(
+        self, dialect: type[Exchange], service: Service, fields: Json
+    ) -> tuple[Exchange, list[list[Attachment]]]:
+        """A job of text alone is prepared at once, which saves it a second trip to a thread."""
+        exchange = self._read(dialect, service, fields)
+        if not any(attachments := exchange.job.attachments()):
+            exchange.generation = service.prepare(exchange.job)
+        return exchange, attachments
+
+    def _read(self, dialect: type[_Exchange], service: Service, fields: Json) -> _Exchange:
         exchange = dialect(fields, service.tokenizer, self._model_names[0])
         if exchange.model not in self._model_names:
             raise UnknownModelError(
                 f"The model {exchange.model[:200]!r} is not served here; ask for {self._model_names[0]!r}."
             )
-        exchange.generation = service.prepare(exchange.job)
         return exchange
 
 
@@ -162,7 +197,8 @@ async def _answer_whole(exchange: Exchange, batches: AsyncGenerator[list[Event]]
             deltas[index].append(delta)
 
     def answer() -> web.Response:
-        return json_response(exchange.whole([join_deltas(each) for each in deltas]))
+        whole = exchange.whole([join_deltas(each) for each in deltas])
+        return web.Response(text=whole) if isinstance(whole, str) else json_response(whole)
 
     params = exchange.job.params  # Logprobs can take seconds to spell out, and other streams must go on meanwhile.
     return answer() if params.logprobs is None and params.prompt_logprobs is None else await asyncio.to_thread(answer)

@@ -2,15 +2,19 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from culet.config.engine import EngineConfig
 from culet.config.generation import GenerationDefaults, read_generation_defaults
+from culet.config.media import read_media_config
 from culet.engine.messages import Ready
 from culet.engine.process import EngineProcess
 from culet.engine.replicas import Replicas
 from culet.server.generation import Generation
 from culet.text.jobs import Job, JobBuilder
+from culet.text.media.attachments import Attachment
+from culet.text.media.loader import MediaLoader
 from culet.text.tokenizer import Tokenizer
 from culet.weights.hub import fetch_metadata, fetch_tokenizer
 
@@ -21,6 +25,7 @@ class Service:
         engine: EngineProcess | Replicas,
         ready: Ready,
         tokenizer: Tokenizer,
+        media: MediaLoader,
         defaults: GenerationDefaults,
         seed: int,
     ) -> None:
@@ -29,6 +34,7 @@ class Service:
         self.setup = ready.setup
         self.vocab_size = ready.vocab_size
         self.tokenizer = tokenizer
+        self.media = media
         self._builder = JobBuilder(tokenizer, defaults, ready.limits, ready.vocab_size, seed)
 
     @classmethod
@@ -40,9 +46,10 @@ class Service:
         try:
             folder = await asyncio.to_thread(fetch_metadata, config)
             defaults = read_generation_defaults(folder, config.generation_config, config.override_generation_config)
+            media = MediaLoader(await asyncio.to_thread(read_media_config, folder, config), config)
             vocabulary = await asyncio.to_thread(fetch_tokenizer, config, folder)
             tokenizer = await asyncio.to_thread(Tokenizer, vocabulary, chat_template, template_defaults)
-            return cls(engine, await engine.wait_ready(), tokenizer, defaults, config.seed)
+            return cls(engine, await engine.wait_ready(), tokenizer, media, defaults, config.seed)
         except BaseException:
             await engine.close()
             raise
@@ -50,6 +57,11 @@ class Service:
     def prepare(self, job: Job) -> Generation:
         """Checks and tokenises a job, before the engine hears of it. This can be slow, and any thread may call it."""
         return Generation(self.engine, self._builder.build(job), job.params.n)
+
+    async def prepare_with_media(self, job: Job, attachments: list[list[Attachment]]) -> Generation:
+        """No thread waits while a URL is fetched, so a slow host holds up only the request that named it."""
+        media = await self.media.load(attachments, self.limits.max_model_len)
+        return await asyncio.to_thread(self.prepare, replace(job, media=media))
 
     async def stats(self) -> list[dict[str, int | float]]:
         """The counters of each replica."""

@@ -1,14 +1,32 @@
 """The routes that need only the tokenizer: vLLM's /tokenize and /detokenize, and Anthropic's count_tokens."""
 
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
 import msgspec
+from aiohttp import web
 
 from culet.errors import InvalidRequestError
 from culet.server.anthropic_request import MessagesBody
 from culet.server.body import Json, decode_body
+from culet.server.errors import json_response
 from culet.server.service import Service
 from culet.text.conversation import Conversation
+from culet.text.media.attachments import Attachment, image_budget
+from culet.text.media.placeholders import place_media
 
 _MAX_TOKENS = 1 << 20  # Several contexts, since clients count tokens to learn how much they must cut.
+
+
+class Tokens(NamedTuple):
+    ids: list[int]  # With one placeholder for each attachment.
+    show: Callable[[list[int]], Json]
+    attachments: Sequence[Attachment] = ()
+
+    async def answer(self, service: Service) -> web.Response:
+        (media,) = await service.media.load([self.attachments], service.limits.max_model_len)
+        return await asyncio.to_thread(lambda: json_response(self.show(place_media(self.ids, media)[0])))
 
 
 class _TokenizeBody(msgspec.Struct):
@@ -19,6 +37,7 @@ class _TokenizeBody(msgspec.Struct):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json = msgspec.field(default_factory=dict)
+    mm_processor_kwargs: Json | None = None
     return_token_strs: bool = False
 
 
@@ -26,35 +45,40 @@ class _DetokenizeBody(msgspec.Struct):
     tokens: list[int]
 
 
-def tokenize(service: Service, fields: Json) -> Json:
+def tokenize(service: Service, fields: Json) -> Tokens:
     body, tokenizer = decode_body(fields, _TokenizeBody, {"chat_template": ()}), service.tokenizer
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("Give either prompt or messages.", "prompt")
+
+    def show(token_ids: list[int]) -> Json:
+        return {
+            "count": len(token_ids),
+            "max_model_len": service.limits.max_model_len,
+            "tokens": token_ids,
+            "token_strs": list(map(tokenizer.token_text, token_ids)) if body.return_token_strs else None,
+        }
+
     if body.messages is None:
-        token_ids = tokenizer.encode_prompt(body.prompt or "", body.add_special_tokens, _MAX_TOKENS)
-    else:
-        conversation = Conversation(
-            body.messages,
-            body.tools,
-            add_generation_prompt=body.add_generation_prompt,
-            continue_final_message=body.continue_final_message,
-            template_variables=body.chat_template_kwargs,
-        )
-        token_ids = tokenizer.encode_chat(conversation, _MAX_TOKENS)
-    return {
-        "count": len(token_ids),
-        "max_model_len": service.limits.max_model_len,
-        "tokens": token_ids,
-        "token_strs": list(map(tokenizer.token_text, token_ids)) if body.return_token_strs else None,
-    }
+        return Tokens(tokenizer.encode_prompt(body.prompt or "", body.add_special_tokens, _MAX_TOKENS), show)
+    conversation = Conversation(
+        body.messages,
+        body.tools,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        template_variables=body.chat_template_kwargs,
+        image_budget=image_budget(body.mm_processor_kwargs),
+    )
+    return Tokens(tokenizer.encode_chat(conversation, _MAX_TOKENS), show, conversation.attachments())
 
 
-def detokenize(service: Service, fields: Json) -> Json:
+def detokenize(service: Service, fields: Json) -> Tokens:
     token_ids = decode_body(fields, _DetokenizeBody, {}).tokens
     if token_ids and not 0 <= min(token_ids) <= max(token_ids) < service.vocab_size:
         raise InvalidRequestError(f"tokens must be ids from 0 to {service.vocab_size - 1}.", "tokens")
-    return {"prompt": service.tokenizer.decode(token_ids)}
+    return Tokens(token_ids, lambda ids: {"prompt": service.tokenizer.decode(ids)})
 
 
-def count_tokens(service: Service, fields: Json) -> Json:
-    return {"input_tokens": len(service.tokenizer.encode_chat(MessagesBody.decode(fields).conversation(), _MAX_TOKENS))}
+def count_tokens(service: Service, fields: Json) -> Tokens:
+    conversation = MessagesBody.decode(fields).conversation()
+    token_ids = service.tokenizer.encode_chat(conversation, _MAX_TOKENS)
+    return Tokens(token_ids, lambda ids: {"input_tokens": len(ids)}, conversation.attachments())

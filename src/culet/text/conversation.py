@@ -2,12 +2,13 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
 
 from culet.errors import InvalidRequestError
+from culet.text.media.attachments import PART_MODALITIES, Attachment, read_part
 from culet.text.tools import Tool
 
 Message = Mapping[str, Any]  # In the form of OpenAI's chat API.
@@ -25,12 +26,22 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # Overrides `add_generation_prompt`.
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    image_budget: int | None = None  # Tokens for each image. None is the server's.
+
+    def attachments(self) -> list[Attachment]:
+        """The images and clips, in the order in which a template writes their placeholders."""
+        if not isinstance(self.messages, list | tuple) or not any(map(_has_media, self.messages)):
+            return []
+        contents = [message["content"] for message in tidy_messages(self.messages, keeps_parts=True)]
+        parts = [part for content in contents if isinstance(content, list) for part in content]
+        found = [part["attachment"] for part in parts if part["type"] != "text"]
+        return [replace(each, budget=each.budget or self.image_budget) for each in found]
 
 
 def tidy_messages(messages: Sequence[Message], keeps_parts: bool) -> list[dict[str, Any]]:
     """Checks the messages, and puts them in the order in which the model writes a turn: text, calls, their results.
 
-    Content is a string, or a list of text parts if it came as one and `keeps_parts` is set.
+    Content is a string, or a list of parts if it came as one and `keeps_parts` is set.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidRequestError("messages must be a list of one or more messages.", "messages")
@@ -40,13 +51,20 @@ def tidy_messages(messages: Sequence[Message], keeps_parts: bool) -> list[dict[s
     for index, message in enumerate(messages):
         where = f"messages[{index}]"
         role = _check_role(message, where)
-        texts = _texts(message, where)
+        parts = _parts(message, where)
+        texts = [part["text"] for part in parts if part["type"] == "text"]
+        media = [part for part in parts if part["type"] != "text"]
+        if media and not (keeps_parts and role in ("user", "tool")):
+            place = media[0]["attachment"].where
+            reason = "only a user or a tool can send it" if keeps_parts else "the chat template takes only text"
+            raise InvalidRequestError(f"{place} is {media[0]['type']}, but {reason}.", place)
         is_parts = keeps_parts and isinstance(message.get("content"), list | tuple)
-        content = [{"type": "text", "text": text} for text in texts] if is_parts else "\n".join(texts)
+        content = parts if is_parts else "\n".join(texts)
         if role == "system" and not tidy:
             opening += texts
         elif role == "tool":
-            _take_result(unanswered, message, where)["content"] = "\n".join(texts)
+            text = "\n".join(texts)
+            _take_result(unanswered, message, where)["content"] = [_part(text, where), *media] if media else text
         elif role != "assistant":
             tidy.append({**message, "role": role, "content": content})
         else:
@@ -79,27 +97,40 @@ def _check_role(message: Message, where: str) -> str:
     return "system" if role == "developer" else str(role)
 
 
-def _texts(message: Message, where: str) -> list[str]:
+def _has_media(message: object) -> bool:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    return isinstance(content, list | tuple) and any(map(_is_media, content))
+
+
+def _is_media(part: object) -> bool:
+    return isinstance(part, Mapping) and isinstance(kind := part.get("type"), str) and kind in PART_MODALITIES
+
+
+def _parts(message: Message, where: str) -> list[dict[str, Any]]:
     content = message.get("content")
     if isinstance(content, str):
-        return [content]
+        return [_part(content, where)]
     if isinstance(content, list | tuple):
-        return [_part_text(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
+        return [_part(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
     if content is None and message["role"] in ("assistant", "tool"):
         return []
     raise _refusal(f"{where}.content", "a string or a list of parts", content)
 
 
-def _part_text(part: object, where: str) -> str:
+def _part(part: object, where: str) -> dict[str, Any]:
     if isinstance(part, str):
-        return part
+        return {"type": "text", "text": part}
     if not isinstance(part, Mapping):
         raise _refusal(where, "an object with a type", part)
+    if _is_media(part):
+        attachment = read_part(part, where)
+        return {"type": attachment.modality, "attachment": attachment}
     if (kind := part.get("type")) not in ("text", "refusal"):
-        raise InvalidRequestError(f"{where} has type {reprlib.repr(kind)}; only text is supported.", where)
+        supported = "text, image_url, input_audio and audio_url"
+        raise InvalidRequestError(f"{where} has type {reprlib.repr(kind)}; only {supported} are supported.", where)
     if not isinstance(text := part.get(kind), str):
         raise _refusal(f"{where}.{kind}", "a string", text)
-    return text
+    return {"type": "text", "text": text}
 
 
 def _reasoning(message: Message, where: str) -> dict[str, str]:

@@ -14,6 +14,8 @@ from culet.scheduler.admission import check_request
 from culet.scheduler.step import Limits
 from culet.text.conversation import Conversation
 from culet.text.grammar import ToolChoice, Turn
+from culet.text.media.attachments import Attachment
+from culet.text.media.placeholders import Loaded, place_media
 from culet.text.params import SamplingParams, build_request
 from culet.text.parser import ReplyParser
 from culet.text.reply import ReplyText
@@ -24,6 +26,7 @@ Prompt = Conversation | str | list[int]
 
 _MAX_REPLIES = 2048
 _MAX_PROMPT_TOKENS = 1 << 23  # The engine is sent a copy of the prompt for each reply.
+_MAX_MEDIA_BYTES = 1 << 30  # And of its decoded images and audio.
 _MAX_SALT_CHARS = 1024
 
 
@@ -37,6 +40,11 @@ class Job:
     adds_bos: bool = True  # To a prompt that is a string.
     parses_replies: bool = True  # To conversations. Other replies are always plain text.
     clamps_max_tokens: bool = False  # To the room left in the context, where a larger value would be refused.
+    media: Sequence[Sequence[Loaded]] = ()  # For each prompt, once its attachments have been loaded.
+
+    def attachments(self) -> list[list[Attachment]]:
+        """Those in each prompt's messages."""
+        return [prompt.attachments() if isinstance(prompt, Conversation) else [] for prompt in self.prompts]
 
 
 class Choice(NamedTuple):
@@ -71,19 +79,28 @@ class JobBuilder:
             self._require_tokenizer("stop")
         if job.params.structured_outputs:
             self._require_tokenizer("structured_outputs")
-        choices = [choice for prompt in job.prompts for choice in self._choices(prompt, job)]
+        if (
+            num_bytes := job.params.n * sum(len(each.item.data) for own in job.media for each in own)
+        ) > _MAX_MEDIA_BYTES:
+            raise InvalidRequestError(
+                f"n times the size of the decoded media is {num_bytes} bytes; the most is {_MAX_MEDIA_BYTES}.", "n"
+            )
+        pairs = zip(job.prompts, job.media or [()] * len(job.prompts), strict=True)
+        choices = [choice for prompt, media in pairs for choice in self._choices(prompt, media, job)]
         if (num_tokens := sum(len(choice.request.prompt) for choice in choices)) > _MAX_PROMPT_TOKENS:
             raise InvalidRequestError(
                 f"n times the prompts' length is {num_tokens} tokens; the most is {_MAX_PROMPT_TOKENS}.", "n"
             )
         return choices
 
-    def _choices(self, prompt: Prompt, job: Job) -> list[Choice]:
-        prompt_ids, params, max_model_len = self._encode(prompt, job), job.params, self._limits.max_model_len
+    def _choices(self, prompt: Prompt, media: Sequence[Loaded], job: Job) -> list[Choice]:
+        prompt_ids, items = place_media(self._encode(prompt, job), media)
+        params, max_model_len = job.params, self._limits.max_model_len
         if job.clamps_max_tokens and len(prompt_ids) + (params.max_tokens or 0) > max_model_len:
             params = replace(params, max_tokens=None)
         turn = self._turn(prompt, prompt_ids, params)
         first = build_request(0, prompt_ids, params, self._defaults, max_model_len, self._rng, turn)
+        first = replace(first, cache_salt=job.cache_salt, media=items)
         check_request(first, self._limits, self._vocab_size)
         schemas = None
         if isinstance(prompt, Conversation) and job.parses_replies:
@@ -92,7 +109,7 @@ class JobBuilder:
         choices = []
         for index in range(params.n):
             sampling = replace(first.sampling, seed=(first.sampling.seed + index) % 2**64)
-            request = replace(first, id=next(self._request_ids), sampling=sampling, cache_salt=job.cache_salt)
+            request = replace(first, id=next(self._request_ids), sampling=sampling)
             parser = ReplyParser(schemas, turn.in_thought) if turn and schemas is not None else None
             choices.append(Choice(request, ReplyText(self._tokenizer, params, parser) if self._tokenizer else None))
         return choices

@@ -86,7 +86,7 @@ class Tokenizer:
         # The prompt is cut at a mark, which also keeps the template from trimming the spaces before it.
         if isinstance(content := messages[-1]["content"], str):
             messages[-1]["content"] += self._end_mark
-        else:
+        elif all(part["type"] == "text" for part in content):
             messages[-1]["content"] = "".join(part["text"] for part in content) + self._end_mark
         text, found, _ = self._template.render(messages, tools, False, variables).partition(self._end_mark)
         if not found or messages[-1]["role"] == "tool" or "tool_calls" in messages[-1]:

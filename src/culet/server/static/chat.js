@@ -1,6 +1,7 @@
 // The conversation, and the controls around it.
 
 import { Api, ApiError } from "./api.js";
+import { ImageTray, picture } from "./images.js";
 import { element } from "./markdown.js";
 import { Reply } from "./reply.js";
 
@@ -9,6 +10,7 @@ const NEAR_THE_END_PX = 60;
 
 const byId = (id) => document.getElementById(id);
 const api = new Api(askForKey);
+const tray = new ImageTray(byId("images"));
 let model = null;
 let history = [];
 let answering = null; // The AbortController of the reply under way.
@@ -36,11 +38,13 @@ async function connect() {
   byId("send").disabled = false;
 }
 
-async function send(text) {
-  const asked = { role: "user", content: text };
+async function send(text, imageUrls) {
+  const images = imageUrls.map((url) => ({ type: "image_url", image_url: { url } }));
+  const asked = { role: "user", content: images.length ? [...images, { type: "text", text }] : text };
   const thisChat = history; // "New chat" may replace it before the reply ends.
   const reply = new Reply(keepingTheEndInView);
-  byId("turns").append(Object.assign(element("article", text), { className: "question", dir: "auto" }), reply.node);
+  const question = element("article", ...imageUrls.map(picture), text);
+  byId("turns").append(Object.assign(question, { className: "question", dir: "auto" }), reply.node);
   byId("scroller").scrollTop = byId("scroller").scrollHeight;
   setAnswering(new AbortController());
   const request = {
@@ -75,10 +79,22 @@ function keepingTheEndInView(change) {
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
   const text = byId("message").value.trim();
-  if (!text || !model || answering) return;
+  if ((!text && tray.isEmpty) || !model || answering) return;
   byId("message").value = "";
   byId("message").focus();
-  send(text);
+  send(text, tray.take());
+};
+
+document.onpaste = (event) => tray.add(event.clipboardData.files);
+
+document.ondragover = (event) => {
+  if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+};
+
+document.ondrop = (event) => {
+  if (!event.dataTransfer.files.length) return;
+  event.preventDefault();
+  tray.add(event.dataTransfer.files);
 };
 
 byId("message").onkeydown = (event) => {
@@ -94,6 +110,7 @@ byId("stop").onclick = () => answering?.abort();
 byId("new").onclick = () => {
   answering?.abort();
   history = [];
+  tray.take();
   byId("turns").replaceChildren();
   byId("message").focus();
 };

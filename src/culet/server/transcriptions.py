@@ -1,0 +1,93 @@
+"""OpenAI's speech to text: POST /v1/audio/transcriptions. Each clip of a recording is a chat of its own."""
+
+import itertools
+from collections.abc import Sequence, Sized
+from dataclasses import replace
+from typing import Literal
+
+import msgspec
+
+from culet.config.media import SAMPLE_RATE
+from culet.errors import InvalidRequestError
+from culet.server.body import Json, convert
+from culet.server.exchange import Exchange
+from culet.server.generation import Event
+from culet.server.openai import error_body, server_sent
+from culet.text.conversation import Conversation
+from culet.text.jobs import Job
+from culet.text.media.attachments import Attachment, Field
+from culet.text.params import SamplingParams
+from culet.text.reply import Delta
+from culet.text.tokenizer import Tokenizer
+
+FILE = "file"
+
+_MAX_CLIP_TOKENS = 1024  # Several times what anyone says in a clip. It ends a model that repeats itself.
+
+
+class _Form(msgspec.Struct):
+    file: bytes
+    model: str | None = None
+    language: str | None = None
+    prompt: str | None = None
+    response_format: Literal["json", "text", "verbose_json"] = "json"
+    stream: bool = False
+    temperature: float = 0.0
+    seed: int | None = None
+    max_completion_tokens: int = _MAX_CLIP_TOKENS
+
+
+class TranscriptionExchange(Exchange):
+    def __init__(self, fields: Json, tokenizer: Tokenizer, default_model: str) -> None:
+        if fields.get("timestamp_granularities[]", "segment") != "segment":
+            raise InvalidRequestError("timestamp_granularities can only be segment.", "timestamp_granularities")
+        self._form = form = convert(fields, _Form, strict=False)
+        params = SamplingParams(temperature=form.temperature, seed=form.seed, max_tokens=form.max_completion_tokens)
+        self.job = Job([], params, clamps_max_tokens=True)
+        self.model, self.is_streamed = form.model or default_model, form.stream
+        self.recording = Attachment("audio", form.file, FILE)
+        self._sent = ""
+
+    def take_clips(self, clips: Sequence[Sized]) -> None:
+        """Completes the job, once the recording has been decoded and cut."""
+        self.job = replace(self.job, prompts=[self._conversation(clip) for clip in clips])
+        self._edges_s = [0, *itertools.accumulate(len(clip) / SAMPLE_RATE for clip in clips)]
+        self._texts = [""] * len(clips)
+
+    def whole(self, replies: list[Delta]) -> Json | str:
+        text = _joined([reply.text for reply in replies])
+        if self._form.response_format == "text":
+            return text + "\n"
+        answer: Json = {"text": text, "usage": {"type": "duration", "seconds": self._edges_s[-1]}}
+        if self._form.response_format == "json":
+            return answer
+        segments = [
+            {"id": index, "start": self._edges_s[index], "end": self._edges_s[index + 1], "text": reply.text.strip()}
+            for index, reply in enumerate(replies)
+        ]
+        return answer | {"language": self._form.language, "duration": self._edges_s[-1], "segments": segments}
+
+    def chunks(self, events: list[Event]) -> bytes:
+        for index, delta in events:
+            self._texts[index] += delta.text
+        # The clips run side by side, so the text of each waits until those before it have ended.
+        num_ended = next(index for index in itertools.count() if index not in self.generation.finish_reasons)
+        text = _joined(self._texts[: num_ended + 1])
+        news, self._sent = text[len(self._sent) :], text
+        data = server_sent({"type": "transcript.text.delta", "delta": news}) if news else b""
+        return data + server_sent({"type": "transcript.text.done", "text": text}) if self.generation.is_over else data
+
+    def failure(self, status: int, message: str) -> bytes:
+        return server_sent(error_body(status, message))
+
+    def _conversation(self, clip: Sized) -> Conversation:
+        language, hint = self._form.language, self._form.prompt
+        words = ["Transcribe this speech in its own language. Write only what is said, on one line, numbers as digits."]
+        words += [f"The language is {language}."] if language else []
+        words += [f"Names and spellings may follow this text: {hint}"] if hint else []
+        content = [" ".join(words), {"type": "audio", "audio": clip, "field": Field(FILE)}]
+        return Conversation([{"role": "user", "content": content}], template_variables={"enable_thinking": False})
+
+
+def _joined(texts: list[str]) -> str:
+    return " ".join(filter(None, map(str.strip, texts)))

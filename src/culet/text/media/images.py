@@ -1,0 +1,118 @@
+"""From an image file to the upright RGB pixels that a tower reads, resized as the reference resizes them."""
+
+import hashlib
+import io
+import math
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from culet.request import MediaItem
+from culet.text.media.attachments import MediaError
+
+_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP")  # Of the others, some are read by running outside programs.
+_MAX_SIDE = 65_535  # The filter's tables grow with a side, however few the pixels.
+_TURNS_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+_BICUBIC = Image.Resampling.BICUBIC
+_BANDS = 8  # A power of two, so that the edges between bands are exact in the float32 that Pillow takes them in.
+_band_threads = ThreadPoolExecutor(_BANDS, "resize")
+
+
+def open_image(source: object, max_pixels: int) -> Image.Image:
+    """From a file's bytes, a Pillow image or an array. Of an animation, the first frame."""
+    try:
+        image = _open(source)
+        if image.width * image.height > max_pixels:
+            raise MediaError(f"has {image.width}x{image.height} pixels; --max-image-pixels is {max_pixels:,}")
+        if not 0 < min(image.size) <= max(image.size) <= _MAX_SIDE:
+            raise MediaError(f"has {image.width}x{image.height} pixels; a side must have 1 to {_MAX_SIDE:,}")
+        image.load()
+        turn = _turn(image)
+        image = _in_rgb(image)
+        return image if turn is None else image.transpose(turn)
+    except MediaError:
+        raise
+    except UnidentifiedImageError:
+        raise MediaError("is not a JPEG, PNG, WebP, GIF or BMP image") from None
+    except Image.DecompressionBombError:
+        raise MediaError(f"has too many pixels; --max-image-pixels is {max_pixels:,}") from None
+    except Exception as error:  # Pillow's readers raise whatever a damaged file happens to cause.
+        raise MediaError(f"is a damaged image: {str(error)[:100]}") from None
+
+
+def fit_to_budget(width: int, height: int, budget: int, token_side: int) -> tuple[int, int]:
+    """The columns and rows of tokens: as many as the budget allows, in the image's own proportions."""
+    scale = math.sqrt(budget * token_side**2 / (width * height))
+    columns, rows = int(scale * width / token_side), int(scale * height / token_side)
+    if not rows:
+        return min(width // height, budget), 1
+    if not columns:
+        return 1, min(height // width, budget)
+    return columns, rows
+
+
+def image_item(image: Image.Image, budget: int, token_side: int) -> MediaItem:
+    """Resizing takes several times as long as decoding, so threads share it, a band of rows each."""
+    columns, rows = fit_to_budget(*image.size, budget, token_side)
+    width, height = columns * token_side, rows * token_side
+    # Pillow rounds between its two passes, and may swap them for an image that shrinks mostly in height.
+    is_tall = image.height - height > max(0, 2 * (image.width - width))
+    num_bands = 1 if is_tall else math.gcd(height, _BANDS)
+
+    def band(index: int) -> tuple[bytes, bytes]:
+        pixels = _resize_band(image, width, height, index, num_bands).tobytes()
+        return pixels, hashlib.sha256(pixels).digest()
+
+    bands, digests = zip(*_band_threads.map(band, range(num_bands)), strict=True)
+    digest = hashlib.sha256(b"image %d %d %b" % (width, height, b"".join(digests))).digest()
+    return MediaItem("image", 0, columns * rows, digest, (height, width, 3), b"".join(bands))
+
+
+def _resize_band(image: Image.Image, width: int, height: int, index: int, num_bands: int) -> Image.Image:
+    """The very pixels that these rows have when the whole image is resized."""
+    if num_bands == 1:
+        return image.resize((width, height), _BICUBIC)
+    top, bottom = image.height * index / num_bands, image.height * (index + 1) / num_bands
+    reach = 2 * max(1, image.height / height) + 1  # Of the filter, in the source's rows.
+    first, stop = max(0, int(top - reach)), min(image.height, math.ceil(bottom + reach))
+    narrowed = image.crop((0, first, image.width, stop)).resize((width, stop - first), _BICUBIC)
+    return narrowed.resize((width, height // num_bands), _BICUBIC, (0, top - first, width, bottom - first))
+
+
+def _open(source: object) -> Image.Image:
+    if isinstance(source, bytes):
+        return Image.open(io.BytesIO(source), formats=_FORMATS)
+    if isinstance(source, Image.Image):
+        return source
+    if isinstance(source, np.ndarray) and source.dtype == np.uint8:
+        is_channels_first = source.ndim == 3 and source.shape[0] == 3 and source.shape[2] not in (3, 4)
+        return Image.fromarray(source.transpose(1, 2, 0) if is_channels_first else source)
+    raise MediaError("must be a URL or, from Python, a Pillow image, a uint8 array, a file's bytes or a Path")
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    with suppress(Exception):  # Viewers show an image whose EXIF is damaged, as it is stored.
+        return _TURNS_BY_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # Grey in 16 bits, which Pillow would clip to 8 instead of scaling.
+        levels = np.asarray(image)
+        levels = np.where(levels == image.info.get("transparency", -1), 65_535, levels.clip(0, 65_535))
+        image = Image.fromarray((levels >> 8).astype(np.uint8))
+    if image.has_transparency_data:  # Dropping the alpha would show black ink on a clear ground as all black.
+        layer, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
+    return image if image.mode == "RGB" else image.convert("RGB")

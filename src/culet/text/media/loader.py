@@ -1,0 +1,118 @@
+"""Fetches and decodes a prompt's attachments, on threads that nothing else waits for.
+
+The decoders are imported on those threads, so that numpy and Pillow add nothing to a server's start.
+"""
+
+import asyncio
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence, Sized
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from culet.config.engine import EngineConfig
+from culet.config.media import MediaConfig
+from culet.errors import ConfigError, InvalidRequestError
+from culet.text.media.attachments import Attachment, MediaError, image_budget
+from culet.text.media.fetch import fetch, is_remote
+from culet.text.media.placeholders import Loaded
+from culet.text.media.sources import read_source
+
+_Result = TypeVar("_Result")
+
+_THREADS = 4  # This also bounds the memory that decoding takes.
+_ITEMS_AT_ONCE = 4  # Of one request, so that one with hundreds takes turns with the others.
+
+
+class MediaLoader:
+    def __init__(self, config: MediaConfig, settings: EngineConfig) -> None:
+        self._config = config
+        self._settings = settings
+        self._threads = ThreadPoolExecutor(_THREADS, "media")
+        self._decoders = {"image": self._decode_image, "audio": self._decode_clip}
+        try:
+            self._budget = image_budget(settings.mm_processor_kwargs)
+        except InvalidRequestError as error:
+            raise ConfigError(str(error)) from None
+
+    async def load(self, prompts: Sequence[Sequence[Attachment]], max_tokens: int) -> list[list[Loaded]]:
+        """For each prompt's attachments. Gives up as soon as those of one come to more than `max_tokens`."""
+        for attachments in prompts:
+            self._check_counts(attachments)
+        turns = asyncio.Semaphore(_ITEMS_AT_ONCE)
+
+        async def in_turn(attachment: Attachment) -> Loaded:
+            async with turns:
+                return await self._open(attachment, self._decoders[attachment.modality])
+
+        groups = [[asyncio.create_task(in_turn(each)) for each in attachments] for attachments in prompts]
+        try:
+            return [await _gather_within(tasks, max_tokens) for tasks in groups]
+        finally:
+            for task in itertools.chain(*groups):
+                task.cancel()
+
+    async def load_recording(self, attachment: Attachment) -> Sequence[Sized]:
+        """Audio of any allowed length, as clips that a prompt each can hold."""
+        self._check_counts([attachment])
+        return await self._open(attachment, self._decode_recording)
+
+    def _check_counts(self, attachments: Sequence[Attachment]) -> None:
+        counts = Counter[str]()
+        for attachment in attachments:
+            modality, where = attachment.modality, attachment.where
+            counts[modality] += 1
+            if (config := getattr(self._config, modality)) is None:
+                is_off = not self._settings.media_limit(modality)
+                reason = "--limit-mm-per-prompt or --language-model-only turns it off" if is_off else "it has no tower"
+                raise InvalidRequestError(f"{where} is refused: this model takes no {modality}, as {reason}.", where)
+            if counts[modality] > config.limit:
+                raise InvalidRequestError(
+                    f"{where} is one {modality} item too many; --limit-mm-per-prompt allows {config.limit}.", where
+                )
+
+    async def _open(self, attachment: Attachment, decode: Callable[[Attachment, object], _Result]) -> _Result:
+        try:
+            source = attachment.source
+            if is_remote(source):
+                source = await fetch(str(source), self._settings)
+            return await asyncio.get_running_loop().run_in_executor(
+                self._threads, lambda: decode(attachment, read_source(source, self._settings))
+            )
+        except MediaError as error:
+            raise InvalidRequestError(f"{attachment.where} {error}.", attachment.where) from None
+
+    def _decode_image(self, attachment: Attachment, source: object) -> Loaded:
+        from culet.text.media.images import image_item, open_image
+
+        config = self._config.image
+        assert config
+        budget = attachment.budget or self._budget or config.default_budget
+        image = open_image(source, self._settings.max_image_pixels)
+        return Loaded(image_item(image, budget, config.token_side), config.markers)
+
+    def _decode_clip(self, _: Attachment, source: object) -> Loaded:
+        from culet.text.media.clips import CLIP_SECONDS, open_clip
+        from culet.text.media.frames import audio_item
+
+        config = self._config.audio
+        assert config
+        samples = open_clip(source, CLIP_SECONDS, "split it, or send it to /v1/audio/transcriptions")
+        return Loaded(audio_item(samples, config), config.markers)
+
+    def _decode_recording(self, _: Attachment, source: object) -> Sequence[Sized]:
+        from culet.text.media.clips import open_clip, split_at_pauses
+
+        return split_at_pauses(open_clip(source, self._settings.max_audio_seconds, "raise --max-audio-seconds"))
+
+
+async def _gather_within(tasks: list[asyncio.Task[Loaded]], max_tokens: int) -> list[Loaded]:
+    num_tokens = 0
+    for task in tasks:
+        if (num_tokens := num_tokens + (await task).item.length) > max_tokens:
+            raise InvalidRequestError(
+                f"prompt is too long: {num_tokens} tokens > {max_tokens} maximum, counting only its images and audio; "
+                "send fewer or raise max_model_len.",
+                "prompt",
+            )
+    return [task.result() for task in tasks]

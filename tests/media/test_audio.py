@@ -1,0 +1,111 @@
+import random
+
+import numpy as np
+import pytest
+
+from culet.config.engine import EngineConfig
+from culet.config.media import read_media_config
+from culet.text.media.attachments import MediaError
+from culet.text.media.clips import open_clip, split_at_pauses
+from culet.text.media.frames import audio_item
+from tests.media.files import recorded, tone
+
+soxr = pytest.importorskip("soxr")
+
+
+def clip(source, max_seconds=30):
+    return open_clip(source, max_seconds, "cut it")
+
+
+@pytest.mark.parametrize("num_samples", [161, 320, 321, 640, 641, 801, 16_000, 33_333, 480_000])
+@pytest.mark.parametrize(("size", "family"), [("E4B", "Gemma4"), ("12B", "Gemma4Unified")])
+def test_frames_are_the_references(size, family, num_samples, shared):
+    import transformers
+
+    config = read_media_config(shared / f"gemma4/configs/gemma-4-{size}-it", EngineConfig("m")).audio
+    samples = np.random.default_rng(0).normal(0, 0.1, num_samples).astype(np.float32)
+    wanted = getattr(transformers, f"{family}AudioFeatureExtractor")()([samples], return_tensors="np")
+    is_real = wanted["input_features_mask"][0]
+    item = audio_item(clip(recorded(samples, subtype="FLOAT")), config)
+    frames = np.frombuffer(item.data, np.float32).reshape(item.shape)
+    np.testing.assert_allclose(frames, wanted["input_features"][0][is_real], rtol=0, atol=1e-6)
+    assert item.length == is_real[:: 4 if size == "E4B" else 1].sum()
+
+
+@pytest.mark.parametrize(
+    ("kind", "subtype", "rate", "channels"),
+    [
+        ("WAV", "PCM_U8", 8000, 1),
+        ("WAV", "ULAW", 8000, 1),
+        ("WAV", "PCM_24", 96_000, 6),
+        ("WAV", "DOUBLE", 11_025, 2),
+        ("FLAC", None, 44_100, 2),
+        ("MP3", None, 44_100, 2),
+        ("MP3", None, 16_000, 1),
+        ("OGG", "VORBIS", 22_050, 2),
+        ("OGG", "OPUS", 48_000, 1),
+    ],
+)
+def test_files_as_people_have_them_give_their_tone(kind, subtype, rate, channels):
+    samples = clip(recorded(np.tile(tone(2.5, rate)[:, None], channels), rate, kind, subtype))
+    assert abs(len(samples) - 40_000) <= 1
+    assert np.abs(samples[:40_000] - tone(2.5))[800:-800].max() < 0.05
+
+
+def test_resampling_in_blocks_equals_resampling_the_mix_at_once():
+    frames = np.random.default_rng(0).normal(0, 0.1, (100_001, 2)).astype(np.float32)
+    wanted = soxr.resample(frames.mean(axis=1), 44_100, 16_000)
+    for source in (recorded(frames, 44_100, subtype="FLOAT"), (frames, 44_100), (frames.T, 44_100.0)):
+        np.testing.assert_allclose(clip(source)[: len(wanted)], wanted, atol=1e-6)
+
+
+def test_integers_are_scaled_and_a_bare_array_is_at_the_models_rate():
+    assert clip(np.full(200, -16_384, np.int16)).tolist() == [-0.5] * 200
+
+
+def test_a_wav_written_to_a_pipe_has_no_true_length_and_is_read_whole():
+    data = bytearray(recorded(tone(1)))
+    data[4:8] = data[40:44] = b"\xff" * 4
+    assert len(clip(bytes(data))) == 16_000
+
+
+@pytest.mark.parametrize(
+    ("make", "complaint"),
+    [
+        (lambda: b"", "is damaged, or is not WAV"),
+        (lambda: b"\0\0\0 ftypM4A " + bytes(100), "is damaged, or is not WAV"),
+        (lambda: recorded(tone(1), kind="FLAC")[:-2000], "is damaged"),
+        (lambda: recorded(tone(2.01)), "longer than 2 seconds; cut it"),
+        (lambda: recorded(tone(1) * np.nan, subtype="FLOAT"), "not numbers"),
+        (lambda: recorded(tone(1) * 1e30, subtype="FLOAT"), "beyond full scale"),
+        (lambda: recorded(tone(0.001), rate=5), "5 samples a second"),
+        (lambda: [[0.0], 16_000], "a pair of an array"),
+    ],
+)
+def test_bad_audio_is_refused(make, complaint):
+    with pytest.raises(MediaError, match=complaint):
+        clip(make(), max_seconds=2)
+
+
+@pytest.mark.parametrize("kind", ["WAV", "FLAC", "MP3", "OGG"])
+def test_damage_anywhere_gives_samples_or_a_refusal(kind):
+    rng, whole, outcomes = random.Random(0), recorded(tone(0.2), kind=kind), set()
+    for _ in range(100):
+        data = bytearray(whole)
+        data[rng.randrange(60)] = rng.randrange(256)
+        try:
+            outcomes.add(bool(np.isfinite(clip(bytes(data))).all()))
+        except MediaError:
+            outcomes.add("refused")
+    assert "refused" in outcomes
+    assert outcomes <= {True, "refused"}
+
+
+def test_a_long_recording_is_cut_in_its_pauses():
+    samples = tone(70)
+    for second in (27, 55):
+        samples[second * 16_000 :][:4000] = 0
+    clips = split_at_pauses(samples)
+    assert [len(each) // 16_000 for each in clips] == [27, 28, 14]
+    assert not any(each[-100:].any() for each in clips[:-1])
+    assert np.array_equal(np.concatenate(clips), samples)
