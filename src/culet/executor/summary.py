@@ -5,6 +5,7 @@ import time
 from culet.config.model import AttentionKind
 from culet.executor.device import Device
 from culet.executor.loading import Loaded
+from culet.kernels.attention_work import LONG_STEP_TOKENS, prefill_tiles
 from culet.kernels.runtime.check import CheckedGpu
 
 
@@ -36,7 +37,9 @@ def describe_start(device: Device, loaded: Loaded, phases: Phases) -> str:
         "Memory": f"{_gb(memory.arena.num_bytes)} of KV cache; {_gb(memory.peak_bytes)} in all, at the most",
         "Limits": f"a context of {limits.max_model_len} tokens; {limits.max_num_seqs} requests at once; "
         f"{limits.max_step_tokens} tokens a step",
-        "Attention": "; ".join(_attention(device, kind) for kind in models.config.kinds),
+        "Attention": "; ".join(
+            describe_attention(device, kind, limits.max_step_tokens) for kind in models.config.kinds
+        ),
     }
     if device.bytes_per_s:
         ceiling = device.bytes_per_s / memory.read_bytes
@@ -45,10 +48,14 @@ def describe_start(device: Device, loaded: Loaded, phases: Phases) -> str:
     return "\n".join([f"Loaded on the {device.name} in {phases}", *lines])
 
 
-def _attention(device: Device, kind: AttentionKind) -> str:
+def describe_attention(device: Device, kind: AttentionKind, step_tokens: int) -> str:
     failed = device.gpu.failed if isinstance(device.gpu, CheckedGpu) else {}
     is_twin = device.gpu is None or any("attend" in name for name in failed)
     code = f"attention.cu for sm_{device.gpu.target.arch}" if device.gpu and not is_twin else "the PyTorch twin"
+    if device.gpu and not is_twin:
+        longest = prefill_tiles(kind.head_dim, kind.fp8_cache, step_tokens > LONG_STEP_TOKENS, device.gpu.target)
+        if longest.warpgroups:
+            code += f", and warpgroup_attention.cu for prompts in steps of over {LONG_STEP_TOKENS} tokens"
     layers = "full layers" if kind.window is None else f"sliding layers, window {kind.window}"
     return f"{layers}, width {kind.head_dim}{', FP8 cache' * kind.fp8_cache}: {code}"
 

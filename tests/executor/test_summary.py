@@ -1,0 +1,18 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from culet.config.parse import read_model_config
+from culet.executor.device import Device
+from culet.executor.summary import describe_attention
+from culet.kernels.runtime.gpu import Target
+
+
+@pytest.mark.parametrize(("arch", "step_tokens", "is_named"), [(90, 8192, True), (90, 1024, False), (120, 8192, False)])
+def test_the_warpgroup_kernel_is_named_where_a_step_can_use_it(gemma_folder, arch, step_tokens, is_named):
+    device = Device(torch.device("cuda"), torch.bfloat16, "GPU", SimpleNamespace(target=Target(arch, 132)))
+    for kind in read_model_config(gemma_folder).kinds:
+        text = describe_attention(device, kind, step_tokens)
+        assert f"attention.cu for sm_{arch}" in text
+        assert ("warpgroup_attention.cu" in text) == is_named
