@@ -45,6 +45,7 @@ ANSWERS = [
     (Structured(regex=r"\d+/[a-c]"), ["12/b"], ["12/", "12/bb"]),
     (Structured(choice=["yes", 'a "b"', "", "🦀"]), ["yes", 'a "b"', "", "🦀"], ["ye", "no"]),
     (Structured(grammar='root ::= "a" digit+\ndigit ::= [0-9]'), ["a12"], ["a"]),
+    (Structured(grammar='  ?start: "a::=" letter\n  ?letter: "b" | "c"'), ["a::=c"], ["a::="]),
     (Structured(grammar='start: "(" start? ")"'), ["(())"], ["(()"]),
 ]
 

@@ -1,18 +1,20 @@
 """The forms that a caller can give an answer, and each as a grammar of llguidance's."""
 
 import json
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from culet.errors import InvalidRequestError
 
 # Between two tokens of JSON: enough for any usual layout, and too little to idle in.
 _WHITESPACE = r"[ ]|\n[ \t]{0,32}"
+_EBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,7 +61,8 @@ def answer_grammar(params: StructuredOutputsParams) -> dict[str, Any]:
             # As one lexeme, since the parser takes at most 2,000 alternatives.
             return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, params.choice))}"}
         if params.grammar is not None:
-            return {"lark_grammar": any_to_lark(params.grammar)}
+            is_ebnf = _EBNF_RULE.search(params.grammar)
+            return {"lark_grammar": gbnf_to_lark(params.grammar) if is_ebnf else params.grammar}
         schema = json.loads(params.json) if isinstance(params.json, str) else params.json
     except Exception as error:  # The converter of EBNF raises nothing more specific.
         raise params.refusal(str(error)[:500].rstrip(".")) from None
