@@ -10,7 +10,7 @@ import msgspec
 from culet.errors import InvalidRequestError
 from culet.server.body import Json, TokenCount, Unsupported, convert, decode_body
 from culet.server.formats import Effort, ResponseFormat, thinking_variables
-from culet.server.openai import SamplingFields
+from culet.server.openai import UNSUPPORTED, SamplingFields
 from culet.server.parts import with_media
 from culet.text.conversation import Conversation
 from culet.text.jobs import Job
@@ -19,6 +19,7 @@ from culet.text.media.attachments import Field, image_budget
 _log = logging.getLogger(__name__)
 
 _UNSUPPORTED: Unsupported = {
+    **UNSUPPORTED,
     # Nothing is stored, so nothing can be referred to.
     "previous_response_id": (),
     "conversation": (),
@@ -30,6 +31,7 @@ _UNSUPPORTED: Unsupported = {
     "prompt_logprobs": (),
     "n": (1,),
     "structured_outputs": ({},),
+    **dict.fromkeys(("response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
 }
 _SEAL = "culet:"  # Begins the `encrypted_content` that this server wrote, which is plain Base64.
 _CUSTOM_SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
