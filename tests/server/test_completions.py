@@ -91,3 +91,11 @@ def test_echo_scores_the_prompt_as_generation_scored_it_even_once_cached(smol):
 def test_no_stop_string_ends_a_reply_before_min_tokens(smol):
     (choice,) = complete(smol, PROMPTS[0], stop=",", max_tokens=9, extra_body={"min_tokens": 3}).choices
     assert choice.text == " 5, 6"
+
+
+def test_offsets_count_a_character_once_however_many_tokens_spell_it(smol):
+    prompt = "𓀀 and 🦙 too"
+    scores = complete(smol, prompt, logprobs=0, echo=True, max_tokens=0).choices[0].logprobs
+    offsets = dict(zip(scores.tokens, scores.text_offset, strict=True))
+    assert "\ufffd" in offsets
+    assert [offsets[word] for word in (" and", " too")] == [prompt.index(" and"), prompt.index(" too")]

@@ -77,16 +77,20 @@ class CompletionsExchange(ChoicesExchange):
         text = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt_ids)
         if self._body.logprobs is None:
             return text, []
-        opening = self._tokenizer.token_text(prompt_ids[0])
-        self._text_offsets[index] = len(opening) if text.startswith(opening) else 0  # An added BOS is not in the text.
-        return text, [(opening, None, None, 0), *self._rows(index, prompt_ids[1:], first.prompt_logprobs or [])]
+        opening = self._tokenizer.token_bytes(prompt_ids[0])
+        is_in_text = text.encode().startswith(opening)  # An added BOS is not.
+        self._text_offsets[index] = _num_characters(opening) if is_in_text else 0
+        return text, [
+            (opening.decode(errors="replace"), None, None, 0),
+            *self._rows(index, prompt_ids[1:], first.prompt_logprobs or []),
+        ]
 
     def _rows(self, index: int, token_ids: list[int], logprobs: list[TokenLogprobs]) -> list[_Row]:
         rows: list[_Row] = []
         for token_id, scores in zip(token_ids, logprobs, strict=True):
             token = self._tokenizer.token_text(token_id)
             rows.append((token, finite_logprob(scores.logprob), self._top(token_id, scores), self._text_offsets[index]))
-            self._text_offsets[index] += len(token)
+            self._text_offsets[index] += _num_characters(self._tokenizer.token_bytes(token_id))
         return rows
 
     def _top(self, picked_id: int, scores: TokenLogprobs) -> dict[str, float]:
@@ -95,6 +99,11 @@ class CompletionsExchange(ChoicesExchange):
         for token_id, logprob in [*scores.top[: self._body.logprobs], (picked_id, scores.logprob)]:
             top.setdefault(self._tokenizer.token_text(token_id), finite_logprob(logprob))
         return top
+
+
+def _num_characters(utf8: bytes) -> int:
+    """Those that begin here. A token may hold only part of one."""
+    return sum(byte & 0xC0 != 0x80 for byte in utf8)
 
 
 def _split_prompts(prompt: str | list[Any]) -> list[Prompt]:
