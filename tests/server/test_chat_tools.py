@@ -171,3 +171,20 @@ def test_langchain_runs_a_tool_loop_and_knows_an_overflow(scripted, is_streamed)
     assert scripted.prompt.endswith(RESUMED.partition("<channel|>")[2].removesuffix("<|channel>thought\n"))
     with pytest.raises(ContextOverflowError):
         model.invoke("word " * 3000)
+
+
+@pytest.mark.parametrize("tools", [[], TOOLS])
+@pytest.mark.parametrize("answer", ["\n  a", "  "])
+def test_a_form_keeps_the_whitespace_that_follows_a_thought(scripted, ask, tools, answer):
+    scripted.say(f"<|channel>thought\nHm.<channel|>{answer}<turn|>")
+    reply = ask(tools=tools, reasoning_effort="low", extra_body={"guided_choice": [answer]})
+    assert reply.choices[0].message.content == answer
+
+
+def test_choices_may_begin_in_any_order(scripted, ask):
+    scripted.say(
+        '<|tool_call>call:tide{harbour:<|"|>Cork<|"|>}<tool_call|><eos>', "<|channel>thought\nHm.<eos>", "A<eos>"
+    )
+    calling, thinking, saying = (choice.message for choice in ask(tools=TOOLS, n=3).choices)
+    assert (calling.tool_calls[0].function.name, calling.content) == ("tide", None)
+    assert (thinking.reasoning, saying.content, saying.role) == ("Hm.", "A", "assistant")

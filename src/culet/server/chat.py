@@ -9,6 +9,7 @@ from culet.request import MAX_LOGPROBS
 from culet.server.body import Json, TokenCount, Unsupported, decode_body
 from culet.server.exchange import new_id
 from culet.server.formats import Effort, thinking_variables
+from culet.server.generation import Event
 from culet.server.openai import UNSUPPORTED, Body, ChoicesExchange, finite_logprob
 from culet.text.calls import ToolCall
 from culet.text.conversation import Conversation
@@ -83,6 +84,15 @@ class ChatExchange(ChoicesExchange):
         if scores := prompt_by_token(self.generation.requests[0].prompt, replies[0].prompt_logprobs, self._tokenizer):
             answer["prompt_logprobs"] = scores
         return answer
+
+    def chunks(self, events: list[Event]) -> bytes:
+        if len(self._has_begun) == 1 or self._has_begun[0]:
+            return super().chunks(events)
+        # OpenAI's client lists choices as they first appear, so all are opened in order, whichever has text first.
+        self._has_begun = [True] * len(self._has_begun)
+        opening = {"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
+        openings = [{"index": index, **opening} for index in range(len(self._has_begun))]
+        return self._encode(openings) + super().chunks(events)
 
     def _whole_choice(self, index: int, reply: Delta) -> Json:
         message = {"role": "assistant", "content": None, **self._fields(index, reply)}

@@ -132,9 +132,7 @@ class ChoicesExchange(Exchange):
         return {**self._envelope, "choices": choices, "usage": self._usage(), "timings": self._timings()}
 
     def chunks(self, events: list[Event]) -> bytes:
-        envelope = self._envelope
-        if self._options.continuous_usage_stats and self._options.include_usage:
-            envelope = {**envelope, "usage": self._usage()}
+        envelope = self._chunk_envelope()
         chunks = [{**envelope, "choices": [choice]} for event in events if (choice := self._chunk_choice(*event))]
         if not self.generation.is_over:
             return b"".join(map(server_sent, chunks))
@@ -145,6 +143,16 @@ class ChoicesExchange(Exchange):
 
     def failure(self, status: int, message: str) -> bytes:
         return server_sent(error_body(status, message)) + _DONE
+
+    def _chunk_envelope(self) -> Json:
+        if self._options.continuous_usage_stats and self._options.include_usage:
+            return {**self._envelope, "usage": self._usage()}
+        return self._envelope
+
+    def _encode(self, choices: list[Json]) -> bytes:
+        """A chunk for each."""
+        envelope = self._chunk_envelope()
+        return b"".join(server_sent({**envelope, "choices": [choice]}) for choice in choices)
 
     def _count(self) -> Usage:
         return self.generation.usage

@@ -106,11 +106,11 @@ class JobBuilder:
         if isinstance(prompt, Conversation) and job.parses_replies:
             is_calling = turn and turn.tools and turn.tools.mode != "none"
             schemas = schemas_by_name(declare_tools(prompt.tools)) if is_calling else {}
-        choices = []
+        choices, has_form = [], params.structured_outputs is not None
         for index in range(params.n):
             sampling = replace(first.sampling, seed=(first.sampling.seed + index) % 2**64)
             request = replace(first, id=next(self._request_ids), sampling=sampling)
-            parser = ReplyParser(schemas, turn.in_thought) if turn and schemas is not None else None
+            parser = ReplyParser(schemas, turn.in_thought, has_form) if turn and schemas is not None else None
             choices.append(Choice(request, ReplyText(self._tokenizer, params, parser) if self._tokenizer else None))
         return choices
 

@@ -29,8 +29,11 @@ class ReplyParser:
     A call is therefore held until it ends: only then is it known to be a call, and not text that resembles one.
     """
 
-    def __init__(self, schemas: Mapping[str, Schema] | None, in_thought: bool) -> None:
-        """`schemas` holds each tool's parameters. If it is empty nothing is a call, and if it is None anything is."""
+    def __init__(self, schemas: Mapping[str, Schema] | None, in_thought: bool, has_form: bool = False) -> None:
+        """`schemas` holds each tool's parameters. If it is empty nothing is a call, and if it is None anything is.
+
+        The whitespace between a thought and its answer is dropped, unless the answer `has_form`, which wrote it.
+        """
         self.parts: list[Part] = []
         self.is_in_thought = in_thought
         self.feed: Callable[[str], None] = self._feed_thought_start if in_thought else self._feed_answer_start
@@ -39,6 +42,7 @@ class ReplyParser:
         self._call_starts = tuple(f"{markers.CALL_LABEL}{name}{{" for name in self._schemas)
         self._held = ""  # Text that may yet prove to be a label.
         self._spaces: list[str] = []  # Whitespace that counts only if an answer follows.
+        self._has_form = has_form
         self._keeps_spaces = not in_thought
         self._has_answer = False
         self._prompted_thought: list[str] | None = [] if in_thought else None
@@ -81,7 +85,7 @@ class ReplyParser:
     def _enter(self, feed: Callable[[str], None], is_thought: bool = False) -> None:
         self._release_held()
         self._spaces.clear()
-        self._keeps_spaces = self._has_answer
+        self._keeps_spaces = self._has_answer or self._has_form
         self._prompted_thought = None
         self.feed, self.is_in_thought = feed, is_thought
 
