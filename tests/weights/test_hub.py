@@ -7,12 +7,21 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
+from gguf import GGMLQuantizationType
 from huggingface_hub import constants
 
+from culet import LLM, SamplingParams
+from culet.cli.main import main
 from culet.config.engine import EngineConfig
-from culet.errors import CheckpointError
+from culet.config.gguf_file import ROPE_DIVISORS
+from culet.config.parse import read_model_config
+from culet.errors import CheckpointError, ConfigError
+from culet.weights import outline
 from culet.weights.hub import fetch_metadata, fetch_tokenizer, fetch_weights
+from tests.checkpoints import tiny_llama
+from tests.gguf_files import write_gguf
 
 COMMIT = "c" * 40
 SHARDS = {"a": "model-1.safetensors", "b": "model-2.safetensors"}
@@ -46,9 +55,17 @@ class Hub(BaseHTTPRequestHandler):
         elif "/gated/" in path and self.headers["Authorization"] != "Bearer accepted":
             self.reply(401, error="GatedRepo")
         else:
-            self.reply(200, FILES[path.partition(f"/{COMMIT}/")[2]])
+            self.send_file(FILES[path.partition("/resolve/")[2].partition("/")[2]])
 
     do_HEAD = do_GET
+
+    def send_file(self, data):
+        status = 200
+        if self.server.serves_ranges and self.headers["Range"]:
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            status, data = 206, data[first : last + 1]
+        self.server.sent_bytes += len(data) * (self.command == "GET")
+        self.reply(status, data)
 
     def reply(self, status, body=b"", error=None):
         self.send_response(status)
@@ -67,7 +84,7 @@ def digest(data):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.is_down = False
+        server.is_down, server.serves_ranges, server.sent_bytes = False, False, 0
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -77,6 +94,7 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", "stranger")
+        monkeypatch.setenv("CULET_CACHE_DIR", str(tmp_path / "culet"))
         yield server
         server.shutdown()
 
@@ -105,13 +123,57 @@ def test_another_tokenizer_is_downloaded_to_the_named_folder(hub, tmp_path):
     ("tag", "files"),
     [("Q4_K_M", GGUFS[:1]), ("F16", ["m.f16.gguf"]), ("q8_0", SPLIT), ("n-Q6_K.gguf", ["n-Q6_K.gguf"])],
 )
-def test_a_tag_downloads_one_gguf_and_finds_it_again_without_the_hub(hub, tag, files):
+def test_without_ranges_a_tag_downloads_one_gguf_and_finds_it_again_without_the_hub(hub, tag, files):
     config = EngineConfig(f"org/open:{tag}")
     file = fetch_metadata(config)
     folder = next(parent for parent in file.parents if parent.name == COMMIT)
     assert (file, sorted(contents(folder))) == (folder / files[0], files)
     hub.is_down = True
     assert fetch_metadata(config) == fetch_metadata(EngineConfig(f"{folder}:{tag}")) == file
+
+
+@pytest.fixture
+def publish(hub, monkeypatch, tmp_path):
+    """Puts a Llama on the hub as org/open:F32, with its RoPE divisors last. Returns the file that it is a copy of."""
+    monkeypatch.setattr(outline, "_FIRST_BYTES", 256)
+    hub.serves_ranges = True
+
+    def publish(changes=(), **options):
+        def edit(tensors):
+            tensors.update(changes, **{ROPE_DIVISORS: tensors.pop(ROPE_DIVISORS)})
+
+        (folder := tmp_path / "published").mkdir()
+        write_gguf(folder / "m-F32.gguf", tiny_llama(tmp_path / "llama", num_hidden_layers=1), edit=edit, **options)
+        for file in folder.iterdir():
+            monkeypatch.setitem(FILES, file.name, file.read_bytes())
+        return min(folder.iterdir())
+
+    return publish
+
+
+@pytest.mark.parametrize("options", [{}, {"split_max_tensors": 5}])
+def test_a_gguf_is_planned_and_refused_from_its_header_and_downloaded_to_run(hub, publish, capsys, options):
+    file, flags = publish(**options), {"device": "cpu", "skip_tokenizer_init": True}
+    assert read_model_config(fetch_metadata(EngineConfig("org/open:F32"))) == read_model_config(file)
+    assert main(["plan", "org/open:F32", "--gpu", "H100", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["fits"]
+    with pytest.raises(ConfigError, match="KV cache"):
+        LLM("org/open:F32", kv_cache_memory_bytes=1, **flags)
+    LLM("org/open:F32", load_format="dummy", **flags)
+    assert hub.sent_bytes < 10_000
+
+    prompt, params = [{"prompt_token_ids": [2, 7, 9]}], SamplingParams(temperature=0, ignore_eos=True)
+    fetched, local = (LLM(model, **flags).generate(prompt, params)[0].outputs[0] for model in ("org/open:F32", file))
+    assert fetched.token_ids == local.token_ids
+    hub.is_down = True
+    assert fetch_metadata(EngineConfig("org/open:F32")).read_bytes() == file.read_bytes()
+
+
+def test_a_gguf_of_another_type_is_refused_from_its_header(hub, publish):
+    publish({"token_embd.weight": (np.zeros((512, 84), np.uint8), GGMLQuantizationType.Q2_K)})
+    with pytest.raises(CheckpointError, match=r"token_embd.weight in org/open:m-F32.gguf is Q2_K"):
+        fetch_metadata(EngineConfig("org/open:F32"))
+    assert hub.sent_bytes < 10_000
 
 
 def test_a_gated_model_needs_a_token(hub, monkeypatch):

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from culet.config.fields import Fields
-from culet.config.gguf_file import GgufFile
+from culet.config.gguf_file import ROPE_DIVISORS, GgufFile
 from culet.errors import CheckpointError
 
 # A file has room for one end-of-sequence token, and these vocabularies end replies with any of three.
@@ -86,7 +86,7 @@ def _gemma(file: GgufFile, model: Fields) -> dict[str, Any]:
         "final_logit_softcapping": model.number("final_logit_softcapping", 0.0, may_be_zero=True) or None,
         "rope_parameters": {
             "sliding_attention": _rope(model, "_swa", sliding_dim, 1e4),
-            "full_attention": _rope(model, "", full_dim, 1e6) | {"divisors": file.floats("rope_freqs.weight")},
+            "full_attention": _rope(model, "", full_dim, 1e6) | {"divisors": file.floats(ROPE_DIVISORS)},
         },
     }
 
@@ -109,7 +109,7 @@ def _rope(model: Fields, suffix: str, head_dim: int, default_theta: float) -> di
 
 
 def _divisors(file: GgufFile) -> dict[str, Any]:
-    return {"divisors": file.floats("rope_freqs.weight")} if "rope_freqs.weight" in file.tensors else {}
+    return {"divisors": file.floats(ROPE_DIVISORS)} if ROPE_DIVISORS in file.tensors else {}
 
 
 def _per_layer(model: Fields, key: str, kind: type) -> list[Any]:

@@ -36,6 +36,11 @@ _OTHER_TYPES = {10: "Q2_K", 11: "Q3_K", 39: "MXFP4", 40: "NVFP4"} | dict.fromkey
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
+ROPE_DIVISORS = "rope_freqs.weight"  # The one tensor that the config is read from.
+
+
+class UnreadableHeaderError(CheckpointError):
+    """More of the file might mend it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +62,7 @@ class GgufFile:
     @staticmethod
     def read(path: Path) -> "GgufFile":
         try:
-            first, *rest = (_read_part(part, part.stat().st_mtime_ns) for part in map(Path, split_names(str(path))))
+            first, *rest = map(read_part, map(Path, split_names(str(path))))
         except OSError as error:
             raise CheckpointError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
         tensors = {name: tensor for part in (first, *rest) for name, tensor in part.tensors.items()}
@@ -91,8 +96,14 @@ def split_names(name: str) -> list[str]:
     return [_SPLIT.sub(f"-{index + 1:05}-of-{match[1]}", name) for index in range(max(int(match[1]), 1))]
 
 
+def read_part(path: Path, whole_bytes: int | None = None) -> GgufFile:
+    """One part on its own. Given the size of the whole, `path` need hold only its start."""
+    status = path.stat()
+    return _read_part(path, whole_bytes or status.st_size, status.st_mtime_ns)
+
+
 @functools.lru_cache(maxsize=16)
-def _read_part(path: Path, modified_ns: int) -> GgufFile:
+def _read_part(path: Path, file_bytes: int, modified_ns: int) -> GgufFile:
     """Cached until the file changes, since the config, the tokenizer and the weights each ask for it."""
     with _Cursor.open(path, 0) as cursor:
         magic, version, num_tensors, num_settings = cursor.numbers("4sIQQ")
@@ -112,10 +123,10 @@ def _read_part(path: Path, modified_ns: int) -> GgufFile:
             else:
                 settings[key] = list(cursor.numbers(_NUMBERS[kind], count))
         fields = Fields(settings, path)
-        return GgufFile(fields, _read_tensors(cursor, num_tensors, fields), string_lists)
+        return GgufFile(fields, _read_tensors(cursor, num_tensors, fields, file_bytes), string_lists)
 
 
-def _read_tensors(cursor: "_Cursor", count: int, fields: Fields) -> dict[str, StoredTensor]:
+def _read_tensors(cursor: "_Cursor", count: int, fields: Fields, file_bytes: int) -> dict[str, StoredTensor]:
     entries: list[tuple[Any, ...]] = []
     for _ in range(count):
         (name,), (rank,) = cursor.strings(1), cursor.numbers("I")
@@ -132,7 +143,7 @@ def _read_tensors(cursor: "_Cursor", count: int, fields: Fields) -> dict[str, St
         if math.prod(sizes[:1]) % block_weights:
             raise CheckpointError(f"{name} in {path} has rows of {sizes[0]}, which are not whole blocks of {kind}.")
         start, num_bytes = data_start + offset, math.prod(sizes) // block_weights * block_bytes
-        if start + num_bytes > len(cursor.data):
+        if start + num_bytes > file_bytes:
             raise CheckpointError(f"{path} is cut short before the end of {name}; download it again.")
         tensors[name] = StoredTensor(path, kind, sizes[::-1], start, num_bytes, block_bytes)
     return tensors
@@ -152,7 +163,7 @@ class _Cursor:
         except CheckpointError:
             raise
         except (struct.error, ValueError, KeyError, OverflowError) as error:
-            raise CheckpointError(f"{path} is cut short or damaged; download it again.") from error
+            raise UnreadableHeaderError(f"{path} is cut short or damaged; download it again.") from error
 
     def numbers(self, codes: str, count: int | None = None) -> tuple[Any, ...]:
         layout = struct.Struct(f"<{'' if count is None else count}{codes}")

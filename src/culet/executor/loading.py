@@ -24,6 +24,7 @@ from culet.model.llama import Llama
 from culet.model.step import Model
 from culet.plan.memory import MemoryPlan, plan_memory
 from culet.plan.start import DrafterFiles, optional_drafter, plan_start
+from culet.weights.hub import fill_outline
 from culet.weights.load import open_weights
 from culet.weights.tally import TalliedWeights
 
@@ -56,6 +57,7 @@ def load_models(config: EngineConfig, path: Path, model: ModelConfig, device: De
     if device.gpu and plan.drafter and config.speculation:
         check_drafter_sizes(plan.drafter.config)
 
+    path = fill_outline(config, path)
     loader, host_table = open_weights(config, path, device.torch_device, device.dtype), None
     if plan.memory.host_bytes:
         host_table = load_host_table(loader, model, plan.memory.limits.max_step_tokens, device)
@@ -98,6 +100,7 @@ def _load_drafter(files: DrafterFiles, target: Model, device: Device) -> tuple[D
     assert isinstance(target, Gemma4)
     if device.gpu:
         check_drafter_sizes(files.config)
-    source = open_weights(files.source, files.path, device.torch_device, device.dtype, files.config.text)
+    path = fill_outline(files.source, files.path)
+    source = open_weights(files.source, path, device.torch_device, device.dtype, files.config.text)
     weights = TalliedWeights(source)
     return Drafter(files.config, weights, target), weights.num_bytes

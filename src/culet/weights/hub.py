@@ -1,6 +1,7 @@
 """From a folder or a hub id to files on this machine. Free of torch, so that a front end can use it."""
 
 import glob
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,10 @@ from huggingface_hub.utils.tqdm import tqdm
 from culet.config.engine import EngineConfig
 from culet.config.gguf_file import split_names
 from culet.errors import CheckpointError
+from culet.weights.outline import fetch_outline, is_outline
 from culet.weights.shards import INDEX_FILE, SINGLE_FILE, choose_gguf, shard_names
+
+logger = logging.getLogger(__name__)
 
 _METADATA_FILES = [
     "config.json",
@@ -34,12 +38,15 @@ _METADATA_FILES = [
 
 
 def fetch_metadata(config: EngineConfig) -> Path:
-    """A folder with the model's configs, tokenizer and chat template, or a GGUF file, which holds all of those."""
+    """A folder with the model's configs, tokenizer and chat template, or a GGUF file, which holds all of those.
+
+    Of a GGUF file that is not yet downloaded this is only an outline, which `fill_outline` trades for the file.
+    """
     if (path := Path(config.model).expanduser()).suffix.lower() == ".gguf" and path.is_file():
         return path
     repository, _, tag = config.model.rpartition(":")
     if repository and tag and not path.exists():
-        return _fetch_gguf(replace(config, model=repository), tag)
+        return _fetch_gguf(replace(config, model=repository), tag, needs_weights=False)
     folder = _fetch(config, _METADATA_FILES)
     if not (folder / "config.json").is_file():
         raise CheckpointError(
@@ -68,8 +75,24 @@ def fetch_weights(config: EngineConfig) -> Path:
     return folder
 
 
-def _fetch_gguf(config: EngineConfig, tag: str) -> Path:
+def fill_outline(config: EngineConfig, path: Path) -> Path:
+    """The `path` to load weights from, given that of `fetch_metadata`."""
+    if not is_outline(path) or config.load_format == "dummy":
+        return path
+    repository, _, tag = config.model.rpartition(":")
+    return _fetch_gguf(replace(config, model=repository), tag, needs_weights=True)
+
+
+def _fetch_gguf(config: EngineConfig, tag: str, needs_weights: bool) -> Path:
     names = split_names(choose_gguf(config.model, _file_names(config), tag))
+    if not (needs_weights or Path(config.model).expanduser().is_dir() or _cached(config, names[:1])):
+        try:
+            first, *_ = [fetch_outline(config.model, config.revision, name) for name in names]
+            return first
+        except CheckpointError:
+            raise
+        except Exception as error:  # A mirror may serve no ranges. If it is worse, the download will explain it.
+            logger.debug("No outline of %s: %s", names[0], error)
     return _fetch(config, names) / names[0]
 
 

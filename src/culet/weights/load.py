@@ -15,6 +15,7 @@ from culet.weights.files import TensorFiles
 from culet.weights.gguf_reader import GgufReader
 from culet.weights.hub import fetch_weights
 from culet.weights.loader import Loader
+from culet.weights.outline import is_outline
 from culet.weights.selection import selected_by_flag
 from culet.weights.upload import Uploader
 
@@ -22,12 +23,13 @@ from culet.weights.upload import Uploader
 def open_weights(
     config: EngineConfig, path: Path, device: torch.device, dtype: torch.dtype, model: ModelConfig | None = None
 ) -> Loader:
-    """`path` is from `fetch_metadata`. The source keeps files mapped and a buffer pinned: drop it after loading."""
+    """`path` is from `fill_outline`. The source keeps files mapped and a buffer pinned: drop it after loading."""
     model = model or read_model_config(path)
     by_flag = selected_by_flag(config, model)
     if config.load_format == "dummy":
         by_config, dummy = selected_by_config(path), DummyReader(model, config.seed, device, dtype)
         return Loader(dummy, lambda *matrix: by_config(*matrix) or by_flag(*matrix), device, dtype)
+    assert not is_outline(path), "its weights would read as zeros"
     if path.is_file():
         return Loader(GgufReader(GgufFile.read(path), model, Uploader(device)), by_flag, device, dtype)
     files = TensorFiles(fetch_weights(config))

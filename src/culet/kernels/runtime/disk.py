@@ -9,13 +9,16 @@ from pathlib import Path
 _DIGEST_BYTES = 32
 
 
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "culet"
+    return Path(os.environ.get("CULET_CACHE_DIR") or usual)
+
+
 class DiskEntry:
     """`key` is everything that the content depends on, in values whose `repr` says it all."""
 
     def __init__(self, name: str, key: object) -> None:
-        usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "culet"
-        folder = Path(os.environ.get("CULET_CACHE_DIR") or usual) / "kernels"
-        self._path = folder / f"{name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
+        self._path = cache_folder() / "kernels" / f"{name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
 
     def read(self) -> bytes | None:
         try:
