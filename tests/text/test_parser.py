@@ -35,6 +35,8 @@ def test_model_output(case):
     ("raw", "arguments"),
     [
         ('<|tool_call>call:f(n=1, zip="a\\n")<tool_call|>', {"n": 1, "zip": "a\n"}),
+        ("<|tool_call>:f{n:1}<tool_call|>", {"n": 1}),
+        ("<|tool_call>call : f{n:1}<tool_call|>", {"n": 1}),
         ("<|tool_call>call:f{n=1,}<tool_call|>", {"n": 1}),
         ("<|tool_call>f{zip:10115}<tool_call|>", {"zip": "10115"}),
         ("\ncall:f{n:1}<tool_call|><turn|>", {"n": 1}),

@@ -8,13 +8,12 @@ from typing import Any
 
 import msgspec
 
-from culet.text.markers import CALL_LABEL
-
 # Stands for the quote token in a call's text. Decoded text holds no lone surrogate, so a string that spells the
 # token's name letter by letter cannot end itself.
 DELIMITER = "\ud800"
 
 _MAX_DEPTH = 48  # A call must fit within a request's depth when the client sends it back.
+_LABEL = re.compile(r"\A(?:call)?\s*+:")
 _NAME = re.compile(r"[^\s{(\ud800]+")
 _SPACE = re.compile(r"\s*")
 _STRING = re.compile(r"""\ud800[^\ud800]*+\ud800|"(?:[^"\\\ud800]|\\.)*+"|'[^'\\\ud800]*+'""")
@@ -38,7 +37,7 @@ class ToolCall:
 
 def read_call(text: str, schemas: Mapping[str, Schema], is_closed: bool) -> ToolCall | None:
     """None if the meaning is in doubt. `is_closed` says that the closing token followed, which excuses a last brace."""
-    reader = _Reader(text.strip().removeprefix(CALL_LABEL), is_closed)
+    reader = _Reader(_LABEL.sub("", text.strip()), is_closed)
     try:
         return reader.call(schemas)
     except ValueError:
