@@ -1,9 +1,11 @@
 import argparse
 import dataclasses
+from importlib.metadata import version
 
 import pytest
 
 from culet.cli.flags import add_engine_flags, engine_arguments, engine_config
+from culet.cli.main import main
 from culet.config.engine import EngineConfig
 
 
@@ -41,3 +43,9 @@ def test_a_bad_value_names_its_flag(flag, capsys):
     with pytest.raises(SystemExit):
         parse(f"model {flag}")
     assert f"argument {flag.split()[0]}" in capsys.readouterr().err
+
+
+def test_the_version_is_printed(capsys):
+    with pytest.raises(SystemExit) as caught:
+        main(["--version"])
+    assert (caught.value.code, capsys.readouterr().out) == (0, f"{version('culet')}\n")

@@ -113,3 +113,28 @@ def test_the_command_says_what_does_not_fit(culet_plan):
     assert report.keys() >= {"kv_bytes", "max_model_len", "ceiling_tokens_per_second"}
     assert "none of: RTX 3060" in culet_plan("gemma-4-31B-it", "--gpu", "RTX 9")
     assert "name one" in culet_plan("gemma-4-31B-it", "--device", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("NVIDIA GeForce RTX 5090 Laptop GPU", "RTX 5090 Laptop"),
+        ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", "RTX PRO 6000"),
+        ("NVIDIA A100-SXM4-80GB", "A100"),
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("DGX Spark", "GB10"),
+    ],
+)
+def test_a_gpu_is_known_by_the_drivers_name(typed, name):
+    assert known_gpu(typed).name == name
+
+
+@pytest.mark.parametrize("typed", ["NVIDIA A100-SXM4-40GB", "NVIDIA H100 PCIe"])
+def test_a_gpu_with_other_figures_is_not_taken_for_its_namesake(typed):
+    with pytest.raises(ConfigError, match="none of"):
+        known_gpu(typed)
+
+
+def test_a_drafter_given_as_the_model_is_refused_with_the_flag_for_it(drafter_folder, capsys):
+    assert main(["plan", str(drafter_folder), "--gpu", "H100"]) == 1
+    assert "--spec-model" in capsys.readouterr().err

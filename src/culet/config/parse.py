@@ -21,6 +21,8 @@ _UNIFIED_DEFAULTS = {"hidden_size_per_layer_input": 0, "sliding_window": 1024, "
 def read_model_config(path: Path) -> ModelConfig:
     """Of a folder or a GGUF file."""
     root = read_config(path)
+    if str(root.values.get("model_type")).endswith("_assistant"):
+        root.refuse("model_type", "a drafter cannot run alone; give it as --spec-model to the model that it drafts for")
     model_type = root.choice("model_type", ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text", "llama"))
     if model_type == "llama":
         return _llama(root)

@@ -65,4 +65,5 @@ def known_gpu(name: str) -> Hardware:
 
 
 def _essence(name: str) -> str:
-    return re.sub(r"nvidia|geforce|rtx|gpu|80gb|hbm3|[\W_]", "", name.lower())
+    words = r"nvidia|geforce|rtx|gpu|80gb|hbm3|sxm\d?|blackwell workstation edition|[\W_]"
+    return re.sub(words, "", name.lower()).replace("dgxspark", "gb10")
