@@ -67,6 +67,10 @@ def start_worker(
     )
 
 
+class Recipient(Protocol):
+    def put(self, update: Update) -> None: ...
+
+
 class Inbox:
     """Where updates gather until their reader comes for them."""
 
@@ -95,7 +99,7 @@ class EngineProcess(asyncio.Protocol):
         self._stall_timeout_s = stall_timeout_s
         self._num_silent_looks = 0
         self._reader = FrameReader[Report](Report)
-        self._inboxes: dict[int, Inbox] = {}
+        self._inboxes: dict[int, Recipient] = {}
         self._ready: Ready | None = None
         self._counters: dict[str, int | float] = {}
         self._has_counters = asyncio.Event()
@@ -134,7 +138,7 @@ class EngineProcess(asyncio.Protocol):
     async def wait_ended(self) -> None:
         await self._has_ended.wait()
 
-    def add(self, requests: list[Request], inbox: Inbox) -> None:
+    def add(self, requests: list[Request], inbox: Recipient) -> None:
         if self.end_reason is not None:
             raise EngineError(self.end_reason)
         # One to a message, so that the engine can take a step between two of them.

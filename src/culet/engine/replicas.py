@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import logging
 import time
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NoReturn
@@ -13,6 +12,7 @@ import msgspec
 
 from culet.config.engine import EngineConfig
 from culet.engine.messages import Ready
+from culet.engine.pacing import Pace, PacedStream
 from culet.engine.placement import Launcher, choose_launcher, replica_name
 from culet.engine.process import EngineProcess, Inbox
 from culet.engine.routing import Router, prefix_keys
@@ -46,6 +46,7 @@ class Replicas:
             _Replica(index, loop.create_future(), _FIRST_PAUSE_S) for index in range(config.data_parallel_size)
         ]
         self._keepers = [loop.create_task(self._keep_up(replica)) for replica in self._replicas]
+        self._pace = Pace()
         self._is_closed = asyncio.Event()
 
     @classmethod
@@ -75,20 +76,22 @@ class Replicas:
             raise EngineError(reason)
         engines = self._live_engines()
         loads = {index: engine.num_open for index, engine in engines.items()}
-        shares = defaultdict[int, list[Request]](list)
         for _, same_prompt in itertools.groupby(requests, lambda request: (request.prompt, request.media)):
             choices = list(same_prompt)  # They stay together, so that their prompt is computed once.
             index = self._router.route(prefix_keys(choices[0]) if self._routes_by_prefix else [], loads)
+            if choices[0] is requests[0]:
+                inbox.replica = index
+            for request in choices:
+                engines[index].add([request], PacedStream(inbox, self._pace))
             loads[index] += len(choices)
-            shares[index] += choices
-        for index, share in shares.items():
-            engines[index].add(share, inbox)
-        inbox.replica = next(iter(shares))
+        self._pace.suit(sum(loads.values()))
 
     def cancel(self, request_ids: Iterable[int]) -> None:
-        request_ids = list(request_ids)
-        for engine in self._live_engines().values():
+        """Every generation ends with this, so it is also where the pace picks up."""
+        request_ids, engines = list(request_ids), self._live_engines().values()
+        for engine in engines:
             engine.cancel(request_ids)  # Each ignores those that are not its own.
+        self._pace.suit(sum(engine.num_open for engine in engines))
 
     async def stats(self) -> list[dict[str, int | float]]:
         """Each replica's counters, which start from zero again when it does."""
