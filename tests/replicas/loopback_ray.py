@@ -6,6 +6,7 @@ import sys
 import tempfile
 from contextlib import contextmanager
 
+ABSENT_GPUS = ("90", "91")  # They are shared out like real ones, and an engine that is given one runs on the CPU.
 # Every process of the cluster needs these, and so does a server that joins it.
 ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too. Ray otherwise finds its address by a route to 8.8.8.8.
@@ -44,17 +45,22 @@ def _run_until_input_ends():
     # clouds where it is. The only other such question is asked on a node with TPUs.
     assert callable(Node.start_api_server)
     Node.start_api_server = lambda *args, **options: None
-    node = {"node_ip_address": "127.0.0.1", "num_cpus": 1, "resources": {"TPU": 0}, "include_dashboard": False}
     # Ray gives up on a silent node after a second or so, where it would take half a minute.
     patience = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300, "health_check_failure_threshold": 3}
     cluster = Cluster(enable_token_auth=False)
-    cluster.add_node(no_monitor=True, _system_config=patience, **node)
-    second = cluster.add_node(**node)
+
+    def add_node(gpu, **options):
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+        resources = {"num_cpus": 1, "num_gpus": 1, "resources": {"TPU": 0}}
+        return cluster.add_node(node_ip_address="127.0.0.1", include_dashboard=False, **resources, **options)
+
+    add_node(ABSENT_GPUS[0], no_monitor=True, _system_config=patience)
+    second = add_node(ABSENT_GPUS[1])
     print(cluster.address, flush=True)
     for _ in sys.stdin:
         cluster.remove_node(second, allow_graceful=False)
         print("lost", flush=True)
-        second = cluster.add_node(wait=False, **node)
+        second = add_node(ABSENT_GPUS[1], wait=False)
     for each in cluster.list_all_nodes():
         each.kill_all_processes(check_alive=False)
 

@@ -4,6 +4,7 @@ import json
 import operator
 import os
 import random
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, decoders, models
 
-from tests.replicas.loopback_ray import ENVIRONMENT, loopback_ray
+from tests.replicas.loopback_ray import ABSENT_GPUS, ENVIRONMENT, loopback_ray
 from tests.server.harness import PATIENCE_SECONDS, Server
 
 PREFIX_TOKENS, SUFFIX_TOKENS = 96, 8
@@ -35,9 +36,10 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["mp", "ray"])
 def server(request, model):
-    flags = f"-dp 2 --distributed-executor-backend {request.param} --load-format dummy --device cpu"
+    flags = f"-dp 2 --distributed-executor-backend {request.param} --load-format dummy"
     with ExitStack() as stack:
         patch, cluster = stack.enter_context(pytest.MonkeyPatch.context()), None
+        patch.setenv("CUDA_VISIBLE_DEVICES", ",".join(ABSENT_GPUS))
         if request.param == "ray":
             pytest.importorskip("ray")
             cluster = stack.enter_context(loopback_ray())
@@ -75,6 +77,12 @@ def worker_pid(server, index):
     family = descendants((server.cluster or server).process.pid)
     (pid,) = (pid for pid in family if f"\0Replica {index}\0" in Path(f"/proc/{pid}/cmdline").read_text())
     return pid
+
+
+def test_each_replica_sees_a_gpu_of_its_own(server):
+    environments = [Path(f"/proc/{worker_pid(server, index)}/environ").read_bytes() for index in (0, 1)]
+    seen = [re.search(rb"(?:^|\0)CUDA_VISIBLE_DEVICES=([^\0]*)", each)[1].decode() for each in environments]
+    assert sorted(seen) == list(ABSENT_GPUS)
 
 
 def test_eight_prefixes_are_found_about_as_often_as_one_replica_could(server):
