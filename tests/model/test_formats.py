@@ -20,6 +20,7 @@ from tests.quantized_files import compress, export_with_modelopt
 SHALLOW = {"num_hidden_layers": 3, "num_kv_shared_layers": 1, "layer_types": [SLIDING, FULL, FULL]}
 WHOLE_BLOCKS = SHALLOW | {"hidden_size": 256, "intermediate_size": 512, "hidden_size_per_layer_input": 256}
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+BLOCKS = {"num_bits": 8, "type": "float", "strategy": "block"}
 
 
 def check(path, model):
@@ -31,6 +32,9 @@ def check(path, model):
     [
         pytest.param({"Linear": "FP8"}, id="fp8 per tensor"),
         pytest.param({"Linear": "FP8_BLOCK"}, id="fp8 blocks"),
+        # Some of these scales have the shape that blocks of 128 would give.
+        pytest.param({"Linear": BLOCKS | {"block_structure": [120, 160]}}, id="fp8 blocks of another size"),
+        pytest.param({"re:.*embed_tokens": INT4}, id="w4a16 tables"),
         pytest.param({"Linear": "NVFP4A16"}, id="nvfp4"),
         pytest.param({"Linear": INT4}, id="w4a16"),
         pytest.param({"Linear": INT4 | {"group_size": 64, "symmetric": False}}, id="w4a16 with zero points"),

@@ -10,7 +10,7 @@ from culet.kernels.layouts import Dense
 from culet.weights.dialects import read_part
 from culet.weights.experts import ExpertMatrix
 from culet.weights.files import FLOATS, TensorFiles
-from culet.weights.formats import DENSE
+from culet.weights.formats import DENSE, GroupSize
 from culet.weights.progress import LoadingBar
 from culet.weights.stack import Part
 from culet.weights.upload import Uploader
@@ -20,7 +20,7 @@ _BARE = (".router.scale", ".router.per_expert_scale", ".experts.gate_up_proj", "
 
 
 class CheckpointReader:
-    def __init__(self, files: TensorFiles, model: ModelConfig, group_sizes: set[int], uploader: Uploader) -> None:
+    def __init__(self, files: TensorFiles, model: ModelConfig, group_sizes: set[GroupSize], uploader: Uploader) -> None:
         self._files = files
         self._model = model
         self._group_sizes = group_sizes

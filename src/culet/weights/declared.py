@@ -10,7 +10,7 @@ from culet.config.fields import Fields
 from culet.config.gguf_file import GgufFile
 from culet.kernels.packed import BLOCK_WEIGHTS, Format
 from culet.weights.experts import ExpertMatrix
-from culet.weights.formats import FP8, FP8_BLOCK, NVFP4, NVFP4_W4A4, w4a16
+from culet.weights.formats import FP8, FP8_BLOCK, NVFP4, NVFP4_W4A4, GroupSize, w4a16
 from culet.weights.gguf_blocks import BLOCK_TYPES
 from culet.weights.gguf_names import expert_holder, gguf_name
 from culet.weights.selection import Selection
@@ -43,15 +43,25 @@ def selected_by_config(path: Path) -> Selection:
     return selected
 
 
-def declared_group_sizes(folder: Path) -> set[int]:
-    """Those of compressed-tensors' integer schemes, which the shape of a scale does not always settle."""
-    groups = Fields.read(folder / "config.json").section("quantization_config").section("config_groups")
-    schemes = [groups.section(name).section("weights") for name in groups.values]
-    return {
-        scheme.integer("group_size")
-        for scheme in schemes
-        if (scheme.values.get("type"), scheme.values.get("strategy")) == ("int", "group")
-    }
+def declared_group_sizes(folder: Path) -> set[GroupSize]:
+    """Those of integer groups and of FP8 blocks, which the shape of a scale does not always settle."""
+    quantization = Fields.read(folder / "config.json").section("quantization_config")
+    sizes, groups = _block_size(quantization, "weight_block_size"), quantization.section("config_groups")
+    for scheme in (groups.section(name).section("weights") for name in groups.values):
+        sizes |= _block_size(scheme, "block_structure")
+        if (scheme.values.get("type"), scheme.values.get("strategy")) == ("int", "group"):
+            sizes.add((1, scheme.integer("group_size")))
+    return sizes
+
+
+def _block_size(fields: Fields, key: str) -> set[GroupSize]:
+    if key not in fields:
+        return set()
+    size = fields.values[key]
+    is_pair = isinstance(size, list) and len(size) == 2 and all(type(side) is int and side > 0 for side in size)
+    if not is_pair or size[1] % 16:
+        fields.refuse(key, "it must be a count of rows and one of columns, the latter a multiple of 16")
+    return {(size[0], size[1])}
 
 
 def _stored_types(file: GgufFile) -> Selection:

@@ -11,13 +11,15 @@ from culet.errors import CheckpointError
 from culet.kernels.layouts import Dense, Fp8
 from culet.kernels.packed import BLOCK_WEIGHTS, Packed
 from culet.weights.files import FLOATS, TensorFiles
-from culet.weights.formats import DENSE, FP8, FP8_BLOCK, NVFP4, NVFP4_W4A4, w4a16
+from culet.weights.formats import DENSE, FP8, FP8_BLOCK, NVFP4, NVFP4_W4A4, GroupSize, fp8_block, w4a16
 from culet.weights.stack import Part
 
 _E4M3 = torch.float8_e4m3fn
 _SUPPORTED = "Culet loads 16-bit and 32-bit floats, FP8, NVFP4 and compressed-tensors W4A16"
-# These tell how to round activations, keys and values, and leave the weights' meaning alone.
+# These leave the weights' meaning alone. The first is a constant that compressed-tensors saves with a table, and the
+# others tell how to round activations, keys and values.
 _IGNORED = {
+    "embed_scale",
     "input_scale",
     "input_global_scale",
     "input_zero_point",
@@ -64,36 +66,41 @@ class _Module:
 
 
 def read_part(
-    files: TensorFiles, name: str, shape: tuple[int, int], group_sizes: set[int], send: Callable[[Tensor], Tensor]
+    files: TensorFiles, name: str, shape: tuple[int, int], group_sizes: set[GroupSize], send: Callable[[Tensor], Tensor]
 ) -> Part:
     """`group_sizes` are those that the config names."""
     module = _Module(files, name, *shape, send)
     if "weight_packed" in module:
         if module.map("weight_packed").dtype == torch.uint8:
             return _nvfp4(module, "weight_packed", "weight_global_scale")
-        return _w4a16(module, group_sizes)
+        return _w4a16(module, {columns for rows, columns in group_sizes if rows == 1})
     if "weight" in module and module.map("weight").dtype == torch.uint8:
         return _nvfp4(module, "weight", "weight_scale_2")
     if "weight" in module and module.map("weight").dtype == _E4M3:
-        return _fp8(module)
+        return _fp8(module, group_sizes)
     module.allow_only("weight")
     values = module.expect("weight", FLOATS, shape)
     return Part(DENSE, module.outputs, lambda rows: Dense(send(values[rows])))
 
 
-def _fp8(module: _Module) -> Part:
-    outputs, inputs, send, side = module.outputs, module.inputs, module.send, FP8_BLOCK.group
+def _fp8(module: _Module, group_sizes: set[GroupSize]) -> Part:
+    outputs, inputs, send = module.outputs, module.inputs, module.send
     suffix = "weight_scale_inv" if "weight_scale_inv" in module else "weight_scale"  # Both multiply.
     module.allow_only("weight", suffix)
     values = module.expect("weight", (_E4M3,), (outputs, inputs))
-    down, across = -(-outputs // side), -(-inputs // side)
     row_shapes = (outputs, 1), (outputs,), (), (1,), (1, 1)
-    scales = module.scales(suffix, FLOATS, *row_shapes, (down, across), (down, 1, across, 1)).float()
+    blocks: dict[tuple[int, ...], GroupSize] = {}  # By the shape of their scales. The config's win over the usual one.
+    for height, width in (FP8_BLOCK.group, FP8_BLOCK.group), *sorted(size for size in group_sizes if size[1] % 16 == 0):
+        down, across = -(-outputs // height), -(-inputs // width)
+        blocks[down, across] = blocks[down, 1, across, 1] = height, width
+    scales = module.scales(suffix, FLOATS, *row_shapes, *blocks).float()
     if scales.shape in row_shapes:
         row_scales = scales.flatten().expand(outputs)
         return Part(FP8, outputs, lambda rows: Fp8(send(values[rows]), send(row_scales[rows])))
-    codes, scales = values.view(torch.uint8), scales.view(down, across).repeat_interleave(side, dim=0)
-    return Part(FP8_BLOCK, outputs, lambda rows: Packed.pack(FP8_BLOCK, send(codes[rows]), send(scales[rows])))
+    height, width = blocks[tuple(scales.shape)]
+    form, codes = fp8_block(width), values.view(torch.uint8)
+    scales = _spread(scales.flatten(1), width, form.group, inputs).repeat_interleave(height, dim=0)
+    return Part(form, outputs, lambda rows: Packed.pack(form, send(codes[rows]), send(scales[rows])))
 
 
 def _nvfp4(module: _Module, codes_suffix: str, global_suffix: str) -> Part:
@@ -134,7 +141,7 @@ def _w4a16(module: _Module, group_sizes: set[int]) -> Part:
     form = w4a16(size, scales.dtype, zero_points is not None)
 
     def spread(per_group: Tensor) -> Tensor:
-        return per_group.repeat_interleave(size // form.group, dim=1)[:, : -(-inputs // form.group)]
+        return _spread(per_group, size, form.group, inputs)
 
     def read(rows: slice) -> Packed:
         codes, steps = _nibbles(send(words[rows]).view(torch.uint8))[:, :inputs], spread(send(scales[rows]))
@@ -160,6 +167,11 @@ def _group_size(module: _Module, declared: set[int]) -> int:
             "a multiple of 16",
         )
     return sizes[0]
+
+
+def _spread(per_group: Tensor, size: int, smaller_size: int, inputs: int) -> Tensor:
+    """The same values, for groups of a size that divides theirs."""
+    return per_group.repeat_interleave(size // smaller_size, dim=1)[:, : -(-inputs // smaller_size)]
 
 
 def _is_finite(tensor: Tensor) -> bool:

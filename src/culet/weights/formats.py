@@ -7,6 +7,8 @@ import torch
 
 from culet.kernels.packed import BLOCK_WEIGHTS, Code, Format
 
+GroupSize = tuple[int, int]  # The rows and columns of a checkpoint's matrix that lie under one scale.
+
 DENSE = Format(Code.BF16)
 FP8 = Format(Code.E4M3)
 FP8_BLOCK = Format(Code.E4M3, 128, torch.float32)
@@ -25,7 +27,6 @@ Q6_K = Format(Code.UINT7, 16, torch.int8, has_factors=True, zero=32)
 _NAMES = {
     DENSE: "bf16",
     FP8: "fp8",
-    FP8_BLOCK: "fp8_block",
     NVFP4: "nvfp4",
     Q4_0: "q4_0",
     Q4_1: "q4_1",
@@ -38,6 +39,10 @@ _NAMES = {
 }
 
 
+def fp8_block(columns: int) -> Format:
+    return replace(FP8_BLOCK, group=math.gcd(columns, FP8_BLOCK.group))
+
+
 def w4a16(group_size: int, scale_dtype: torch.dtype, has_zero_points: bool) -> Format:
     """A zero point times its scale becomes a minimum, which float32 holds exactly if the scale has 16 bits."""
     group = math.gcd(group_size, BLOCK_WEIGHTS)  # A group that does not divide a block is split, its scale repeated.
@@ -45,4 +50,4 @@ def w4a16(group_size: int, scale_dtype: torch.dtype, has_zero_points: bool) -> F
 
 
 def name_of(form: Format) -> str:
-    return _NAMES.get(form, "w4a16")
+    return _NAMES.get(form, "fp8_block" if form.code == Code.E4M3 else "w4a16")
