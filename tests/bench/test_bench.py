@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from culet.bench import expert_use
 from culet.bench.closed_loop import closed_loop
 from culet.bench.results import Run, merge_results, variant_name
 from culet.bench.workloads import Load, select_workloads
@@ -14,6 +15,7 @@ from culet.config.engine import EngineConfig
 from culet.engine.engine import Engine
 from culet.errors import ConfigError
 from culet.request import Request, Sampling, Update
+from tests.checkpoints import LIKE_26B, tiny_gemma
 from tests.engine.simulated_executor import SimulatedExecutor
 from tests.scheduler.simulation import VOCAB_SIZE
 
@@ -84,6 +86,23 @@ def test_only_the_agent_workload_may_gain_from_the_cache(monkeypatch):
     assert engine.stats()["prefix_cache_hits"] == 4 * 64
     with pytest.raises(ConfigError, match="found its prompts in the cache"):
         prefill.measure(engine, VOCAB_SIZE, SimpleNamespace(choices=lambda ids, k: [ids[0]] * k))
+
+
+@pytest.mark.parametrize(("streams", "counts"), [(1, False), (24, True)])
+def test_the_agent_workload_counts_only_if_it_uses_nearly_every_expert(monkeypatch, tmp_path, streams, counts):
+    tiny_gemma(tmp_path, **LIKE_26B | {"num_hidden_layers": 2, "num_experts": 6, "moe_intermediate_size": 8})
+    (agent,), path = select_workloads(["agent"]), tmp_path / "results.json"
+    loads = {"warm_up": Load([(2, 1)], 1), "load": Load([(19, 5)] * streams, streams), "prefixes": Load([(16, 1)], 1)}
+    monkeypatch.setattr(bench, "select_workloads", lambda names: [replace(agent, **loads)])
+    monkeypatch.setattr(expert_use, "_STRIDE_STEPS", 2)
+    words = tmp_path, "--workload", "agent", "--load-format", "dummy", "--device", "cpu", "--max-model-len", 32
+    if counts:
+        run_bench(*words, "--json", path, "--variant", "tiny")
+        assert json.loads(path.read_text())["figures"]["tiny"]["agent_experts_per_layer"] == 6
+    else:
+        with pytest.raises(ConfigError, match=r"fewer than 5\.625 of a layer's 6 experts.*_per_layer': 3\.0"):
+            run_bench(*words, "--json", path)
+        assert not path.exists()
 
 
 def test_only_e4b_goes_without_its_name():

@@ -16,7 +16,9 @@ class SimulatedExecutor:
 
     def __init__(self, max_model_len=1024):
         limits, arena = Limits(max_model_len, 4, 64), ArenaGeometry((PageKind(1, 8),), 64)
-        self.model_config = SimpleNamespace(vocab_size=VOCAB_SIZE, family="llama", layers=(), hidden_size=0)
+        self.model_config = SimpleNamespace(
+            vocab_size=VOCAB_SIZE, family="llama", layers=(), hidden_size=0, experts=None
+        )
         self.memory = SimpleNamespace(limits=limits, arena=arena, peak_bytes=0)
         self.simulated = SimulatedDevice(limits, arena)
         self.calls = []

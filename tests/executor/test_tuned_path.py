@@ -129,6 +129,23 @@ def large_folder(tmp_path):
     return tmp_path
 
 
+def test_counting_experts_skips_padding_and_leaves_the_next_step_alone(large_folder, monkeypatch):
+    limits = {"max_model_len": PAGES_EACH * PAGE_TOKENS, "max_num_seqs": 4}
+    config, logits = EngineConfig(str(large_folder), device="cpu", dtype="bfloat16", **limits), []
+    for counts in False, True:
+        executor = tuned_executor(config, monkeypatch)
+        admissions = [Admission(slot, Sampling()) for slot in range(NUM_SLOTS)]
+        chunks = [Chunk(slot, 0, [5, 9], True) for slot in range(NUM_SLOTS)]
+        executor.launch(StepPlan(admissions, list(grants(executor.memory.arena)), [], chunks)).collect()
+        step = executor.launch(decodes := StepPlan([], [], [0, 1, 2], []))
+        if counts:  # The three streams are alike, and a fourth row is padding.
+            assert executor.count_experts(decodes) == LIKE_26B["top_k_experts"]
+        step.collect()
+        executor.launch(decodes).collect()
+        logits.append(executor.logits.cpu())
+    assert logits[0].equal(logits[1])
+
+
 # Nine drafts and the token before them overflow an attention tile.
 @pytest.mark.parametrize(("model", "num_drafts"), [("gemma_folder", 3), ("llama_folder", 9), ("large_folder", 3)])
 def test_drafted_steps_match_the_twins(model, num_drafts, drafter_folder, request, monkeypatch):

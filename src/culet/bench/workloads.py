@@ -10,6 +10,7 @@ from importlib.resources import files
 from typing import NamedTuple
 
 from culet.bench.closed_loop import Steady, Stepper, Timing, closed_loop
+from culet.bench.expert_use import CountingStepper, ExpertCounter
 from culet.errors import ConfigError
 from culet.request import Request, Sampling
 
@@ -31,6 +32,7 @@ class Workload:
     report: Callable[[str, list[Timing]], Figures]
     repeats: int = 1
     prefixes: Load | None = None  # Served after the warm-up. The load's prompts then begin with theirs, in turn.
+    counts_experts: bool = False
 
     def check_fits(self, max_model_len: int) -> None:
         longest = max(map(sum, [*self.warm_up.lengths, *self.load.lengths]))
@@ -40,7 +42,7 @@ class Workload:
                 "raise --max-model-len or leave the workload out."
             )
 
-    def measure(self, engine: Stepper, vocab_size: int, rng: random.Random) -> Figures:
+    def measure(self, engine: CountingStepper, vocab_size: int, rng: random.Random) -> Figures:
         # Clear of the special tokens at both ends of Gemma's vocabulary.
         ordinary_ids = range(min(1000, vocab_size // 2), min(250_000, vocab_size))
 
@@ -48,22 +50,24 @@ class Workload:
             pairs = zip(load.lengths, itertools.cycle(starts))
             return [start + rng.choices(ordinary_ids, k=length - len(start)) for (length, _), start in pairs]
 
-        def run(load: Load, prompts: list[list[int]]) -> Timing:
+        def run(load: Load, prompts: list[list[int]], stepper: Stepper = engine) -> Timing:
             requests = [
                 Request(request_id, prompt, Sampling(), output_tokens)
                 for request_id, (prompt, (_, output_tokens)) in enumerate(zip(prompts, load.lengths, strict=True))
             ]
-            return closed_loop(engine, requests, load.concurrency)
+            return closed_loop(stepper, requests, load.concurrency)
 
         starts = [[_BOS]]
         run(self.warm_up, draw(self.warm_up, starts))
         if self.prefixes:
             starts = draw(self.prefixes, starts)
             run(self.prefixes, starts)
-        timings = [run(self.load, draw(self.load, starts)) for _ in range(self.repeats)]
+        counter = ExpertCounter(engine)
+        stepper: Stepper = counter if self.counts_experts else engine
+        timings = [run(self.load, draw(self.load, starts), stepper) for _ in range(self.repeats)]
         if not self.prefixes and any(timing.cached_share for timing in timings):
             raise ConfigError(f"The {self.name} workload found its prompts in the cache, so its figures do not count.")
-        return self.report(self.name, timings)
+        return self.report(self.name, timings) | counter.figures()
 
 
 def _median_steady(name: str, timings: list[Timing]) -> Steady:
@@ -119,6 +123,7 @@ _WORKLOADS = [
         Load([(22016 + 2560, 1024)] * 128, 128),
         _report_agent,
         prefixes=Load([(22016, 1)] * 8, 1),
+        counts_experts=True,
     ),
 ]
 _BY_NAME = {workload.name: [workload] for workload in _WORKLOADS} | {"prefill": _PREFILLS}

@@ -6,6 +6,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+from culet.bench.expert_use import check_expert_use
 from culet.bench.http_workloads import HTTP_WORKLOADS, HttpWorkload, PromptWriter
 from culet.bench.image_workload import IMAGE, measure_image
 from culet.bench.results import Run, merge_results, model_name, read_results, source_commit, variant_name
@@ -86,6 +87,8 @@ def _measure_directly(args: argparse.Namespace, config: EngineConfig, workloads:
         for workload in workloads:
             earlier = engine.acceptance
             figures = workload.measure(engine, engine.model_config.vocab_size, rng)
+            if measured.random_weights and (experts := engine.model_config.experts):
+                check_expert_use(figures, experts.count)
             for position, rate in enumerate(engine.acceptance.rates_since(earlier), start=1):
                 figures[f"{workload.name}_acceptance_{position}"] = round(rate, 3)
             _report(args, measured, figures)

@@ -97,6 +97,15 @@ class Engine:
         """Records one more graph, which takes a few tens of milliseconds."""
         self._executor.record_a_graph()
 
+    def count_experts(self) -> float | None:
+        """For benchmarks: the distinct experts of an average layer in the step in flight, which is run once more.
+
+        None unless there are experts, the step only decodes, and no other rank would have to run it too.
+        """
+        if not self.model_config.experts or not self._pending or self._pending.plan.chunks or self.stats()["ranks"] > 1:
+            return None
+        return self._executor.count_experts(self._pending.plan)
+
     def planned_and_peak_bytes(self) -> tuple[int, int | None]:
         """Of the GPU's memory. The peak is None where it cannot be measured."""
         return self._executor.memory.peak_bytes, self._executor.peak_bytes()

@@ -138,6 +138,12 @@ class Executor:
             plan, results.numpy()[:outputs], num_logprobs, self._next_positions, step.span, step.scores, withheld
         )
 
+    def count_experts(self, plan: StepPlan) -> float:
+        """The distinct experts of an average layer in the last step launched, which must be of decodes alone."""
+        shape = exact_shape(plan)
+        chosen = self._runner.repeat_routing(self._shapes.pad(shape) if self._shapes else shape)
+        return float(np.mean([len(np.unique(layer[: shape.tokens].cpu().numpy())) for layer in chosen]))
+
     def close(self) -> None:
         """Frees the device's memory. The executor is of no use afterwards."""
         if not hasattr(self, "_runner"):

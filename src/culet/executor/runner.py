@@ -6,6 +6,7 @@ from dataclasses import replace
 from enum import Enum, auto
 
 import torch
+from torch import Tensor
 
 from culet.executor.drafting import Drafting
 from culet.executor.loading import Models
@@ -22,6 +23,7 @@ from culet.kernels.head import compute_logits
 from culet.kernels.runtime.gpu import Gpu
 from culet.kernels.sampling import RESULT_WIDTH, sample
 from culet.kernels.screen import MAX_SCREENED_ROWS, screen_logits
+from culet.model.gemma4 import Gemma4
 from culet.model.step import Step
 from culet.scheduler.step import Limits
 
@@ -89,6 +91,15 @@ class Runner:
         self._model.forward(self._gpu, replace(step, outputs=None), hidden)
         self._hidden[: shape.outputs] = hidden.index_select(0, step.outputs.sources)
         return self._scorer.launch(hidden, runs)
+
+    def repeat_routing(self, shape: Shape) -> list[Tensor]:
+        """Each layer's [tokens, chosen] experts in the last step. Running its `forward` again changes nothing."""
+        assert isinstance(self._model, Gemma4)
+        chosen: list[Tensor] = []
+        self._model.watch_experts(chosen.append)
+        self.forward(shape)
+        self._model.watch_experts(None)
+        return chosen
 
     def cheapest_logits(self, num_rows: int) -> Logits:
         return Logits.SCREENED if self._screen and num_rows <= MAX_SCREENED_ROWS else Logits.WHOLE

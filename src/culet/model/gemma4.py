@@ -1,5 +1,6 @@
 """Gemma 4's text model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -74,6 +75,11 @@ class Gemma4:
         self._norm = weights.vector("norm", config.hidden_size)
         self._embedding_scale = _rounded_root(config.hidden_size, self._norm.dtype)
         self.head = load_head(config, weights, self._embeddings)
+
+    def watch_experts(self, watcher: Callable[[Tensor], None] | None) -> None:
+        for layer in self._layers:
+            if layer.mixture:
+                layer.mixture.watcher = watcher
 
     def embed(self, gpu: Gpu | None, rows: Tensor) -> Tensor:
         return embed(gpu, rows, self._embeddings, self._embedding_scale, self._norm.dtype)

@@ -1,10 +1,12 @@
 """The mixture of experts that stands beside each dense MLP of Gemma 4 26B-A4B."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from culet.config.model import ExpertsConfig, ModelConfig
 from culet.errors import CheckpointError
-from culet.kernels.experts import Experts, add_experts
+from culet.kernels.experts import Experts, add_experts, route_twin
 from culet.kernels.layouts import Matrix, Unfused
 from culet.kernels.linear import normed_linear
 from culet.kernels.residual import Stream
@@ -22,6 +24,7 @@ class Mixture:
                 raise CheckpointError(f"All {' and '.join(names)} matrices in {layer}.experts must have one format.")
             return stack
 
+        self.watcher: Callable[[Tensor], None] | None = None  # Is shown each token's experts, outside graphs.
         self._router = weights.matrix(f"{layer}.router.proj", sizes.count, hidden)
         self._router_norm = weights.vector(f"{layer}.router.scale", hidden)
         self._experts = Experts(
@@ -39,4 +42,6 @@ class Mixture:
     def add_to(self, gpu: Gpu | None, rows: Tensor, stream: Stream, dense: Tensor) -> Tensor:
         """From the dense MLP's partial sums for `stream` to the whole of the layer's feed-forward branch."""
         scores, _ = normed_linear(gpu, stream, self._router_norm, self._router)
+        if self.watcher:
+            self.watcher(route_twin(scores, self._experts)[0])
         return add_experts(gpu, rows, stream, scores, dense, self._experts)
