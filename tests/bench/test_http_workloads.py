@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from culet.bench import image_workload
 from culet.bench.client import Endpoint
 from culet.bench.http_workloads import HTTP_WORKLOADS, PromptWriter
 from culet.bench.workloads import Load
@@ -50,12 +51,15 @@ def test_one_real_server_runs_the_workloads(small_e4b, monkeypatch, tmp_path, ca
     names = ["http_chat32", "http_json32"]
     for name in names:
         monkeypatch.setitem(HTTP_WORKLOADS, name, shortened(name))
+    monkeypatch.setattr(image_workload, "_NUM_WARM_UPS", 1)
+    monkeypatch.setattr(image_workload, "_NUM_TIMED", 2)
     monkeypatch.setenv("VLLM_API_KEY", "for another server")
-    flags = f"--load-format dummy --device cpu --max-model-len 128 --json {tmp_path}/results.json"
-    assert main(["bench", "engine", str(small_e4b), "--workload", *names, *flags.split()]) == 0
+    flags = f"--load-format dummy --device cpu --max-model-len 320 --json {tmp_path}/results.json"
+    assert main(["bench", "engine", str(small_e4b), "--workload", *names, "image", *flags.split()]) == 0
 
     results = json.loads((tmp_path / "results.json").read_text())
     figures = results["figures"]["gemma+float32"]
     assert all(figures[name] > 0 and figures[f"{name}_prompt_tokens"] == 30 for name in names)
+    assert figures["image_ttft_ms"] > 0 and figures["image_prompt_tokens"] == 266 + 17
     assert results["gpu"] == "CPU"
     assert capfd.readouterr().err.count("Ready at") == 1

@@ -1,5 +1,8 @@
+import re
 import subprocess
 import sys
+
+from tests.media.files import noise, saved
 
 
 def chat(model, *flags, typed=""):
@@ -29,3 +32,12 @@ def test_a_folder_without_a_model_is_one_line_and_a_failure(tmp_path):
     assert line.startswith("culet: error: ")
     assert "config.json" in line
     assert (done.returncode, done.stdout) == (1, "")
+
+
+def test_files_go_with_the_first_message(small_e4b, tmp_path):
+    (path := tmp_path / "cat.png").write_bytes(saved(noise(12, 9)))
+    flags = "--load-format", "dummy", "--max-model-len", "300", "--max-tokens", "2"
+    done = chat(small_e4b, *flags, "--image", path, typed="\n".join(["Look.", "word " * 30]))
+    assert len(done.stdout.splitlines()) >= 1
+    assert re.search(r"prompt is too long: 3\d\d tokens", done.stderr)  # The image is still in the history.
+    assert "There is no file dog.png" in chat(small_e4b, *flags, "--image", "dog.png").stderr

@@ -101,6 +101,13 @@ def test_damage_anywhere_gives_samples_or_a_refusal(kind):
     assert outcomes <= {True, "refused"}
 
 
+def test_many_channels_count_against_a_limit_on_samples(monkeypatch):
+    monkeypatch.setattr("culet.text.media.clips._MAX_SAMPLES", 20_000)
+    assert len(clip(recorded(tone(1)))) == 16_000
+    with pytest.raises(MediaError, match="more than 20,000 samples"):
+        clip(recorded(np.tile(tone(1)[:, None], 2)))
+
+
 def test_a_long_recording_is_cut_in_its_pauses():
     samples = tone(70)
     for second in (27, 55):

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from culet.config.engine import EngineConfig
-from culet.config.media import read_media_config
+from culet.config.media import MediaConfig, read_media_config
+from culet.errors import ConfigError
 from culet.text.media import images
 from culet.text.media.loader import MediaLoader
 from tests.media.files import audio_part, data_url, image_part, in_base64, noise, recorded, saved, tone
@@ -157,6 +158,12 @@ def test_the_operators_settings_hold(gemma_text_files, gemma_tokenizer, host):
             assert complaint in server.post(CHAT, messages=user(*parts))[1]["error"]["message"]
         server.post(CHAT, messages=user(image_part(SQUARE)))
         assert (server.request.media[0].length, host.paths) == (64, [])
+
+
+@pytest.mark.parametrize("flags", [{"mm_processor_kwargs": {"max_pixels": 9}}, {"allowed_local_media_path": __file__}])
+def test_a_bad_setting_is_refused_at_the_start(flags):
+    with pytest.raises(ConfigError, match=next(iter(flags))):
+        MediaLoader(MediaConfig(), EngineConfig("m", **flags))
 
 
 def test_slow_hosts_and_slow_decoding_hold_up_no_text(server, host, monkeypatch):

@@ -116,10 +116,11 @@ def test_files_as_people_have_them_show_their_colour(image, kind, options, colou
         (saved(noise(64, 64))[:-500], "damaged"),
         (saved(Image.new("1", (400, 400)))[:60], "400x400 pixels; --max-image-pixels"),  # Refused before decoding.
         (saved(Image.new("1", (1, 70_000))), "a side must"),
+        (saved(noise(8, 8), "JPEG", progressive=True) + b"\xff\xda" * 500, "more than 500 scans"),
         (Image.new("RGB", (0, 0)), "a side must"),
         (np.zeros((4, 4, 3)), "a uint8 array"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_images_are_refused(source, complaint):
     with pytest.raises(MediaError, match=complaint):

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from tests.bench.mock_server import delta, event, usage
+from tests.media.files import data_url, image_part, noise, saved
 from tests.server.harness import PATIENCE_SECONDS
 
 CHAT = "**/v1/chat/completions"
@@ -149,3 +150,26 @@ def test_markdown_comes_out_the_same_whole_or_growing(page):
         assert page.evaluate(RENDER, [text[:end] for end in range(len(text) + 1)]) == html
     for mark in (">", "- ", "*a ", "[", "`"):  # A model that is stuck in a loop.
         assert "end" in page.evaluate(RENDER, [f"{mark * 10_000} a\nend"])
+
+
+PASTE = """(bytes) => {
+  const clipboardData = new DataTransfer();
+  clipboardData.items.add(new File([new Uint8Array(bytes)], "pasted", { type: "image/png" }));
+  document.activeElement.dispatchEvent(new ClipboardEvent("paste", { clipboardData, bubbles: true }));
+}"""
+
+
+def test_pasted_images_go_with_the_next_message_unless_removed(page):
+    unwanted, wanted = saved(noise(40, 30)), saved(noise(120, 90))
+    for count, image in enumerate((unwanted, wanted), start=1):
+        page.evaluate(PASTE, list(image))
+        expect(page.locator("#images img")).to_have_count(count)
+    page.get_by_title("Remove").first.click()
+    script(page, delta(content="Noise."), DONE)
+    (asked,) = ask(page, "What is it?")["messages"]
+    assert asked["content"] == [image_part(data_url(wanted)), {"type": "text", "text": "What is it?"}]
+    expect(page.locator(".question img")).to_have_js_property("naturalWidth", 120)
+    finished(page)
+    script(page, DONE)
+    first, _, second = ask(page, "And?")["messages"]
+    assert (first, second["content"]) == (asked, "And?")

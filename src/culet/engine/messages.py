@@ -55,6 +55,7 @@ Command = Start | Add | Cancel | AskStats
 Report = Ready | Stepped | Stats | Failed
 
 _LENGTH = struct.Struct("<I")
+_KEPT_BYTES = 8 << 20
 _encoder = msgspec.msgpack.Encoder()
 _Received = TypeVar("_Received")
 
@@ -69,15 +70,22 @@ class FrameReader(Generic[_Received]):
 
     def __init__(self, message_type: Any) -> None:
         self._decoder: msgspec.msgpack.Decoder[_Received] = msgspec.msgpack.Decoder(message_type)
+        # It keeps its size from one message to the next. Fresh pages for an image cost more than copying it does.
         self._buffer = bytearray()
+        self._num_held = 0
 
     def feed(self, data: bytes) -> list[_Received]:
-        self._buffer += data
-        messages = []
-        while len(self._buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
-            if len(self._buffer) < end:
-                break
-            messages.append(self._decoder.decode(self._buffer[_LENGTH.size : end]))
-            del self._buffer[:end]
+        stop = self._num_held + len(data)
+        self._buffer[self._num_held : stop] = data
+        messages, start = [], 0
+        with memoryview(self._buffer) as view:
+            while (body := start + _LENGTH.size) <= stop:
+                if (end := body + _LENGTH.unpack_from(view, start)[0]) > stop:
+                    break
+                messages.append(self._decoder.decode(view[body:end]))
+                start = end
+            self._num_held = stop - start
+            if start:
+                view[: self._num_held] = view[start:stop]
+        del self._buffer[max(self._num_held, _KEPT_BYTES) :]
         return messages

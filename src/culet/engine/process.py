@@ -28,6 +28,7 @@ from culet.engine.messages import (
 from culet.errors import EngineError
 from culet.request import Request, Update
 
+_SEND_BUFFER_BYTES = 4 << 20
 _EXIT_GRACE_SECONDS = 3.0
 _STATS_PATIENCE_SECONDS = 1.0
 _GPU_STALL_SECONDS = 60.0
@@ -121,6 +122,9 @@ class EngineProcess(asyncio.Protocol):
     async def attach(cls, child: Child, connection: socket.socket, config: EngineConfig) -> "EngineProcess":
         """For a worker that has just started, at the other end of `connection`."""
         process = cls(child, config.stall_timeout)
+        # So that an image crosses in one write. A busy engine reads only between steps.
+        with suppress(OSError):
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         transport, _ = await asyncio.get_running_loop().create_connection(lambda: process, sock=connection)
         transport.write(frame(Start(config)))
         return process

@@ -17,6 +17,7 @@ CLIP_SECONDS = MAX_AUDIO_TOKENS * 40 // 1000  # A token covers 40 ms.
 
 _RATES = range(1_000, 768_001)
 _MAX_CHANNELS = 64
+_MAX_SAMPLES = 1 << 29  # Of all channels. A small file can hold hours of work, since silence takes no room.
 _BLOCK_FRAMES = 1 << 15
 _LOUDEST = 32_768  # Full scale is 1, but some programs write floats on the scale of 16-bit integers.
 _PAUSE_SAMPLES = SAMPLE_RATE // 10
@@ -80,6 +81,8 @@ def _mix_and_resample(blocks: Iterable[Samples], rate: int, max_seconds: float, 
         for block in blocks:
             if (num_frames := num_frames + len(block)) > max_seconds * rate:
                 raise too_long
+            if num_frames * block.shape[1] > _MAX_SAMPLES:
+                raise MediaError(f"has more than {_MAX_SAMPLES:,} samples; lower its rate or mix its channels")
             if not np.abs(block).max() <= _LOUDEST:
                 raise MediaError("has samples that are not numbers, or are far beyond full scale")
             yield block.mean(axis=1)

@@ -79,7 +79,7 @@ async def _read(response: aiohttp.ClientResponse, max_bytes: int) -> bytes:
     return bytes(data)
 
 
-def _public_socket(target: aiohttp.AddrInfoType) -> socket.socket:
+def _public_socket(target: "aiohttp.AddrInfoType") -> socket.socket:
     family, kind, protocol, _, address = target
     if not is_public(str(address[0])):
         raise MediaError("leads to a private or local address, which needs --allow-private-media-addresses")

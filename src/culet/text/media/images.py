@@ -3,8 +3,9 @@
 import hashlib
 import io
 import math
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -14,6 +15,8 @@ from culet.text.media.attachments import MediaError
 
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP")  # Of the others, some are read by running outside programs.
 _MAX_SIDE = 65_535  # The filter's tables grow with a side, however few the pixels.
+_MAX_SCANS = 500  # Encoders write about ten. Each takes a pass over the whole image, and may be a few bytes long.
+_START_OF_SCAN = b"\xff\xda"
 _TURNS_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -26,6 +29,7 @@ _TURNS_BY_ORIENTATION = {
 
 _BICUBIC = Image.Resampling.BICUBIC
 _BANDS = 8  # A power of two, so that the edges between bands are exact in the float32 that Pillow takes them in.
+_callers_images = threading.Lock()  # Several prompts may share one that has yet to read its file.
 _band_threads = ThreadPoolExecutor(_BANDS, "resize")
 
 
@@ -37,8 +41,9 @@ def open_image(source: object, max_pixels: int) -> Image.Image:
             raise MediaError(f"has {image.width}x{image.height} pixels; --max-image-pixels is {max_pixels:,}")
         if not 0 < min(image.size) <= max(image.size) <= _MAX_SIDE:
             raise MediaError(f"has {image.width}x{image.height} pixels; a side must have 1 to {_MAX_SIDE:,}")
-        image.load()
-        turn = _turn(image)
+        with _callers_images if image is source else nullcontext():
+            image.load()
+            turn = _turn(image)
         image = _in_rgb(image)
         return image if turn is None else image.transpose(turn)
     except MediaError:
@@ -92,7 +97,10 @@ def _resize_band(image: Image.Image, width: int, height: int, index: int, num_ba
 
 def _open(source: object) -> Image.Image:
     if isinstance(source, bytes):
-        return Image.open(io.BytesIO(source), formats=_FORMATS)
+        image = Image.open(io.BytesIO(source), formats=_FORMATS)
+        if image.info.get("progressive") and source.count(_START_OF_SCAN) > _MAX_SCANS:
+            raise MediaError(f"is a progressive JPEG of more than {_MAX_SCANS} scans")
+        return image
     if isinstance(source, Image.Image):
         return source
     if isinstance(source, np.ndarray) and source.dtype == np.uint8:

@@ -8,6 +8,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TypeVar
 
 from culet.config.engine import EngineConfig
@@ -30,6 +31,8 @@ class MediaLoader:
         self._settings = settings
         self._threads = ThreadPoolExecutor(_THREADS, "media")
         self._decoders = {"image": self._decode_image, "audio": self._decode_clip}
+        if (folder := settings.allowed_local_media_path) and not Path(folder).is_dir():
+            raise ConfigError(f"allowed_local_media_path must be a folder, and {folder} is not one.")
         try:
             self._budget = image_budget(settings.mm_processor_kwargs)
         except InvalidRequestError as error:
