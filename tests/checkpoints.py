@@ -157,7 +157,7 @@ def compress_to_fp8(folder, model):
             weight.copy_(tensors[name].float() * tensors[f"{name}_scale"])
 
 
-def _build(model_class, config, folder, device, seed, embedding_length=1):
+def _build(model_class, config, folder, device, seed, embedding_length=1, adjust=lambda *_: None):
     with torch.device(device):
         model = model_class(config).eval().requires_grad_(False)
     generator = torch.Generator(device).manual_seed(seed)
@@ -169,6 +169,7 @@ def _build(model_class, config, folder, device, seed, embedding_length=1):
             weight.copy_(torch.randperm(len(weight), generator=generator, device=device))
             continue
         _randomise(name, weight, generator, embedding_length)
+        adjust(name, weight, generator)
         weights[name] = weight.bfloat16()
         weight.copy_(weights[name])
     model.save_pretrained(folder, state_dict=weights)

@@ -91,6 +91,9 @@ def small_e4b(gemma_text_files, tmp_path_factory):
         "num_kv_shared_layers": 2,
         "layer_types": ["sliding_attention", "full_attention"] * 2,
     }
+    layers = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config["vision_config"] |= layers | {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 16}
+    config["audio_config"] |= layers | {"output_proj_dims": 32}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 

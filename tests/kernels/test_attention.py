@@ -9,7 +9,7 @@ import torch
 from culet.config.model import AttentionKind
 from culet.kernels.attention import Attention, AttentionBatch, WorkList, attend_twin, rotate, rotate_and_attend
 from culet.kernels.attention_work import LONG_STEP_TOKENS, DecodeWork, PrefillWork
-from culet.kernels.batch import PADDING
+from culet.kernels.batch import PADDING, SOFT
 from culet.kernels.cache import CacheScales, LayerCache
 from culet.kernels.runtime.gpu import Target
 from culet.pages.geometry import PAGE_TOKENS
@@ -128,6 +128,18 @@ def test_chunks_beside_decodes(gpu, geometry):
 def test_chunks_of_a_long_step(gpu, geometry):
     layer, chunks = make_layer(*GEOMETRIES[geometry]), [range(45), range(190, 202), range(9, 10)]
     check(gpu, layer, *make_step(gpu.target, layer, [], chunks, padded_tokens=LONG_STEP_TOKENS + 1))
+
+
+@pytest.mark.parametrize("geometry", ["sliding", "sliding-fp8"])
+@pytest.mark.parametrize("padded_tokens", [0, LONG_STEP_TOKENS + 1])
+def test_images_see_ahead(gpu, geometry, padded_tokens):
+    """One longer than the window, two within a block's rows, a clip, and one that began before its chunk."""
+    layer, chunks = make_layer(*GEOMETRIES[geometry]), [range(130), range(200, 240)]
+    qkv, batch, cache = make_step(gpu.target, layer, [40], chunks, padded_tokens=padded_tokens)
+    for first, end in (4, 101), (103, 107), (109, 120), (131, 165):
+        batch.rows[first:end, SOFT] = torch.arange(end - first, 0, -1)
+    batch.rows[122:129, SOFT] = 1
+    check(gpu, layer, qkv, replace(batch, sees_ahead=True), cache)
 
 
 @pytest.mark.parametrize("geometry", ["sliding", "full", "full-fp8"])

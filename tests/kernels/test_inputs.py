@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from culet.kernels.batch import FROM_DEVICE, PADDING, SlotProgress, begin_step
-from culet.kernels.embedding import embed, embed_per_layer
+from culet.kernels.batch import FROM_DEVICE, PADDING, SOFT, SlotProgress, begin_step
+from culet.kernels.embedding import SoftTokens, embed, embed_per_layer
 from culet.kernels.layouts import Dense
 from tests.kernels.checks import assert_matches, noise, norm_weight
 
@@ -34,11 +34,15 @@ def test_begin_step(gpu, num_edits):
 @pytest.mark.parametrize("width", [16, 2560, 5376])
 def test_embed(gpu, width):
     arguments = rows_of([9, 0, 4]), Dense(noise(10, width)), 50.5, torch.bfloat16
-    assert torch.equal(embed(gpu, *arguments), embed(None, *arguments))
+    arguments[0][2, SOFT] = 3
+    for soft in None, SoftTokens(noise(5, width), pad_id=1):
+        assert torch.equal(embed(gpu, *arguments, soft), embed(None, *arguments, soft))
 
 
 @pytest.mark.parametrize(("layers", "width"), [(42, 256), (3, 48)])
 def test_embed_per_layer(gpu, layers, width):
     table, projected = Dense(noise(10, layers * width, scale=0.1)), noise(3, layers * width, scale=30)
     arguments = rows_of([9, 0, 4]), table, 16.0, projected, 0.02, norm_weight(width), 1e-6
-    assert_matches(embed_per_layer(gpu, *arguments), embed_per_layer(None, *arguments))
+    arguments[0][2, SOFT] = 3
+    for soft in None, SoftTokens(noise(5, 16), pad_id=1):
+        assert_matches(embed_per_layer(gpu, *arguments, soft), embed_per_layer(None, *arguments, soft))

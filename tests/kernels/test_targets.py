@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from culet.config.drafter import Clusters, DrafterConfig
+from culet.config.media import ImageConfig, Markers, MediaConfig
 from culet.config.model import AttentionKind, ExpertsConfig, LayerConfig, ModelConfig
 from culet.config.speculation import Speculation
+from culet.config.towers import PatchEmbedderConfig
 from culet.errors import ConfigError
 from culet.executor.graphs import launches_of
 from culet.executor.loading import Models
@@ -21,6 +23,7 @@ from culet.kernels import fp4
 from culet.kernels.cache import CacheScales
 from culet.kernels.layouts import Dense, Fp8
 from culet.kernels.packed import Code, Format, Packed
+from culet.kernels.patches import prepare_patch_heads
 from culet.kernels.runtime.disk import DiskEntry
 from culet.kernels.runtime.gpu import Target, chosen_target
 from culet.kernels.runtime.source import SOURCE_FOLDER, pack_arguments
@@ -154,6 +157,16 @@ def fp4_kernels(target):
     return list(gpu.kernels)
 
 
+def media_kernels(target):
+    """The towers' own, and the attention of a model with bidirectional images."""
+    gpu, heads = Recorder(target), torch.zeros(9, 16, 72, dtype=torch.bfloat16, device="meta")
+    prepare_patch_heads(gpu, heads, None, heads.float(), 1e-6)
+    image = ImageConfig(Markers(1, 2, 3), 1, 280, PatchEmbedderConfig(16, 3, 1120, 3840, 1e-6), is_bidirectional=True)
+    model = replace(MODELS["12B"], media=MediaConfig(image))
+    kernels = launched_kernels(model, "fp8", target, [Shape(320, 1, True), Shape(2048, 1, True)])
+    return [*gpu.kernels, *(kernel for kernel in kernels if ("SEES_AHEAD", 1) in kernel.constants)]
+
+
 def static_shared_bytes(cubin):
     """The size of the ELF's `.nv.shared` sections, which hold the kernel's own arrays."""
     table, (size, count, names_index) = *struct.unpack_from("<Q", cubin, 0x28), struct.unpack_from("<3H", cubin, 0x3A)
@@ -168,13 +181,13 @@ def test_every_kernel_compiles(target):
     kernels += launched_kernels(MODELS["E4B"].with_cache_dtype("fp8"), "nvfp4", target, [Shape(320, 1, True)])
     for drafts in ("centroid", "dense", "ngram"):
         kernels += launched_kernels(MODELS["E4B"], "fp8", target, [Shape(4, 4, False, 3)], drafts)
-    kernels += fp4_kernels(target)
+    kernels += fp4_kernels(target) + media_kernels(target)
     kernels += launched_kernels(MODELS["26B-A4B"], "fp8", target, [Shape(1, 1, False)])
     kernels += launched_kernels(MODELS["E4B"], "fp8", target, [Shape(2048, 1, True)])
     hopper_only = set() if target.has_warpgroup_products else {"warpgroup_attention"}
     assert {kernel.name for kernel in kernels} == {source.stem for source in SOURCE_FOLDER.glob("*.cu")} - hopper_only
     # Builds that differ only in their sizes share their code, so one of each will do.
-    branching = {"CODE", "FINISH", "NORMED", "QUANTIZE", "GATED", "DECODE", "RAW", "OWNS_KV", "FP8_CACHE"}
+    branching = {"CODE", "FINISH", "NORMED", "QUANTIZE", "GATED", "DECODE", "RAW", "OWNS_KV", "FP8_CACHE", "SEES_AHEAD"}
     branching = branching if target.arch in (80, 90, 120) else {"DECODE"}
     builds = {(kernel.name, *(item for item in kernel.constants if item[0] in branching)): kernel for kernel in kernels}
     with ThreadPoolExecutor() as threads:

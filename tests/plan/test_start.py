@@ -77,7 +77,7 @@ def test_what_cannot_fit_is_refused_before_any_weights_are_fetched(shared, monke
 
     monkeypatch.setattr(hub, "_fetch", fetch)
     monkeypatch.setattr(Device, "hardware", lambda self: known_gpu("RTX 5090"))
-    with pytest.raises(ConfigError, match=r"61\.39 GB of weights.*With --quantization nvfp4 it fits, at a context"):
+    with pytest.raises(ConfigError, match=r"62\.55 GB of weights.*With --quantization nvfp4 it fits, at a context"):
         Executor(EngineConfig("google/gemma-4-31B-it", device="cpu", dtype="bfloat16"))
     assert asked and not any("safetensors" in name for name in asked)
 
@@ -96,10 +96,10 @@ def culet_plan(shared, capsys, monkeypatch):
 def test_the_command_plans_for_a_named_gpu(culet_plan):
     fp8 = culet_plan("gemma-4-E4B-it-FP8-Dynamic.reconstructed", "--gpu", "RTX 4070 Ti Super", "--json")
     assert fp8["fits"] and fp8["max_model_len"] == 131_072 and fp8["peak_bytes"] <= 0.9 * fp8["gpu_bytes"]
-    assert fp8["gpu_weight_bytes"] + fp8["host_weight_bytes"] == pytest.approx(10.96e9, rel=0.001)
+    assert fp8["gpu_weight_bytes"] + fp8["host_weight_bytes"] == pytest.approx(11.92e9, rel=0.001)
     assert fp8["ceiling_tokens_per_second"] == pytest.approx(672 / (5.32 - 1.34 + 0.67), rel=0.005)
     text = culet_plan("gemma-4-E4B-it", "--gpu", "nvidia geforce rtx 4090")
-    assert "RTX 4090" in text and "14.93 GB  bf16" in text and "131,072 tokens" in text
+    assert "RTX 4090" in text and "15.88 GB  bf16" in text and "131,072 tokens" in text
 
 
 def test_a_mixture_reads_only_its_chosen_experts(culet_plan):

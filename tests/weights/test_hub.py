@@ -127,7 +127,7 @@ def test_without_ranges_a_tag_downloads_one_gguf_and_finds_it_again_without_the_
     config = EngineConfig(f"org/open:{tag}")
     file = fetch_metadata(config)
     folder = next(parent for parent in file.parents if parent.name == COMMIT)
-    assert (file, sorted(contents(folder))) == (folder / files[0], files)
+    assert (file, sorted(contents(folder))) == (folder / files[0], sorted([*files, "mmproj-F16.gguf"]))
     hub.is_down = True
     assert fetch_metadata(config) == fetch_metadata(EngineConfig(f"{folder}:{tag}")) == file
 
@@ -136,6 +136,7 @@ def test_without_ranges_a_tag_downloads_one_gguf_and_finds_it_again_without_the_
 def publish(hub, monkeypatch, tmp_path):
     """Puts a Llama on the hub as org/open:F32, with its RoPE divisors last. Returns the file that it is a copy of."""
     monkeypatch.setattr(outline, "_FIRST_BYTES", 256)
+    monkeypatch.delitem(FILES, "mmproj-F16.gguf")
     hub.serves_ranges = True
 
     def publish(changes=(), **options):

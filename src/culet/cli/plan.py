@@ -6,7 +6,7 @@ from typing import Any
 
 from culet.cli.flags import add_engine_flags, engine_config
 from culet.config.engine import EngineConfig
-from culet.config.parse import read_model_config
+from culet.config.parse import read_served_config
 from culet.errors import ConfigError
 from culet.plan.hardware import KNOWN_GPUS, known_gpu
 from culet.weights.hub import fetch_metadata
@@ -38,7 +38,7 @@ def _report(config: EngineConfig, gpu_name: str | None) -> dict[str, Any]:
     from culet.plan.start import plan_start
 
     path = fetch_metadata(config)
-    model = read_model_config(path).with_cache_dtype(config.kv_cache_dtype)
+    model = read_served_config(path, config)
     hardware = hardware or open_device(config, model).hardware()
     if not hardware.is_gpu:
         raise ConfigError('There is no GPU to plan for; name one, as in --gpu "RTX 4090".')

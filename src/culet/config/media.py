@@ -7,6 +7,7 @@ from typing import Literal
 from culet.config.engine import EngineConfig
 from culet.config.fields import Fields
 from culet.config.gguf_config import read_config
+from culet.config.mmproj import find_mmproj, respell_mmproj
 from culet.config.towers import (
     AudioTowerConfig,
     PatchEmbedderConfig,
@@ -38,6 +39,7 @@ class ImageConfig:
     limit: int  # Of images in one prompt.
     default_budget: int
     tower: VisionTowerConfig | PatchEmbedderConfig
+    is_bidirectional: bool = False  # On the text model's sliding layers, an image's tokens all see each other.
 
     @property
     def token_side(self) -> int:
@@ -70,14 +72,35 @@ class MediaConfig:
 
     image: ImageConfig | None = None
     audio: AudioConfig | None = None
+    pad_id: int = 0  # Whose per-layer embeddings a soft token takes.
+
+    @property
+    def is_on(self) -> bool:
+        return self.image is not None or self.audio is not None
+
+    @property
+    def has_bidirectional_images(self) -> bool:
+        return self.image is not None and self.image.is_bidirectional
 
 
 def read_media_config(path: Path, settings: EngineConfig) -> MediaConfig:
     """`path` is from `fetch_metadata`."""
-    root = read_config(path)
+    root, image_limit, audio_limit = read_config(path), settings.media_limit("image"), settings.media_limit("audio")
+    if path.is_file() and root.values["model_type"] == "gemma4_text" and (image_limit or audio_limit):
+        root = _with_mmproj(root)
     if root.values.get("model_type") not in ("gemma4", "gemma4_unified"):
         return MediaConfig()
-    return MediaConfig(_image(root, settings.media_limit("image")), _audio(root, settings.media_limit("audio")))
+    pad_id = root.section("text_config").integer("pad_token_id", 0, least=0)
+    return MediaConfig(_image(root, image_limit), _audio(root, audio_limit), pad_id)
+
+
+def _with_mmproj(text: Fields) -> Fields:
+    file = find_mmproj(text.file, text.integer("hidden_size"))
+    if file is None:
+        return text
+    # Neither file says so, but the models with causal images are those with per-layer embeddings.
+    attention = {"use_bidirectional_attention": None if text.values["hidden_size_per_layer_input"] else "vision"}
+    return Fields(respell_mmproj(file) | {"text_config": attention}, file.fields.file)
 
 
 def _image(root: Fields, limit: int) -> ImageConfig | None:
@@ -86,7 +109,9 @@ def _image(root: Fields, limit: int) -> ImageConfig | None:
     markers = _markers(root, boi_token_id=255_999, image_token_id=258_880, eoi_token_id=258_882)
     vision = root.section("vision_config")
     budget = root.integer("vision_soft_tokens_per_image", vision.integer("num_soft_tokens", 280))
-    return ImageConfig(markers, limit, budget, parse_vision(vision, _is_unified(root)))
+    default_attention = "vision" if _is_unified(root) else None
+    attention = root.section("text_config").values.get("use_bidirectional_attention", default_attention)
+    return ImageConfig(markers, limit, budget, parse_vision(vision, _is_unified(root)), attention == "vision")
 
 
 def _audio(root: Fields, limit: int) -> AudioConfig | None:

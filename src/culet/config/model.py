@@ -1,7 +1,9 @@
 """A model's architecture, in one spelling whatever its config.json uses."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
+
+from culet.config.media import MediaConfig
 
 Activation = Literal["gelu", "silu"]
 
@@ -51,6 +53,7 @@ class ModelConfig:
     per_layer_width: int = 0  # Of the per-layer embeddings; zero for none.
     per_layer_vocab_size: int = 0
     experts: ExpertsConfig | None = None
+    media: MediaConfig = field(default_factory=MediaConfig)
 
     def with_cache_dtype(self, kv_cache_dtype: str) -> "ModelConfig":
         return replace(self, kinds=tuple(replace(kind, fp8_cache=kv_cache_dtype != "auto") for kind in self.kinds))

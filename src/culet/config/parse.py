@@ -3,8 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
+from culet.config.engine import EngineConfig
 from culet.config.fields import Fields
 from culet.config.gguf_config import read_config
+from culet.config.media import read_media_config
 from culet.config.model import Activation, AttentionKind, ExpertsConfig, LayerConfig, ModelConfig
 from culet.config.rope import rope_frequencies
 
@@ -18,8 +20,14 @@ _GEMMA_ROPE = {
 _UNIFIED_DEFAULTS = {"hidden_size_per_layer_input": 0, "sliding_window": 1024, "max_position_embeddings": 262_144}
 
 
+def read_served_config(path: Path, settings: EngineConfig) -> ModelConfig:
+    """The model with the cache and the towers that the settings give it."""
+    model = read_model_config(path).with_cache_dtype(settings.kv_cache_dtype)
+    return replace(model, media=read_media_config(path, settings))
+
+
 def read_model_config(path: Path) -> ModelConfig:
-    """Of a folder or a GGUF file."""
+    """The text model of a folder or a GGUF file."""
     root = read_config(path)
     if str(root.values.get("model_type")).endswith("_assistant"):
         root.refuse("model_type", "a drafter cannot run alone; give it as --spec-model to the model that it drafts for")

@@ -20,6 +20,10 @@ class VisionTowerConfig:
     clips: bool  # Each linear module clamps its input and its output.
     standardizes: bool
 
+    @property
+    def max_side_tokens(self) -> int:
+        return self.num_positions // self.pool_size
+
 
 @dataclass(frozen=True, slots=True)
 class PatchEmbedderConfig:
@@ -31,6 +35,10 @@ class PatchEmbedderConfig:
     width: int
     norm_eps: float
 
+    @property
+    def max_side_tokens(self) -> int:
+        return self.num_positions
+
 
 @dataclass(frozen=True, slots=True)
 class AudioTowerConfig:
@@ -40,6 +48,7 @@ class AudioTowerConfig:
     num_layers: int
     num_heads: int
     window: int  # How many keys a query sees, counting its own.
+    distance_offset: int  # Added to a key's distance. Zero as published, where the reference's blocks are one window.
     conv_size: int
     score_cap: float
     residual_weight: float
@@ -98,9 +107,6 @@ def parse_audio(audio: Fields, is_unified: bool) -> AudioTowerConfig | SampleEmb
     window = audio.integer("attention_context_left", 13, least=2) - 1
     if audio.integer("attention_context_right", 0, least=0):
         audio.refuse("attention_context_right", "Culet supports only 0")
-    if audio.integer("attention_chunk_size", 12) != window:
-        # With any other, the reference's relative positions do not line up with its keys.
-        audio.refuse("attention_chunk_size", "it must be one less than attention_context_left")
     return AudioTowerConfig(
         channels=(channels[0], channels[1]),
         width=audio.integer("hidden_size", 1024),
@@ -108,6 +114,7 @@ def parse_audio(audio: Fields, is_unified: bool) -> AudioTowerConfig | SampleEmb
         num_layers=audio.integer("num_hidden_layers", 12),
         num_heads=audio.integer("num_attention_heads", 8),
         window=window,
+        distance_offset=(audio.integer("attention_chunk_size", 12) - window) // 2,
         conv_size=audio.integer("conv_kernel_size", 5),
         score_cap=audio.number("attention_logit_cap", 50.0),
         residual_weight=audio.number("residual_weight", 0.5),

@@ -12,7 +12,7 @@ from culet.executor.pending import PendingStep
 from culet.plan.memory import STEPS_IN_FLIGHT
 from culet.request import Request, Update
 from culet.scheduler.acceptance import Acceptance
-from culet.scheduler.admission import check_request
+from culet.scheduler.admission import check_media, check_request
 from culet.scheduler.scheduler import Scheduler
 from culet.scheduler.step import StepPlan
 
@@ -69,6 +69,8 @@ class Engine:
         """Queue a request, or raise `InvalidRequestError`. Its id must differ from those of unfinished requests."""
         self._check_usable()
         check_request(request, self.limits, self.model_config.vocab_size)
+        if request.media:
+            check_media(request, self.model_config.media)
         self._prompt_scores.add(request)
         if self._guidance.add(request, self.model_config.vocab_size):
             self._scheduler.add(request)

@@ -11,6 +11,7 @@ from torch import Tensor
 from culet.config.drafter import DrafterConfig
 from culet.config.engine import EngineConfig
 from culet.config.model import ModelConfig
+from culet.config.towers import VisionTowerConfig
 from culet.errors import ConfigError
 from culet.executor import nvml
 from culet.kernels.attention_work import DECODE_QUERIES
@@ -143,6 +144,8 @@ def check_kernel_sizes(model: ModelConfig) -> None:
     widths = {"hidden size": model.hidden_size, "per-layer embedding width": model.per_layer_width}
     widths |= {f"MLP width in layer {index}": layer.mlp_width for index, layer in enumerate(model.layers)}
     widths |= {"expert width": model.experts.width} if model.experts else {}
+    if (image := model.media.image) and isinstance(image.tower, VisionTowerConfig):
+        widths |= {"vision tower's width": image.tower.width, "vision tower's MLP width": image.tower.mlp_width}
     faults = [f"its {name} is {width}, not a multiple of 16" for name, width in widths.items() if width % 16]
     if model.per_layer_width > _MAX_PER_LAYER_WIDTH:
         faults.append(f"its per-layer embedding width is {model.per_layer_width}, over {_MAX_PER_LAYER_WIDTH}")

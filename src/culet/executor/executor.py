@@ -3,19 +3,21 @@
 import collections
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from culet.config.engine import EngineConfig
-from culet.config.parse import read_model_config
+from culet.config.parse import read_served_config
 from culet.executor.device import open_device
 from culet.executor.diagnosis import likely_causes
 from culet.executor.first_start import check_kernels, needs_twins
 from culet.executor.graphs import Graphs, compile_kernels, launches_of
 from culet.executor.loading import load_models
 from culet.executor.masks import Masks
+from culet.executor.media import MediaEncoder
 from culet.executor.pending import BegunStep, PendingStep, Span
 from culet.executor.runner import Logits, Runner
 from culet.executor.scoring import ScoredRun
@@ -35,7 +37,7 @@ class Executor:
     def __init__(self, config: EngineConfig) -> None:
         phases = Phases()
         folder = fetch_metadata(config)
-        self.model_config = read_model_config(folder).with_cache_dtype(config.kv_cache_dtype)
+        self.model_config = read_served_config(folder, config)
         self._device = device = open_device(config, self.model_config)
         self.device, self.device_name = device.torch_device, device.name
         self._is_eager = config.enforce_eager
@@ -43,6 +45,7 @@ class Executor:
 
         loaded = load_models(config, folder, self.model_config, device)
         models, self.memory, caches, self.weight_format = loaded
+        self.model_config = replace(self.model_config, media=models.config.media)
         self.ceiling = device.bytes_per_s / self.memory.read_bytes  # In steps a second; zero if unknown.
         self.speculation, limits = models.speculation, self.memory.limits
         self._runner = Runner(device.gpu, models, limits, caches)
@@ -50,6 +53,7 @@ class Executor:
 
         self._shapes: PaddedShapes | None = None
         self._graphs = Graphs()
+        self._media = MediaEncoder(device.gpu, models, soft, self._graphs) if (soft := self._runner.soft) else None
         # Each step in flight has its own inputs and results on the host.
         buffers = self._runner.inputs, self._runner.results
         self._host_buffers = collections.deque(
@@ -109,6 +113,8 @@ class Executor:
         if plan.num_drafts:
             graphs.run(runner.draft, num_drafting, plan.num_drafts)
         drafts = self._fetch_drafts() if plan.num_drafts and shows_drafts else None
+        if plan.chunks and self._media:
+            self._media.encode(plan)
         runner.gather_embeddings(shape)
         if scored:
             return BegunStep(plan, shape, span, runner.forward_and_score(shape, scored), drafts)
@@ -150,7 +156,7 @@ class Executor:
             return
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-        del self._graphs, self._runner, self._host_buffers
+        del self._graphs, self._media, self._runner, self._host_buffers
         torch.cuda.empty_cache()
 
     def _prepare(self, config: EngineConfig, gpu: CheckedGpu, shapes: list[Shape], phases: Phases) -> None:

@@ -26,6 +26,7 @@ class Graphs:
         self._recorded: dict[_Launch, torch.cuda.CUDAGraph] = {}
         self._unrecorded: list[_Launch] = []
         self._recording_s = 0.0
+        self._is_on = False
 
     @property
     def are_recorded(self) -> bool:
@@ -35,8 +36,14 @@ class Graphs:
         """Replays the call's graph, or makes the call if it is to have none."""
         graph = self._recorded.get((part, arguments))
         if graph is None and (part, arguments) in self._unrecorded:
-            graph = self._record((part, arguments))
+            graph = self._record_expected((part, arguments))
         part(*arguments) if graph is None else graph.replay()
+
+    def run_and_keep(self, part: Callable[..., None], *arguments: Hashable) -> None:
+        """For a call that could not be expected. The first one loads its kernels, and leaves a graph for the rest."""
+        self.run(part, *arguments)
+        if self._is_on and (part, arguments) not in self._recorded:
+            self._record((part, arguments))
 
     @contextlib.contextmanager
     def own_stream(self) -> Iterator[None]:
@@ -51,24 +58,28 @@ class Graphs:
     def expect(self, launches: list[_Launch]) -> None:
         """These get graphs, on their first use unless `record_next` comes to them before."""
         self._pool = torch.cuda.graph_pool_handle()  # Steps run one after another, so their scratch can overlap.
-        self._unrecorded = launches
+        self._unrecorded, self._is_on = launches, True
         self.record_next()  # The largest, whose memory the others then reuse.
 
     def record_next(self) -> None:
-        self._record(self._unrecorded[0])
+        self._record_expected(self._unrecorded[0])
+
+    def _record_expected(self, launch: _Launch) -> torch.cuda.CUDAGraph:
+        started_s, graph = time.perf_counter(), self._record(launch)
+        self._unrecorded.remove(launch)
+        self._recording_s += time.perf_counter() - started_s
+        if self.are_recorded:
+            logger.info("Recorded %d graphs in %.1f s", len(self._recorded), self._recording_s)
+        return graph
 
     def _record(self, launch: _Launch) -> torch.cuda.CUDAGraph:
         """Nothing runs, so a step may be under way meanwhile."""
-        (part, arguments), graph, started_s = launch, torch.cuda.CUDAGraph(), time.perf_counter()
+        (part, arguments), graph = launch, torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             part(*arguments)
             graph.capture_end()
         self._recorded[launch] = graph
-        self._unrecorded.remove(launch)
-        self._recording_s += time.perf_counter() - started_s
-        if self.are_recorded:
-            logger.info("Recorded %d graphs in %.1f s", len(self._recorded), self._recording_s)
         return graph
 
     @staticmethod

@@ -1,7 +1,7 @@
 """Loads the model and what speeds it up, and plans the memory that they leave."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from culet.config.engine import EngineConfig
 from culet.config.generation import read_suppressed_ids
 from culet.config.model import ModelConfig
 from culet.config.speculation import Speculation
+from culet.errors import CheckpointError
 from culet.executor.device import Device, check_drafter_sizes
 from culet.executor.host_table import load_host_table
 from culet.executor.slots import allocate_caches
@@ -22,11 +23,14 @@ from culet.model.drafter import Drafter
 from culet.model.gemma4 import Gemma4
 from culet.model.llama import Llama
 from culet.model.step import Model
+from culet.model.towers.load import Towers, load_towers
 from culet.plan.memory import MemoryPlan, plan_memory
 from culet.plan.start import DrafterFiles, optional_drafter, plan_start
+from culet.plan.towers import tower_weight_bytes
 from culet.weights.hub import fill_outline
 from culet.weights.load import open_weights
 from culet.weights.tally import TalliedWeights
+from culet.weights.towers import open_towers
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +44,7 @@ class Models:
     drafter: Drafter | None = None
     gathered_table: GatheredTable | None = None
     suppressed_ids: Tensor | None = None  # Never picked.
+    towers: Towers = field(default_factory=Towers)
 
 
 class Loaded(NamedTuple):
@@ -64,17 +69,19 @@ def load_models(config: EngineConfig, path: Path, model: ModelConfig, device: De
     weights = TalliedWeights(loader)
     target = Gemma4(model, weights, host_table) if model.family == "gemma4" else Llama(model, weights)
     gathered_table = host_table if isinstance(host_table, GatheredTable) else None
+    towers, model = _load_towers(config, path, model, device)
+    loaded_bytes = weights.num_bytes + tower_weight_bytes(model, device.dtype)
 
     def fitted(config: EngineConfig, files: DrafterFiles | None) -> tuple[Models, MemoryPlan]:
         """The plan again, now from the bytes that the weights did take."""
         drafter, drafter_bytes = _load_drafter(files, target, device) if files else (None, 0)
         now = device.hardware()
-        num_bytes = max(weights.num_bytes + drafter_bytes, device.held_bytes() - held_before_bytes)
+        num_bytes = max(loaded_bytes + drafter_bytes, device.held_bytes() - held_before_bytes)
         screen_bytes = plan.weights.screen_bytes if device.gpu else 0
         sizes = replace(plan.weights, num_bytes=num_bytes, table_bytes=0, screen_bytes=screen_bytes)
         before = replace(now, free_bytes=min(now.free_bytes + num_bytes, now.total_bytes))
         memory = plan_memory(model, config, before, sizes, device.dtype.itemsize)
-        models = Models(model, target, None, config.speculation, drafter, gathered_table)
+        models = Models(model, target, None, config.speculation, drafter, gathered_table, towers=towers)
         return models, replace(memory, host_bytes=plan.memory.host_bytes)
 
     result = None
@@ -93,6 +100,20 @@ def load_models(config: EngineConfig, path: Path, model: ModelConfig, device: De
     torch.cuda.empty_cache()
     caches = allocate_caches(model, weights, memory.arena, device.dtype, device.torch_device)
     return Loaded(models, memory, caches, weights.main_format)
+
+
+def _load_towers(config: EngineConfig, path: Path, model: ModelConfig, device: Device) -> tuple[Towers, ModelConfig]:
+    """The towers, and the model without those that its checkpoint lacks."""
+    if not (wanted := model.media).is_on:
+        return Towers(), model
+    try:
+        towers = load_towers(model, open_towers(config, path, model, device.torch_device, device.dtype))
+    except CheckpointError as error:
+        raise CheckpointError(f"{error} --language-model-only serves text without the towers.") from error
+    media = replace(wanted, image=wanted.image if towers.image else None, audio=wanted.audio if towers.audio else None)
+    if media != wanted:
+        logger.warning("The checkpoint lacks a tower that its config describes, so it will refuse such input.")
+    return towers, replace(model, media=media)
 
 
 def _load_drafter(files: DrafterFiles, target: Model, device: Device) -> tuple[Drafter, int]:

@@ -19,6 +19,7 @@ from culet.kernels.adjustments import adjust_logits
 from culet.kernels.attention import AttentionBatch, WorkList
 from culet.kernels.batch import ROW_WIDTH, begin_step
 from culet.kernels.cache import KindCache
+from culet.kernels.embedding import SoftTokens
 from culet.kernels.head import compute_logits
 from culet.kernels.runtime.gpu import Gpu
 from culet.kernels.sampling import RESULT_WIDTH, sample
@@ -55,6 +56,11 @@ class Runner:
         self.inputs = torch.zeros(num_words, dtype=torch.int32, device=device)
         self._step_words = self.inputs[self.first_step_word :]
         self._hidden = torch.empty(max_rows, config.hidden_size, dtype=caches[0].dtype, device=device)
+        self.soft = None
+        if config.media.is_on:
+            values = self._hidden.new_empty(limits.max_step_tokens, config.hidden_size)
+            self.soft = SoftTokens(values, config.media.pad_id)
+        self._sees_ahead = [config.media.has_bidirectional_images and kind.window is not None for kind in config.kinds]
         self.logits = torch.empty(max_rows, config.vocab_size, dtype=torch.float32, device=device)
         self.results = torch.zeros(max_rows, RESULT_WIDTH, dtype=torch.int32, device=device)
         self.masks = Masks(max_rows, max_rows, config.vocab_size, device)
@@ -78,7 +84,8 @@ class Runner:
     def gather_embeddings(self, shape: Shape) -> None:
         """Before `forward`, for a per-layer table that only the host can read. Beginning a step twice does no harm."""
         if self._gathered_table:
-            self._gathered_table.gather(self._begin(shape).rows)
+            step = self._begin(shape)
+            self._gathered_table.gather(step.rows, step.soft)
 
     def forward(self, shape: Shape) -> None:
         """From `inputs` to the cache and the outputs' final hidden states."""
@@ -145,4 +152,7 @@ class Runner:
         step = step_of(layout.outputs, [(layout.output_work(records, kind), None) for kind in kinds], None)
         if shape.has_chunks:
             step = step_of(layout.tokens, [layout.token_work(records, kind) for kind in kinds], step)
+            if self.soft:
+                batches = tuple(replace(step.batches[kind], sees_ahead=self._sees_ahead[kind]) for kind in kinds)
+                step = replace(step, batches=batches, soft=self.soft)
         return step

@@ -15,7 +15,7 @@ from culet.config.model import AttentionKind, ModelConfig
 from culet.executor.shapes import Shape
 from culet.kernels.attention import WorkList
 from culet.kernels.attention_work import DECODE_QUERIES, WORK_WIDTH, DecodeWork, Ints, PrefillWork
-from culet.kernels.batch import FROM_DEVICE, PADDING, POSITION, ROW_WIDTH, SLOT, SOURCE, TOKEN
+from culet.kernels.batch import FROM_DEVICE, PADDING, POSITION, ROW_WIDTH, SLOT, SOFT, SOURCE, TOKEN
 from culet.kernels.runtime.gpu import Target
 from culet.scheduler.step import StepPlan
 
@@ -94,7 +94,7 @@ class StepLayout(_Layout):
 
     def __init__(self, shape: Shape, model: ModelConfig, target: Target | None, decode_tokens: int) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self._is_bidirectional = shape, model.media.has_bidirectional_images
         self.outputs = self._take(shape.outputs)
         self.tokens = self._take(shape.tokens) if shape.has_chunks else self.outputs
         self._output_work: dict[int, _Decodes] = {}
@@ -151,6 +151,10 @@ class StepLayout(_Layout):
             tokens[first:end, SLOT] = chunk.slot
             tokens[first:end, POSITION] = np.arange(chunk.start, chunk.start + len(chunk.token_ids))
             tokens[first:end, TOKEN] = chunk.token_ids
+            for item in chunk.media:
+                span, sees_ahead = chunk.overlap(item), self._is_bidirectional and item.modality == "image"
+                rows = tokens[first + span.start - chunk.start :][: len(span)]
+                rows[:, SOFT] = np.arange(len(span), 0, -1) if sees_ahead else 1
             spans.append(range(first, end))
             if chunk.samples:
                 sources.append(end - 1)

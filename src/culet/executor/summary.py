@@ -41,6 +41,8 @@ def describe_start(device: Device, loaded: Loaded, phases: Phases) -> str:
             describe_attention(device, kind, limits.max_step_tokens) for kind in models.config.kinds
         ),
     }
+    if towers := [name for name, tower in (("images", models.towers.image), ("audio", models.towers.audio)) if tower]:
+        rows["Towers"] = f"for {' and '.join(towers)}, among the weights; --language-model-only leaves them out"
     if device.bytes_per_s:
         ceiling = device.bytes_per_s / memory.read_bytes
         rows["Ceiling"] = f"{ceiling:.0f} tok/s for one stream without drafts, at {device.bytes_per_s / 1e9:.0f} GB/s"

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from culet.config.model import AttentionKind
 from culet.kernels.attention_work import DECODE_QUERIES, AttentionTiles
-from culet.kernels.batch import POSITION, SLOT
+from culet.kernels.batch import POSITION, SLOT, SOFT
 from culet.kernels.cache import LayerCache
 from culet.kernels.residual import rms_norm
 from culet.kernels.runtime.check import checked
@@ -50,6 +50,7 @@ class AttentionBatch:
     # The rest is for the kernels. The keys before a decode's own must be in the cache before its kernel can start.
     decodes: WorkList | None = None
     chunks: WorkList | None = None
+    sees_ahead: bool = False  # A soft token sees as many rows as `SOFT` says. All of them are in its chunk.
 
 
 def rotate_twin(qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache) -> Tensor:
@@ -85,7 +86,8 @@ def attend_twin(q: Tensor, layer: Attention, batch: AttentionBatch, cache: Layer
         queries = q[rows].float().view(count, kind.num_kv_heads, -1, kind.head_dim)
         scores = torch.einsum("thgd,khd->hgtk", queries, k) * layer.score_scale
         distance = positions[:, None] - keys
-        weights = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf).softmax(dim=-1)
+        ahead = (batch.rows[rows, SOFT, None] - 1).clamp(min=0) if batch.sees_ahead else 0
+        weights = scores.masked_fill((distance < -ahead) | (distance >= window), -torch.inf).softmax(dim=-1)
         out[rows] = torch.einsum("hgtk,khd->thgd", weights, v).flatten(1).to(q.dtype)
     return out
 
@@ -133,6 +135,7 @@ def _launch(gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cach
         threads, shared_bytes = 32 * tiles.warps, tiles.shared_bytes(kind.head_dim, cache.is_fp8)
         shape = constants | {"WINDOW": kind.window or 0}
         shape |= {"QUERIES": tiles.queries, "KEYS": tiles.keys, "STAGES": tiles.stages}
+        shape["SEES_AHEAD"] = batch.sees_ahead and not decodes
         # Idle blocks keep the SMs alike: see `whole_waves`.
         padded_items = gpu.target.whole_waves(kind.num_kv_heads * len(work.items)) // kind.num_kv_heads
         grid = kind.num_kv_heads, max(len(work.items), padded_items)

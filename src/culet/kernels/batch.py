@@ -2,6 +2,9 @@
 
 A row is four int32: the slot of its sequence (negative for padding), its position, its token, and, for a row that needs
 logits, its index among the step's tokens. A sequence's rows are adjacent and in order.
+
+Among the tokens of a step with chunks, the last is zero but for a soft token, whose embedding a tower has made. There
+it counts the row itself and those after it that it sees on sliding layers, which for a bidirectional image is its rest.
 """
 
 from dataclasses import dataclass
@@ -13,6 +16,7 @@ from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Gpu, Kernel
 
 SLOT, POSITION, TOKEN, SOURCE = range(4)
+SOFT = SOURCE
 ROW_WIDTH = 4
 PADDING = -1  # As a slot.
 # As a position: the row continues from its slot's length and last token. One less is its first draft, and so on.

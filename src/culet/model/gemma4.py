@@ -8,7 +8,7 @@ from torch import Tensor
 
 from culet.config.model import Activation, LayerConfig, ModelConfig
 from culet.kernels.attention import Attention, attend, rotate, rotate_and_attend
-from culet.kernels.embedding import GatheredTable, embed, embed_per_layer
+from culet.kernels.embedding import GatheredTable, SoftTokens, embed, embed_per_layer
 from culet.kernels.layouts import Matrix
 from culet.kernels.linear import gated_mlp, linear, linear_sums, normed_linear
 from culet.kernels.residual import Stream, final_norm
@@ -53,13 +53,13 @@ class PerLayerEmbeddings:
         self._norm = weights.vector("per_layer_projection_norm", config.per_layer_width)
         self._table_scale = _rounded_root(config.per_layer_width, self._norm.dtype)
 
-    def forward(self, gpu: Gpu | None, rows: Tensor, embeddings: Tensor) -> Tensor:
+    def forward(self, gpu: Gpu | None, rows: Tensor, embeddings: Tensor, soft: SoftTokens | None) -> Tensor:
         """[tokens, layers, per_layer_width]"""
         projected, scale = linear(gpu, embeddings, self._projection), self._config.hidden_size**-0.5
         table, eps = self._table, self._config.norm_eps
         if isinstance(table, GatheredTable):
-            rows, table = table.rows[: len(rows)], table.staged
-        return embed_per_layer(gpu, rows, table, self._table_scale, projected, scale, self._norm, eps)
+            rows, table, soft = table.rows[: len(rows)], table.staged, None
+        return embed_per_layer(gpu, rows, table, self._table_scale, projected, scale, self._norm, eps, soft)
 
 
 class Gemma4:
@@ -81,12 +81,12 @@ class Gemma4:
             if layer.mixture:
                 layer.mixture.watcher = watcher
 
-    def embed(self, gpu: Gpu | None, rows: Tensor) -> Tensor:
-        return embed(gpu, rows, self._embeddings, self._embedding_scale, self._norm.dtype)
+    def embed(self, gpu: Gpu | None, rows: Tensor, soft: SoftTokens | None = None) -> Tensor:
+        return embed(gpu, rows, self._embeddings, self._embedding_scale, self._norm.dtype, soft)
 
     def forward(self, gpu: Gpu | None, step: Step, out: Tensor) -> None:
-        stream = Stream(self.embed(gpu, step.rows), self._config.norm_eps)
-        per_layer = self._per_layer.forward(gpu, step.rows, stream.hidden) if self._per_layer else None
+        stream = Stream(self.embed(gpu, step.rows, step.soft), self._config.norm_eps)
+        per_layer = self._per_layer.forward(gpu, step.rows, stream.hidden, step.soft) if self._per_layer else None
 
         for index, layer in enumerate(self._layers):
             qkv, stream = normed_linear(gpu, stream, layer.input_norm, layer.projections.qkv)

@@ -6,11 +6,13 @@ import math
 from dataclasses import dataclass, replace
 
 from culet.config.engine import EngineConfig
+from culet.config.media import IMAGE_BUDGETS
 from culet.config.model import ModelConfig
 from culet.errors import ConfigError
 from culet.pages.geometry import PAGE_TOKENS, ArenaGeometry, PageKind
 from culet.plan.hardware import Hardware
 from culet.plan.sizes import WeightSizes
+from culet.plan.towers import tower_buffer_bytes, tower_passing_bytes
 from culet.scheduler.step import Limits
 
 _LARGE_GPU_BYTES = 40 * 10**9
@@ -139,7 +141,9 @@ def _wanted_limits(model: ModelConfig, config: EngineConfig, total_bytes: int, o
         )
     # Every running sequence has its rows in every step. Both flags are upper bounds, so the lower one decides.
     max_num_seqs = min(config.max_num_seqs, max_step_tokens // decode_tokens)
-    return Limits(max_model_len, max_num_seqs, max_step_tokens, decode_tokens)
+    if whole_images := model.media.has_bidirectional_images:  # A step must hold the largest, whatever was asked for.
+        max_step_tokens = max(max_step_tokens, min(max(IMAGE_BUDGETS), max_model_len))
+    return Limits(max_model_len, max_num_seqs, max_step_tokens, decode_tokens, whole_images)
 
 
 def _scratch_bytes(model: ModelConfig, limits: Limits, element_bytes: int, on_gpu: bool, widens: bool) -> int:
@@ -155,11 +159,15 @@ def _scratch_bytes(model: ModelConfig, limits: Limits, element_bytes: int, on_gp
     widened_elements = 2 * mlp_width * model.hidden_size if widens else 0
     pool_tokens = limits.max_step_tokens, min(limits.max_step_tokens, _GRAPH_TOKENS)
     pool_bytes = sum(tokens * elements_per_token + widened_elements for tokens in pool_tokens) * element_bytes
+    # A large image's tower runs outside the graphs, ahead of its step.
+    step_bytes = limits.max_step_tokens * elements_per_token * element_bytes
+    pool_bytes += max(tower_passing_bytes(model, element_bytes) - step_bytes, 0)
     logit_bytes = limits.max_num_seqs * limits.decode_tokens * model.vocab_size * 4  # Penalties take a copy.
     history_bytes = limits.max_num_seqs * model.max_positions * 4  # At most: the context is not settled yet.
     # A prompt is scored once its layers are done. Grammar masks have a bit for each logit.
     passing_bytes = max(int(_FRAGMENTATION * pool_bytes), 2 * SCORED_ROWS * model.vocab_size * 4)
-    return passing_bytes + 2 * logit_bytes + logit_bytes // 32 + history_bytes + (_CUDA_BYTES if on_gpu else 0)
+    held_bytes = history_bytes + tower_buffer_bytes(model, limits.max_step_tokens, element_bytes)
+    return passing_bytes + 2 * logit_bytes + logit_bytes // 32 + held_bytes + (_CUDA_BYTES if on_gpu else 0)
 
 
 def _page_kinds(model: ModelConfig, element_bytes: int) -> tuple[PageKind, ...]:

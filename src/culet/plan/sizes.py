@@ -16,6 +16,7 @@ from culet.kernels.layouts import Matrix, Stack, Unfused
 from culet.kernels.screen import screen_bytes
 from culet.model.gemma4 import PER_LAYER_TABLE, Gemma4, load_layer
 from culet.model.llama import Llama
+from culet.plan.towers import tower_weight_bytes
 from culet.weights.expected import expected_formats
 from culet.weights.formats import DENSE
 from culet.weights.selection import Selection
@@ -46,8 +47,9 @@ def size_weights(config: EngineConfig, path: Path, model: ModelConfig, dtype: to
         if module not in ("embed_tokens", PER_LAYER_TABLE, "lm_head")
     )
     table_bytes = shapes.num_bytes.get(PER_LAYER_TABLE, 0)
+    num_bytes = weights.num_bytes + tower_weight_bytes(model, dtype)
     return WeightSizes(
-        weights.num_bytes, weights.main_format, table_bytes, screen_bytes(head), int(read_bytes), bytes_of(head.matrix)
+        num_bytes, weights.main_format, table_bytes, screen_bytes(head), int(read_bytes), bytes_of(head.matrix)
     )
 
 

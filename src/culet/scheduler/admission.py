@@ -1,7 +1,10 @@
 """The check that a request passes before it may join the shared batch."""
 
+import math
+
+from culet.config.media import IMAGE_BUDGETS, AudioConfig, ImageConfig, MediaConfig
 from culet.errors import InvalidRequestError
-from culet.request import Request
+from culet.request import MediaItem, Request
 from culet.scheduler.step import Limits
 
 
@@ -41,3 +44,36 @@ def check_request(request: Request, limits: Limits, vocab_size: int) -> None:
             f"whose ids run from 0 to {vocab_size - 1}.",
             "prompt",
         )
+
+
+def check_media(request: Request, media: MediaConfig) -> None:
+    """Raise `InvalidRequestError` unless the loaded towers can take its items. One that they cannot would stop all."""
+    end = 0
+    for item in request.media:
+        config = media.image if item.modality == "image" else media.audio
+        if config is None:
+            raise InvalidRequestError(
+                f"The model takes no {item.modality} input: its checkpoint has no such tower, or it was not loaded.",
+                "prompt",
+            )
+        fits_tower = _is_image(item, config) if isinstance(config, ImageConfig) else _is_clip(item, config)
+        if not fits_tower or not end <= item.start < item.stop <= len(request.prompt):
+            raise InvalidRequestError(
+                f"The model cannot take the {item.modality} of shape {list(item.shape)} as {item.length} tokens "
+                f"from position {item.start} of the prompt.",
+                "prompt",
+            )
+        end = item.stop
+
+
+def _is_image(item: MediaItem, config: ImageConfig) -> bool:
+    if item.shape[2:] != (3,) or math.prod(item.shape) != len(item.data):
+        return False
+    (rows, extra_height), (columns, extra_width) = (divmod(size, config.token_side) for size in item.shape[:2])
+    is_tiled = extra_height == extra_width == 0 and rows > 0 and rows * columns == item.length
+    return is_tiled and item.length <= max(IMAGE_BUDGETS) and max(rows, columns) <= config.tower.max_side_tokens
+
+
+def _is_clip(item: MediaItem, config: AudioConfig) -> bool:
+    is_whole = item.shape[1:] == (config.frame_width,) and 4 * math.prod(item.shape) == len(item.data)
+    return is_whole and config.count_tokens(item.shape[0]) == item.length

@@ -3,6 +3,7 @@
 import bisect
 
 from culet.pages.prefixes import Hit
+from culet.scheduler.media import end_outside_images
 from culet.scheduler.sequence import Sequence
 from culet.scheduler.step import Limits
 
@@ -14,7 +15,7 @@ class Prompts:
     """
 
     def __init__(self, limits: Limits) -> None:
-        self._step_tokens = limits.max_step_tokens
+        self._step_tokens, self._whole_images = limits.max_step_tokens, limits.whole_images
         self.sequences: list[
             Sequence
         ] = []  # Oldest first, from admission until the last chunk is collected or it ends.
@@ -29,19 +30,22 @@ class Prompts:
         return max(1, min(wanted, (self._step_tokens - num_decode_rows) // 2))
 
     def claim(self, sequence: Sequence, num_decode_rows: int) -> int:
-        """The tokens of the next step that a newcomer cannot count on."""
-        return min(sequence.num_unfed, self.share(num_decode_rows)) if sequence.is_long else sequence.num_unfed
+        """The tokens of the next step that a newcomer cannot count on. So streams drain for an image that waits."""
+        if not sequence.is_long:
+            return sequence.num_unfed
+        return self._cut(sequence, min(sequence.num_unfed, self.share(num_decode_rows)), sequence.num_unfed)
 
     def divide(self, num_decode_rows: int) -> list[tuple[Sequence, int]]:
         """How many tokens each prompt feeds to a step, if any."""
         sizes = {sequence: 0 for sequence in self.sequences if sequence.num_unfed}
         spare_tokens = self._step_tokens - num_decode_rows
         if oldest := next(iter(sizes), None):
-            sizes[oldest] = min(oldest.num_unfed, self.share(num_decode_rows))
+            sizes[oldest] = self._cut(oldest, min(oldest.num_unfed, self.share(num_decode_rows)), spare_tokens)
             spare_tokens -= sizes[oldest]
         for sequence in sorted(sizes, key=lambda sequence: sequence.num_unfed):
             most = self.claim(sequence, num_decode_rows) if num_decode_rows else sequence.num_unfed
-            added = min(most - sizes[sequence], spare_tokens)
+            room = sizes[sequence] + spare_tokens
+            added = self._cut(sequence, min(most, room), room) - sizes[sequence]
             sizes[sequence] += added
             spare_tokens -= added
         return [(sequence, size) for sequence, size in sizes.items() if size]
@@ -67,6 +71,13 @@ class Prompts:
                     sequence.leader, sequence.num_awaited_pages = leader, None
                     return True
         return False
+
+    def _cut(self, sequence: Sequence, num_tokens: int, max_tokens: int) -> int:
+        """A size near `num_tokens` that its next chunk may have."""
+        if not self._whole_images or not sequence.request.media:
+            return num_tokens
+        start = sequence.num_fed
+        return end_outside_images(sequence.request.media, start, start + num_tokens, start + max_tokens) - start
 
 
 def _count_shared(keys: list[bytes], others: list[bytes]) -> int:

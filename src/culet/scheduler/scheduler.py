@@ -14,6 +14,7 @@ from culet.pages.prefixes import Hit, Prefixes
 from culet.pages.table import PageTable, Placed
 from culet.request import Request, Update
 from culet.scheduler.acceptance import Acceptance
+from culet.scheduler.media import items_between, max_step_items
 from culet.scheduler.prompts import Prompts
 from culet.scheduler.room import Room
 from culet.scheduler.sequence import Sequence
@@ -241,10 +242,13 @@ class Scheduler:
 
     def _feed(self, sequence: Sequence, num_tokens: int, batch: _Batch) -> None:
         """Add the sequence's next chunk to the batch, if there are pages for it."""
-        start = len(sequence.tokens) - sequence.num_unfed
-        end = start + num_tokens
-        if self._grow(sequence, end):
-            chunk = Chunk(sequence.slot, start, sequence.tokens[start:end], samples=end == len(sequence.tokens))
+        start, end = sequence.num_fed, sequence.num_fed + num_tokens
+        if media := items_between(sequence.request.media, start, end):
+            num_allowed = max_step_items(bool(batch.decoding)) - sum(len(chunk.media) for _, chunk in batch.feeding)
+            if len(media) > num_allowed:
+                end, media = media[num_allowed].start, media[:num_allowed]
+        if end > start and self._grow(sequence, end):
+            chunk = Chunk(sequence.slot, start, sequence.tokens[start:end], end == len(sequence.tokens), media)
             batch.feeding.append((sequence, chunk))
 
     def _grow(self, sequence: Sequence, num_tokens: int) -> bool:

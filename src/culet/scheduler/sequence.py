@@ -41,7 +41,7 @@ class Sequence:
     def of(cls, request: Request, table: PageTable, max_model_len: int, caches_prefixes: bool) -> "Sequence":
         max_len = min(len(request.prompt) + request.max_tokens, max_model_len)
         takes_hits = caches_prefixes and request.sampling.prompt_logprobs is None  # Those need every position's logits.
-        keys = PageKeys(request.cache_salt)
+        keys = PageKeys(request.cache_salt, request.media)
         return cls(request, table, keys, list(request.prompt), max_len, caches_prefixes, takes_hits)
 
     @property
@@ -51,6 +51,10 @@ class Sequence:
         if self.num_awaited_pages is None:
             return self.leader.num_unfed > 0
         return self.leader.table.num_published < self.num_awaited_pages
+
+    @property
+    def num_fed(self) -> int:
+        return len(self.tokens) - self.num_unfed
 
     def reusable_keys(self) -> list[bytes]:
         """Of the pages that it could take from the cache. The last token is always computed, for its logits."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from culet.request import Sampling, TokenLogprobs
+from culet.request import MediaItem, Sampling, TokenLogprobs
 
 MAX_STEPS_IN_FLIGHT = 2
 
@@ -14,6 +14,7 @@ class Limits:
     max_num_seqs: int  # Slots are numbered from zero up to this.
     max_step_tokens: int  # Decodes and prompt tokens together.
     decode_tokens: int = 1  # The most rows of one decode: its last token and its drafts.
+    whole_images: bool = False  # An image's tokens see each other, so no chunk may end among them.
 
 
 class Admission(NamedTuple):
@@ -41,6 +42,11 @@ class Chunk(NamedTuple):
     start: int  # The position of the first token.
     token_ids: list[int]
     samples: bool  # Whether the last token's logits pick the next one.
+    media: tuple[MediaItem, ...] = ()  # Those that have tokens in it.
+
+    def overlap(self, item: MediaItem) -> range:
+        """The positions that it has of an item."""
+        return range(max(self.start, item.start), min(self.start + len(self.token_ids), item.stop))
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,6 +38,7 @@ class _Module:
     outputs: int
     inputs: int
     send: Callable[[Tensor], Tensor]  # To the device.
+    others: tuple[str, ...]
 
     def __contains__(self, suffix: str) -> bool:
         return f"{self.name}.{suffix}" in self.files
@@ -56,7 +57,7 @@ class _Module:
 
     def allow_only(self, *suffixes: str) -> None:
         """Anything else, such as AWQ's smoothing factors or a rotation, would change what the weights mean."""
-        for suffix in sorted(self.files.suffixes(self.name) - _IGNORED - set(suffixes)):
+        for suffix in sorted(self.files.suffixes(self.name) - _IGNORED - {*suffixes, *self.others}):
             # Older compressed-tensors wrote zero points for symmetric formats too.
             if suffix != "weight_zero_point" or self.map(suffix).float().any():
                 self.refuse(suffix, f"belongs to another quantisation; {_SUPPORTED}")
@@ -66,10 +67,15 @@ class _Module:
 
 
 def read_part(
-    files: TensorFiles, name: str, shape: tuple[int, int], group_sizes: set[GroupSize], send: Callable[[Tensor], Tensor]
+    files: TensorFiles,
+    name: str,
+    shape: tuple[int, int],
+    group_sizes: set[GroupSize],
+    send: Callable[[Tensor], Tensor],
+    others: tuple[str, ...] = (),
 ) -> Part:
-    """`group_sizes` are those that the config names."""
-    module = _Module(files, name, *shape, send)
+    """`group_sizes` are those that the config names, and `others` the module's tensors that the caller reads."""
+    module = _Module(files, name, *shape, send, others)
     if "weight_packed" in module:
         if module.map("weight_packed").dtype == torch.uint8:
             return _nvfp4(module, "weight_packed", "weight_global_scale")

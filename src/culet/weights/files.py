@@ -55,7 +55,8 @@ class TensorFiles:
         return self._suffixes[self.stored_name(f"{module}.")]
 
     def stored_name(self, name: str) -> str:
-        return name if name.startswith(_UNPREFIXED) else self._prefix + name
+        """The towers ask by whole names."""
+        return name if name.startswith((*_UNPREFIXED, _TEXT_PREFIX)) else self._prefix + name
 
     def map(self, name: str) -> Tensor:
         """A view of the file, which is read only as the view is."""

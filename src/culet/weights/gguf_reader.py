@@ -16,7 +16,7 @@ from culet.weights.progress import LoadingBar
 from culet.weights.stack import Part
 from culet.weights.upload import Uploader
 
-_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _QKV = ("attn_q", "attn_k", "attn_v")
 _ROUTER_SCALES = (".ffn_gate_inp.scale", ".ffn_down_exps.scale")
 
@@ -35,9 +35,9 @@ class GgufReader:
     def vector(self, module: str, width: int) -> Tensor:
         name = gguf_name(module, self._model.family)
         tensor = self._expect(name, (width,))
-        if tensor.type not in _FLOAT_TYPES:
+        if tensor.type not in FLOAT_TYPES:
             raise CheckpointError(f"{name} in {tensor.file} is {tensor.type}, but it must hold floats.")
-        return self._bytes(tensor).view(_FLOAT_TYPES[tensor.type])
+        return self._bytes(tensor).view(FLOAT_TYPES[tensor.type])
 
     def scalar(self, name: str) -> float:
         return float(self.vector(name, 1))
@@ -60,11 +60,11 @@ class GgufReader:
 
         def read(rows: slice) -> Matrix:
             blocks = self._uploader.send(stored[rows if order is None else order[rows]])
-            if tensor.type in _FLOAT_TYPES:
-                return Dense(blocks.flatten(1).view(_FLOAT_TYPES[tensor.type]))
+            if tensor.type in FLOAT_TYPES:
+                return Dense(blocks.flatten(1).view(FLOAT_TYPES[tensor.type]))
             return BLOCK_TYPES[tensor.type][1](blocks)
 
-        return Part(DENSE if tensor.type in _FLOAT_TYPES else BLOCK_TYPES[tensor.type][0], outputs, read)
+        return Part(DENSE if tensor.type in FLOAT_TYPES else BLOCK_TYPES[tensor.type][0], outputs, read)
 
     def _locate(self, name: str, outputs: int) -> tuple[str, Tensor | None, int]:
         """The tensor that holds a module, which of its rows those are unless all in order, and how many it has."""

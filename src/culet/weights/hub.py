@@ -19,6 +19,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from culet.config.engine import EngineConfig
 from culet.config.gguf_file import split_names
+from culet.config.mmproj import rank_mmproj
 from culet.errors import CheckpointError
 from culet.weights.outline import fetch_outline, is_outline
 from culet.weights.shards import INDEX_FILE, SINGLE_FILE, choose_gguf, shard_names
@@ -84,7 +85,10 @@ def fill_outline(config: EngineConfig, path: Path) -> Path:
 
 
 def _fetch_gguf(config: EngineConfig, tag: str, needs_weights: bool) -> Path:
-    names = split_names(choose_gguf(config.model, _file_names(config), tag))
+    files = _file_names(config)
+    names = split_names(choose_gguf(config.model, files, tag))
+    if config.media_limit("image") or config.media_limit("audio"):
+        names = [*names, *rank_mmproj(files, names[0])[:1]]
     if not (needs_weights or Path(config.model).expanduser().is_dir() or _cached(config, names[:1])):
         try:
             first, *_ = [fetch_outline(config.model, config.revision, name) for name in names]

@@ -8,6 +8,7 @@
 // to finish, and they fetch the keys of earlier steps before they wait for the previous kernel.
 // Up to EARLIER_ROWS keys before a block's tokens are this step's too, where a sequence's drafts fill several blocks.
 // With RAW they also do the work of rotate.cu, storing this step's keys and values if OWNS_KV.
+// With SEES_AHEAD, an image's tokens also see the rest of the image, whose keys are in the cache by then.
 #include <attention_tiles.cuh>
 #include <attention_work.cuh>
 #include <head.cuh>
@@ -43,7 +44,7 @@ constexpr int OUT_TILES = HEAD_DIM / 8 / TEAM;
 constexpr int PIECES = HEAD_DIM / 8;  // Of 16 bytes, in a head of bfloat16.
 constexpr int TILE_PAGES = KEYS / PAGE_TOKENS;
 
-static_assert(OUT_TILES % 2 == 0 && KEYS % PAGE_TOKENS == 0 && GROUP <= QUERIES && (DECODE || !RAW));
+static_assert(OUT_TILES % 2 == 0 && KEYS % PAGE_TOKENS == 0 && GROUP <= QUERIES && (DECODE ? !SEES_AHEAD : !RAW));
 
 using Tile = Heads<Cached, KEYS>;
 
@@ -74,14 +75,17 @@ struct Block {
   const int first_query = threadIdx.x / 32 / TEAM * 16;
   const int* page_table;
   int first_new, end_new;  // The positions of this block's tokens.
-  int first_key, num_tiles;
+  int first_key, end_key, num_tiles;
+  int ahead[2] = {};  // For a lane's two queries.
 
   DEVICE Block(const Args& args, Shared& shared, Work work) : args(args), shared(shared), work(work) {
     const Row row = args.rows[work.first_row];
     page_table = args.page_table + row.slot * args.table_stride;
     first_new = row.position, end_new = row.position + work.num_rows;
+    end_key = end_new + (SEES_AHEAD ? work.most_ahead(args.rows) : 0);
+    if (SEES_AHEAD) ahead[0] = work.ahead_of(args.rows, query_of(0)), ahead[1] = work.ahead_of(args.rows, query_of(1));
     const int first_visible = WINDOW ? max(first_new - WINDOW + 1, 0) / PAGE_TOKENS * PAGE_TOKENS : 0;
-    const int all_tiles = ceil_div(end_new - first_visible, KEYS);
+    const int all_tiles = ceil_div(end_key - first_visible, KEYS);
     const int first_tile = all_tiles * work.split / work.num_splits;
     first_key = first_visible + first_tile * KEYS;
     num_tiles = all_tiles * (work.split + 1) / work.num_splits - first_tile;
@@ -91,7 +95,7 @@ struct Block {
     Pages pages;
 #pragma unroll
     for (int i = 0; i < TILE_PAGES; i++)
-      pages.ids[i] = page_table[min(first_key + tile * KEYS + i * PAGE_TOKENS, end_new - 1) / PAGE_TOKENS];
+      pages.ids[i] = page_table[min(first_key + tile * KEYS + i * PAGE_TOKENS, end_key - 1) / PAGE_TOKENS];
     return pages;
   }
 
@@ -106,7 +110,7 @@ struct Block {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
           const Cached* source = cache_row(args, pages.ids[page], half * KV_HEADS + kv_head, offset);
-          copy_async(shared.kv[tile % STAGES][half].piece(key, piece), source + Tile::RUN * piece, position < end_new);
+          copy_async(shared.kv[tile % STAGES][half].piece(key, piece), source + Tile::RUN * piece, position < end_key);
         }
       });
   }
@@ -155,7 +159,7 @@ struct Block {
       for (int i = 0; i < 4; i++) {
         const int key = first_key + tile * KEYS + 8 * (member * SCORE_TILES + j) + lane % 4 * 2 + i % 2;
         const int distance = first_new + query_of(i / 2) / GROUP - key;
-        const bool visible = distance >= 0 && (!WINDOW || distance < WINDOW);
+        const bool visible = distance >= -ahead[i / 2] && (!WINDOW || distance < WINDOW);
         scores[j][i] = visible ? (scores[j][i] + second[j][i]) * (args.score_scale * LOG2_E) : minus_infinity();
       }
   }

@@ -17,6 +17,12 @@ struct alignas(16) Work {
   DEVICE int head_of(int query) const { return blockIdx.x * GROUP + query % GROUP; }
   DEVICE u64 output_of(int query) const { return (u64(row_of(query)) * HEADS + head_of(query)) * HEAD_DIM; }
 
+  // How many positions past its own a query sees, where images are bidirectional. The last row's sight ends last.
+  DEVICE int ahead_of(const Row* rows, int query) const {
+    return max(rows[row_of(min(query, num_queries() - 1))].soft - 1, 0);
+  }
+  DEVICE int most_ahead(const Row* rows) const { return ahead_of(rows, num_queries() - 1); }
+
   // Where one of this run's splits keeps its result for a query.
   DEVICE int split_index(int which, int query) const {
     return ((blockIdx.y - split + which) * KV_HEADS + blockIdx.x) * QUERIES + query;

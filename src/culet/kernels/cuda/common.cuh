@@ -103,5 +103,8 @@ struct alignas(16) Row {
   int slot;  // Negative for padding.
   int position;
   int token;
-  int source;
+  union {
+    int source;
+    int soft;
+  };
 };

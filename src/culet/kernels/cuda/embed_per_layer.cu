@@ -12,6 +12,7 @@ struct Args {
   float projected_scale;
   float eps;
   int layers;
+  int pad_id;  // Looked up for soft tokens. Negative if the step can have none.
 };
 
 static_assert(WIDTH % 8 == 0 && WIDTH <= 256);
@@ -24,7 +25,9 @@ KERNEL(embed_per_layer) {
   float embedding[8] = {};
   Packed<8> weight = {}, projected = {};
   if (busy) {
-    read_weights(embedding, args.weight, args.weight_scales, args.rows[blockIdx.x].token, layer * WIDTH + column);
+    const Row row = args.rows[blockIdx.x];
+    const int token = args.pad_id >= 0 && row.soft ? args.pad_id : row.token;
+    read_weights(embedding, args.weight, args.weight_scales, token, layer * WIDTH + column);
     weight = load<8>(args.norm + column);
   }
   wait_for_inputs();

@@ -49,7 +49,7 @@ struct Block {
   Shared& shared;
   const Work work;
   const Row row = args.rows[work.first_row];
-  const int end_key = row.position + work.num_rows;
+  const int end_key = row.position + work.num_rows + (SEES_AHEAD ? work.most_ahead(args.rows) : 0);
   const int first_key = WINDOW ? max(row.position - WINDOW + 1, 0) / PAGE_TOKENS * PAGE_TOKENS : 0;
   const int num_tiles = ceil_div(end_key - first_key, KEYS);
 
@@ -193,11 +193,13 @@ struct Gatherer : Block {
   DEVICE void mask(int tile) {
     const int start = first_key + tile * KEYS;
     if (start + KEYS - 1 <= row.position && (!WINDOW || end_key - 1 - start < WINDOW)) return;
+    int ahead[2] = {};
+    if (SEES_AHEAD) ahead[0] = work.ahead_of(args.rows, query_of(0)), ahead[1] = work.ahead_of(args.rows, query_of(1));
 #pragma unroll
     for (int i = 0; i < KEYS / 2; i++) {
       const int key = start + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
       const int distance = row.position + query_of(i / 2 % 2) / GROUP - key;
-      if (distance < 0 || (WINDOW && distance >= WINDOW)) scores[i] = minus_infinity();
+      if (distance < -ahead[i / 2 % 2] || (WINDOW && distance >= WINDOW)) scores[i] = minus_infinity();
     }
   }
 

@@ -1,0 +1,72 @@
+"""Runs the towers on a step's images and clips, and leaves their tokens where the step's embedding finds them."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from culet.config.media import IMAGE_BUDGETS
+from culet.executor.graphs import Graphs
+from culet.executor.loading import Models
+from culet.kernels.embedding import SoftTokens
+from culet.kernels.runtime.gpu import Gpu
+from culet.request import MediaItem
+from culet.scheduler.step import StepPlan
+
+# A larger image keeps the GPU busy for longer than Python takes to launch its tower.
+_MAX_GRAPH_TOKENS = 280
+
+
+class MediaEncoder:
+    """An image's graph is keyed by its count of tokens alone. Unpadded, its attention needs no mask."""
+
+    def __init__(self, gpu: Gpu | None, models: Models, soft: SoftTokens, graphs: Graphs) -> None:
+        self._gpu, self._towers, self._soft, self._graphs = gpu, models.towers, soft.values, graphs
+        self._unfinished: dict[int, Tensor] = {}  # By slot, the tokens of the item that its last chunk ended in.
+        if image := models.config.media.image:
+            most, side = max(IMAGE_BUDGETS), image.token_side
+            self._squares = self._soft.new_empty(most, side, side, 3, dtype=torch.uint8)
+            self._num_columns = self._soft.new_empty((), dtype=torch.int64)
+            self._image_tokens = self._soft.new_empty(most, self._soft.shape[1])
+
+    def encode(self, plan: StepPlan) -> None:
+        """Queues the work without waiting for the device."""
+        for admission in plan.admissions:
+            self._unfinished.pop(admission.slot, None)
+        first_row = len(plan.decodes) * (1 + plan.num_drafts)
+        for chunk in plan.chunks:
+            for item in chunk.media:
+                tokens = self._unfinished.pop(chunk.slot, None)
+                if tokens is None:
+                    tokens = self._see(item) if item.modality == "image" else self._hear(item)
+                span = chunk.overlap(item)
+                rows = self._soft[first_row + span.start - chunk.start :][: len(span)]
+                rows.copy_(tokens[span.start - item.start : span.stop - item.start])
+                if span.stop < item.stop:
+                    self._unfinished[chunk.slot] = tokens.clone()
+            first_row += len(chunk.token_ids)
+
+    def _see(self, item: MediaItem) -> Tensor:
+        side = self._squares.shape[1]
+        rows, columns = item.shape[0] // side, item.shape[1] // side
+        pixels = self._upload(item.data).view(rows, side, columns, side * 3)
+        self._squares[: item.length].view(rows, columns, side, side * 3).copy_(pixels.transpose(1, 2))
+        self._num_columns.fill_(columns)
+        if item.length <= _MAX_GRAPH_TOKENS:
+            self._graphs.run_and_keep(self._run_image_tower, item.length)
+        else:
+            self._run_image_tower(item.length)
+        return self._image_tokens[: item.length]
+
+    def _run_image_tower(self, count: int) -> None:
+        assert self._towers.image
+        self._image_tokens[:count] = self._towers.image.forward(self._gpu, self._squares[:count], self._num_columns)
+
+    def _hear(self, item: MediaItem) -> Tensor:
+        assert self._towers.audio
+        return self._towers.audio.forward(self._upload(item.data).view(torch.float32).view(item.shape))
+
+    def _upload(self, data: bytes) -> Tensor:
+        """Through pinned memory, which torch reuses once the copy is done."""
+        staged = torch.empty(len(data), dtype=torch.uint8, device="cpu", pin_memory=self._soft.is_cuda)
+        staged.numpy()[:] = np.frombuffer(data, dtype=np.uint8)
+        return staged.to(self._soft.device, non_blocking=True)

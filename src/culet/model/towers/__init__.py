@@ -1,0 +1,1 @@
+"""What turns an image or a clip into soft tokens: embeddings that the text model takes in place of placeholders."""

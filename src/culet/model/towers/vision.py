@@ -1,0 +1,126 @@
+"""The vision tower of E2B, E4B, 26B-A4B and 31B."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from culet.config.towers import VisionTowerConfig
+from culet.kernels.activations import gate
+from culet.kernels.patches import prepare_patch_heads
+from culet.kernels.residual import Stream, add_norm
+from culet.kernels.runtime.gpu import Gpu
+from culet.model.towers.parts import Clipped, normed, token_places
+from culet.weights.towers import TowerWeights
+
+# Not cuDNN, which would stop to build a plan for each new size of image.
+_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True, slots=True)
+class _Layer:
+    input_norm: Tensor
+    q: Clipped
+    k: Clipped
+    v: Clipped
+    q_norm: Tensor
+    k_norm: Tensor
+    out: Clipped
+    post_attention_norm: Tensor
+    pre_feedforward_norm: Tensor
+    gate: Clipped
+    up: Clipped
+    down: Clipped
+    post_feedforward_norm: Tensor
+
+
+class VisionTower:
+    def __init__(self, config: VisionTowerConfig, weights: TowerWeights, hidden_size: int) -> None:
+        self._config, width, embedder = config, config.width, "vision_tower.patch_embedder"
+        self._patch_projection = weights.matrix(f"{embedder}.input_proj", width, 3 * config.patch_size**2)
+        self._positions = weights.tensor(f"{embedder}.position_embedding_table", 2, config.num_positions, width)
+        self._layers = [_load_layer(config, weights, index) for index in range(config.num_layers)]
+        if config.standardizes:
+            self._bias, self._scale = (weights.tensor(f"vision_tower.std_{name}", width) for name in ("bias", "scale"))
+        self._projection = weights.matrix("embed_vision.embedding_projection", hidden_size, width)
+
+    def forward(self, gpu: Gpu | None, squares: Tensor, num_columns: Tensor) -> Tensor:
+        """From each token's [side, side, 3] uint8 pixels to [tokens, hidden]. A graph can hold it.
+
+        The patches of one token are kept together. Attention knows them only by their places, so any order serves.
+        """
+        config, pool, size = self._config, self._config.pool_size, self._config.patch_size
+        patches = squares.view(-1, pool, size, pool, size * 3).transpose(2, 3).reshape(-1, size * size * 3)
+        offsets = token_places(pool * pool, num_columns.new_full((), pool))
+        places = (pool * token_places(len(squares), num_columns)[:, None] + offsets).flatten(0, 1)
+        hidden = functional.linear((patches / 127.5 - 1).to(self._positions.dtype), self._patch_projection)
+        hidden += self._positions[0].index_select(0, places[:, 0]) + self._positions[1].index_select(0, places[:, 1])
+
+        stream, turns = Stream(hidden, config.norm_eps), self._turns(places)
+        for layer in self._layers:
+            x, stream = _settle(gpu, stream, layer.input_norm)
+            stream = stream.plus(layer.out(self._attend(gpu, layer, x, turns))[None], layer.post_attention_norm)
+            x, stream = _settle(gpu, stream, layer.pre_feedforward_norm)
+            gated = gate(gpu, layer.gate(x), layer.up(x), "gelu", quantize=False)
+            assert isinstance(gated, Tensor)
+            stream = stream.plus(layer.down(gated)[None], layer.post_feedforward_norm)
+        hidden, _ = _settle(gpu, stream, None)
+
+        # In float32, since the bias cancels values as large as 5e4.
+        pooled = hidden.view(len(squares), -1, config.width).mean(dim=1, dtype=torch.float32) * config.width**0.5
+        if config.standardizes:
+            pooled = (pooled - self._bias) * self._scale
+        return functional.linear(normed(pooled, None, config.norm_eps).to(hidden.dtype), self._projection)
+
+    def _turns(self, places: Tensor) -> Tensor:
+        count = self._config.head_dim // 4
+        frequencies = torch.pow(self._config.rope_theta, torch.arange(count, device=places.device) / -count)
+        angles = places[:, :, None] * frequencies
+        return torch.stack([angles.cos(), angles.sin()], dim=-1)
+
+    def _attend(self, gpu: Gpu | None, layer: _Layer, x: Tensor, turns: Tensor) -> Tensor:
+        def heads(projection: Clipped, norm: Tensor | None) -> Tensor:
+            raw = projection(x).view(len(x), self._config.num_heads, -1)
+            return prepare_patch_heads(gpu, raw, norm, turns, self._config.norm_eps).transpose(0, 1)[None]
+
+        q, k, v = heads(layer.q, layer.q_norm), heads(layer.k, layer.k_norm), heads(layer.v, None)
+        with sdpa_kernel(_ATTENTION_BACKENDS):
+            return functional.scaled_dot_product_attention(q, k, v, scale=1.0)[0].transpose(0, 1).flatten(1)
+
+
+def _settle(gpu: Gpu | None, stream: Stream, norm: Tensor | None) -> tuple[Tensor, Stream]:
+    x, stream = add_norm(gpu, stream, norm)
+    assert isinstance(x, Tensor)
+    return x, stream
+
+
+def _load_layer(config: VisionTowerConfig, weights: TowerWeights, index: int) -> _Layer:
+    prefix, width, heads_width = (
+        f"vision_tower.encoder.layers.{index}",
+        config.width,
+        config.num_heads * config.head_dim,
+    )
+
+    def norm(name: str, width: int = width) -> Tensor:
+        return weights.tensor(f"{prefix}.{name}.weight", width)
+
+    def linear(name: str, outputs: int, inputs: int) -> Clipped:
+        return Clipped.load(weights, f"{prefix}.{name}", outputs, inputs, config.clips)
+
+    return _Layer(
+        input_norm=norm("input_layernorm"),
+        q=linear("self_attn.q_proj", heads_width, width),
+        k=linear("self_attn.k_proj", heads_width, width),
+        v=linear("self_attn.v_proj", heads_width, width),
+        q_norm=norm("self_attn.q_norm", config.head_dim),
+        k_norm=norm("self_attn.k_norm", config.head_dim),
+        out=linear("self_attn.o_proj", width, heads_width),
+        post_attention_norm=norm("post_attention_layernorm"),
+        pre_feedforward_norm=norm("pre_feedforward_layernorm"),
+        gate=linear("mlp.gate_proj", config.mlp_width, width),
+        up=linear("mlp.up_proj", config.mlp_width, width),
+        down=linear("mlp.down_proj", width, config.mlp_width),
+        post_feedforward_norm=norm("post_feedforward_layernorm"),
+    )

@@ -1,0 +1,92 @@
+"""The towers' weights. They are few beside the text model's, so whatever is quantised is widened as it is loaded."""
+
+import math
+import zlib
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from culet.config.engine import EngineConfig
+from culet.config.mmproj import find_mmproj
+from culet.config.model import ModelConfig
+from culet.weights.declared import declared_group_sizes
+from culet.weights.dialects import read_part
+from culet.weights.files import FLOATS, TensorFiles
+from culet.weights.mmproj_reader import MmprojReader
+from culet.weights.upload import Uploader
+
+_DUMMY_BOUND = 8.0
+
+
+class TowerWeights(Protocol):
+    """Names are the checkpoint's after "model.", and tensors come contiguous, on the device, in the model's dtype."""
+
+    def has(self, module: str) -> bool: ...
+
+    def tensor(self, name: str, *shape: int) -> Tensor: ...
+
+    def matrix(self, module: str, outputs: int, inputs: int) -> Tensor:
+        """A linear module's weight."""
+
+    def bound(self, name: str) -> float:
+        """One of the scalars that a linear module clamps to."""
+
+
+def open_towers(
+    config: EngineConfig, path: Path, model: ModelConfig, device: torch.device, dtype: torch.dtype
+) -> TowerWeights:
+    """After `open_weights`, which fetches the files."""
+    if config.load_format == "dummy":
+        return _Dummy(config.seed, device, dtype)
+    if not path.is_file():
+        return _Checkpoint(path, Uploader(device), dtype)
+    file = find_mmproj(path, model.hidden_size)
+    assert file, "the towers' config came from it"
+    return MmprojReader(file, Uploader(device), dtype)
+
+
+class _Checkpoint:
+    def __init__(self, folder: Path, uploader: Uploader, dtype: torch.dtype) -> None:
+        self._files, self._group_sizes = TensorFiles(folder), declared_group_sizes(folder)
+        self._send, self._dtype = uploader.send, dtype
+
+    def has(self, module: str) -> bool:
+        return bool(self._files.suffixes(f"model.{module}"))
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return self._send(self._files.expect(f"model.{name}", FLOATS, shape)).to(self._dtype)
+
+    def matrix(self, module: str, outputs: int, inputs: int) -> Tensor:
+        part = read_part(self._files, f"model.{module}", (outputs, inputs), self._group_sizes, self._send, ("bias",))
+        return part.read(slice(0, outputs)).widen(self._dtype)
+
+    def bound(self, name: str) -> float:
+        return float(self._files.expect(f"model.{name}", FLOATS, (), (1,)))
+
+
+class _Dummy:
+    """Scaled as the text model's dummy weights are, so that activations stay finite and varied."""
+
+    def __init__(self, seed: int, device: torch.device, dtype: torch.dtype) -> None:
+        self._seed, self._device, self._dtype = seed, device, dtype
+        self._generator = torch.Generator(device)
+
+    def has(self, module: str) -> bool:
+        return True
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        weight = torch.empty(shape, dtype=self._dtype, device=self._device)
+        generator = self._generator.manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+        if len(shape) > 1:
+            return weight.normal_(std=math.prod(shape[1:]) ** -0.5, generator=generator)
+        middle = 0.0 if name.endswith("bias") else 1.0
+        scale = shape[0] ** -0.5 if name.endswith(".k_norm.weight") else 1.0
+        return weight.uniform_(scale * (middle - 0.1), scale * (middle + 0.1), generator=generator)
+
+    def matrix(self, module: str, outputs: int, inputs: int) -> Tensor:
+        return self.tensor(module, outputs, inputs)
+
+    def bound(self, name: str) -> float:
+        return _DUMMY_BOUND if name.endswith("_max") else -_DUMMY_BOUND
