@@ -147,6 +147,11 @@ def test_bad_media_gets_a_400_that_names_it(fields, param, complaint, server):
     assert complaint in answer["error"]["message"]
 
 
+def test_a_refusal_does_not_wait_for_a_slow_host(server, host):
+    answer = server.post(CHAT, messages=user(image_part(f"{host.url}/slow"), image_part(b"")))[1]
+    assert answer["error"]["param"] == "messages[0].content[1]"
+
+
 def test_the_operators_settings_hold(gemma_text_files, gemma_tokenizer, host):
     flags = {"limit_mm_per_prompt": {"image": 1, "audio": 0}, "mm_processor_kwargs": {"max_soft_tokens": 70}}
     with serve(gemma_text_files, gemma_tokenizer, **flags) as server:

@@ -39,18 +39,27 @@ class MediaLoader:
             raise ConfigError(str(error)) from None
 
     async def load(self, prompts: Sequence[Sequence[Attachment]], max_tokens: int) -> list[list[Loaded]]:
-        """For each prompt's attachments. Gives up as soon as those of one come to more than `max_tokens`."""
+        """For each prompt's attachments. Gives up at the first fault, or once those of one come to over `max_tokens`."""
         for attachments in prompts:
             self._check_counts(attachments)
-        turns = asyncio.Semaphore(_ITEMS_AT_ONCE)
+        turns, num_tokens = asyncio.Semaphore(_ITEMS_AT_ONCE), [0] * len(prompts)
 
-        async def in_turn(attachment: Attachment) -> Loaded:
+        async def in_turn(index: int, attachment: Attachment) -> Loaded:
             async with turns:
-                return await self._open(attachment, self._decoders[attachment.modality])
+                loaded = await self._open(attachment, self._decoders[attachment.modality])
+            num_tokens[index] += loaded.item.length
+            if num_tokens[index] > max_tokens:
+                raise InvalidRequestError(
+                    f"prompt is too long: {num_tokens[index]} tokens > {max_tokens} maximum, counting only its images "
+                    "and audio; send fewer or raise max_model_len.",
+                    "prompt",
+                )
+            return loaded
 
-        groups = [[asyncio.create_task(in_turn(each)) for each in attachments] for attachments in prompts]
+        groups = [[asyncio.create_task(in_turn(index, each)) for each in own] for index, own in enumerate(prompts)]
         try:
-            return [await _gather_within(tasks, max_tokens) for tasks in groups]
+            await asyncio.gather(*itertools.chain(*groups))
+            return [[task.result() for task in tasks] for tasks in groups]
         finally:
             for task in itertools.chain(*groups):
                 task.cancel()
@@ -107,15 +116,3 @@ class MediaLoader:
         from culet.text.media.clips import open_clip, split_at_pauses
 
         return split_at_pauses(open_clip(source, self._settings.max_audio_seconds, "raise --max-audio-seconds"))
-
-
-async def _gather_within(tasks: list[asyncio.Task[Loaded]], max_tokens: int) -> list[Loaded]:
-    num_tokens = 0
-    for task in tasks:
-        if (num_tokens := num_tokens + (await task).item.length) > max_tokens:
-            raise InvalidRequestError(
-                f"prompt is too long: {num_tokens} tokens > {max_tokens} maximum, counting only its images and audio; "
-                "send fewer or raise max_model_len.",
-                "prompt",
-            )
-    return [task.result() for task in tasks]
