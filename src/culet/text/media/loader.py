@@ -39,7 +39,7 @@ class MediaLoader:
             raise ConfigError(str(error)) from None
 
     async def load(self, prompts: Sequence[Sequence[Attachment]], max_tokens: int) -> list[list[Loaded]]:
-        """For each prompt's attachments. Gives up at the first fault, or once those of one come to over `max_tokens`."""
+        """For each prompt's attachments. Stops at the first fault, or once one prompt's pass `max_tokens`."""
         for attachments in prompts:
             self._check_counts(attachments)
         turns, num_tokens = asyncio.Semaphore(_ITEMS_AT_ONCE), [0] * len(prompts)
