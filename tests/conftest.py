@@ -48,6 +48,16 @@ def llama_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def toy_folder(tmp_path_factory):
+    """With a space in its name, and a stray file."""
+    from tests.server.toy import write_toy
+
+    folder = write_toy(tmp_path_factory.mktemp("toy") / "a toy")
+    (folder / "._model.safetensors").write_bytes(b"stray")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def smollm2():
     """Real weights that are small and not gated."""
     config = EngineConfig(os.environ.get("CULET_TEST_SMOLLM2", SMOLLM2))

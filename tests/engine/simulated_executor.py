@@ -40,6 +40,9 @@ class SimulatedExecutor:
     def likely_causes(self):
         return []
 
+    def held_bytes(self):
+        return 0
+
     def peak_bytes(self):
         return None
 

@@ -78,3 +78,16 @@ def test_short_requests_pass_a_long_one_that_waits_for_room_but_not_for_ever():
     assert steps_until_done(rig, 2) <= 3
     steps_until_done(rig, 1, flood(rig, 40, 20))
     assert 32 < len(rig.endings) < 80
+
+
+def test_a_burst_of_long_prompts_is_hashed_over_many_steps_and_keeps_its_order(monkeypatch):
+    monkeypatch.setattr("culet.scheduler.scheduler._MAX_HASHED_TOKENS", 300)
+    rig = make_rig()
+    for request_id in range(8):
+        rig.add(make_request(request_id, 200, 1))
+    sequences = list(rig.scheduler._waiting.values())
+    rig.add(make_request(8, 10, 1))
+    rig.step()
+    assert [bool(sequence.keys.digests) for sequence in sequences] == [True] * 2 + [False] * 6
+    rig.finish()
+    assert list(rig.endings) == [8, *range(8)]

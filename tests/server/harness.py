@@ -1,11 +1,14 @@
 """A real `culet serve` process on a free loopback port."""
 
 import json
+import os
 import queue
 import re
+import socket
 import subprocess
 import sys
 import threading
+import time
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -35,6 +38,30 @@ class Reachable:
         except urllib.error.HTTPError as error:
             return error
 
+    def send(self, path, body, length=None, headers=""):
+        """A socket that has sent a request, for a client that misbehaves."""
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(PATIENCE_SECONDS)
+        connection.connect(("127.0.0.1", int(self.url.rpartition(":")[2])))
+        head = f"POST {path} HTTP/1.1\r\nHost: test\r\n{headers}Content-Length: {length or len(body)}\r\n\r\n"
+        connection.sendall(head.encode() + body)
+        return connection
+
+    def wait_for_load(self, running, waiting=0):
+        """An idle engine must also have every page free."""
+        wanted = {"num_requests_running": running, "num_requests_waiting": waiting}
+        wanted |= {} if running else {"kv_cache_usage_perc": 0}
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not (metrics := self.metrics()).items() >= wanted.items():
+            assert time.monotonic() < deadline, metrics
+            time.sleep(0.005)
+
+    def metrics(self):
+        with self.open("/metrics") as response:
+            samples = re.findall(r"^vllm:(\w+){.*} (\S+)$", response.read().decode(), re.MULTILINE)
+        return {name: float(value) for name, value in samples}
+
     def client(self, api_key="unused"):
         import openai
 
@@ -46,9 +73,11 @@ class Reachable:
 
 
 class Server(Reachable):
-    def __init__(self, model, *flags, process_group=None):
+    def __init__(self, model, *flags, process_group=None, variables=()):
         command = [sys.executable, "-m", "culet", "serve", str(model), "--port", "0", *flags]
-        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=process_group)
+        self.process = subprocess.Popen(
+            command, stderr=subprocess.PIPE, text=True, process_group=process_group, env=os.environ | dict(variables)
+        )
         self.log = ""
         self._lines = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read_log, daemon=True)
@@ -71,6 +100,9 @@ class Server(Reachable):
     def wait_ready(self):
         self.url = self._wait_for(r"Ready at (\S+)/v1")[1]
         return self
+
+    def wait_draining(self):
+        self._wait_for("Stopping once")
 
     def wait_exit(self):
         """The log ends only when the engine's process, which shares it, has gone too."""

@@ -8,7 +8,7 @@ from tests.server.harness import Server
 
 openai = pytest.importorskip("openai")
 
-FLAGS = ("--device", "cpu", "--max-model-len", "8192", "--served-model-name", "smol", "--shutdown-timeout", "0")
+FLAGS = ("--device", "cpu", "--max-model-len", "8192", "--served-model-name", "smol")
 ENDLESS = {"model": "smol", "prompt": "Hi", "max_tokens": 8000, "stream": True, "extra_body": {"ignore_eos": True}}
 
 
@@ -31,10 +31,10 @@ def test_a_killed_server_leaves_no_engine_even_while_it_loads(smollm2):
 
 @pytest.mark.parametrize(
     ("victim", "number", "status", "reason"),
-    [("server", signal.SIGTERM, 0, "shutting down"), ("engine", signal.SIGKILL, 1, "engine's process was killed")],
+    [("server", signal.SIGINT, 0, "shutting down"), ("engine", signal.SIGKILL, 1, "engine's process was killed")],
 )
-def test_open_requests_hear_why_the_server_ends(smollm2, victim, number, status, reason):
-    with Server(smollm2, *FLAGS) as server, server.wait_ready().client() as client:
+def test_open_requests_hear_why_the_server_ends(toy_folder, victim, number, status, reason):
+    with Server(toy_folder, *FLAGS) as server, server.wait_ready().client() as client:
         chunks = client.completions.create(**ENDLESS)
         next(chunks)
         os.kill(server.process.pid if victim == "server" else server.engine_pid, number)

@@ -4,20 +4,12 @@ import json
 import time
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.server.bodies import HI, PLAIN
 from tests.server.harness import PATIENCE_SECONDS
-from tests.server.scripted import MODEL, TIDE_SCHEMA, ScriptedServer
+from tests.server.scripted import MODEL, ScriptedServer
 
-HI = [{"role": "user", "content": "Hi"}]
-PLAIN = {
-    "/v1/chat/completions": {"messages": HI},
-    "/v1/completions": {"prompt": "Hi", "max_tokens": 99},
-    "/v1/responses": {"input": "Hi"},
-    "/v1/messages": {"messages": HI},
-}
 PAGE = "https://page.example"
 
 
@@ -111,83 +103,3 @@ def test_a_client_that_leaves_has_all_its_replies_cancelled(scripted, path):
     while scripted.engine.running and time.monotonic() < deadline:
         time.sleep(0.005)
     assert not scripted.engine.running
-
-
-FUNCTION = {"name": "f", "description": "F.", "parameters": TIDE_SCHEMA, "strict": True}
-TEXT = [{"type": "text", "text": "Hi"}]
-SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 5, "stream": False, "cache_salt": "s", "model": MODEL}
-FORMAT = {"type": "json_schema", "schema": TIDE_SCHEMA, "json_schema": {"schema": TIDE_SCHEMA}}
-CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
-CHAT = {
-    "messages": [
-        {"role": "user", "content": TEXT},
-        {"role": "assistant", "content": "Hm", "reasoning": "Hm", "tool_calls": [CALL]},
-        {"role": "tool", "tool_call_id": "a", "name": "f", "content": "1"},
-    ],
-    "tools": [{"type": "function", "function": FUNCTION}],
-    "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [CALL]}},
-    "chat_template_kwargs": {"enable_thinking": True},
-    "continue_final_message": False,
-}
-MESSAGES = {
-    "system": TEXT,
-    "messages": [
-        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}]},
-        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": TEXT}]},
-    ],
-    "tools": [{"name": "f", "input_schema": TIDE_SCHEMA}],
-    "tool_choice": {"type": "tool", "name": "f"},
-    "thinking": {"type": "enabled", "budget_tokens": 9},
-    "output_config": {"format": FORMAT},
-}
-RICH = {
-    "/v1/chat/completions": CHAT
-    | SAMPLING
-    | {"response_format": FORMAT, "n": 1, "logit_bias": {"5": 1}, "stop": ["x"]},
-    "/v1/completions": SAMPLING
-    | {"prompt": [[2, 5]], "echo": True, "structured_outputs": {"choice": ["a"]}, "seed": 1},
-    "/v1/messages": MESSAGES | SAMPLING | {"max_tokens": 9, "stop_sequences": ["x"]},
-    "/v1/responses": SAMPLING
-    | {
-        "input": [
-            {"role": "user", "content": TEXT},
-            {"type": "reasoning", "summary": [], "encrypted_content": "culet:SGk="},
-            {"type": "function_call", "call_id": "a", "name": "f", "namespace": "n", "arguments": "{}"},
-            {"type": "function_call_output", "call_id": "a", "output": TEXT},
-        ],
-        "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "function", **FUNCTION}]}],
-        "tool_choice": {"type": "function", "name": "f", "namespace": "n"},
-        "text": {"format": FORMAT},
-        "reasoning": {"effort": "low"},
-    },
-    "/v1/messages/count_tokens": MESSAGES,
-    "/tokenize": CHAT,
-    "/detokenize": {"tokens": [2, 5]},
-}
-ODD = [None, True, 0, -1, 2**64, 1e-40, 1e308, "", "é<turn|>\0", [], [None], [[]], {}, {"type": []}, {"$ref": "#"}]
-
-
-def places(value, path=()):
-    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    return [place for key, child in children for place in [(*path, key), *places(child, (*path, key))]]
-
-
-def with_value(body, place, value):
-    body = holder = json.loads(json.dumps(body))
-    for key in place[:-1]:
-        holder = holder[key]
-    holder[place[-1]] = value
-    return body
-
-
-@pytest.mark.parametrize("path", RICH)
-def test_no_odd_value_anywhere_in_a_body_is_a_500(scripted, path):
-    assert scripted.post(path, **RICH[path])[0] == 200
-
-    @settings(max_examples=150, derandomize=True, deadline=None)
-    @given(st.sampled_from(places(RICH[path])), st.sampled_from(ODD))
-    def check(place, value):
-        with scripted.open(path, json.dumps(with_value(RICH[path], place, value)).encode()) as response:
-            assert response.status in (200, 400, 404), response.read()
-
-    check()

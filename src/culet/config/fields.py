@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 
 from culet.errors import ConfigError
 
+MAX_LAYERS = 1024
+
 
 @dataclass(frozen=True, slots=True)
 class Fields:
@@ -21,6 +23,7 @@ class Fields:
     def read(file: Path) -> "Fields":
         try:
             values = json.loads(file.read_bytes())  # From bytes, json detects the encoding and skips a BOM.
+            json.dumps(values, ensure_ascii=False).encode()  # It takes lone surrogates, which no other library does.
         except OSError as error:
             raise ConfigError(f"Cannot read {file}: {error.strerror}.") from error
         except (ValueError, RecursionError) as error:
@@ -42,10 +45,12 @@ class Fields:
             self.refuse(key, "it must be an object")
         return Fields(value, self.file, f"{self.prefix}{key}.")
 
-    def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+    def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int = 1 << 24) -> int:
         value = self._get(key, default)
         if type(value) is not int or value < least:
             self.refuse(key, f"it must be an integer of at least {least}")
+        if value > most:  # Far beyond any model's, and enough to exhaust memory before the weights contradict it.
+            self.refuse(key, f"it must be at most {most}")
         return value
 
     def number(self, key: str, default: float | None = None, *, may_be_zero: bool = False) -> float:

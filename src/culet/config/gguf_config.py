@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from culet.config.fields import Fields
+from culet.config.fields import MAX_LAYERS, Fields
 from culet.config.gguf_file import ROPE_DIVISORS, GgufFile
 from culet.errors import CheckpointError
 
@@ -26,7 +26,7 @@ def read_config(path: Path) -> Fields:
     common = {
         "vocab_size": _num_rows(file, "token_embd.weight"),
         "hidden_size": model.integer("embedding_length"),
-        "num_hidden_layers": model.integer("block_count"),
+        "num_hidden_layers": model.integer("block_count", most=MAX_LAYERS),
         "num_attention_heads": model.integer("attention.head_count"),
         "rms_norm_eps": model.number("attention.layer_norm_rms_epsilon"),
         "max_position_embeddings": model.integer("context_length"),

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from culet.config.engine import EngineConfig
-from culet.config.fields import Fields
+from culet.config.fields import MAX_LAYERS, Fields
 from culet.config.gguf_config import read_config
 from culet.config.media import read_media_config
 from culet.config.model import Activation, AttentionKind, ExpertsConfig, LayerConfig, ModelConfig
@@ -81,7 +81,7 @@ def _gemma_experts(text: Fields) -> ExpertsConfig:
 
 
 def _gemma_layer_types(text: Fields) -> list[str]:
-    num_layers = text.integer("num_hidden_layers", 30)
+    num_layers = text.integer("num_hidden_layers", 30, most=MAX_LAYERS)
     if "layer_types" in text:
         types = text.strings("layer_types")
     else:
@@ -159,7 +159,7 @@ def _llama(root: Fields) -> ModelConfig:
         kinds=(AttentionKind(head_dim, _num_kv_heads(root, num_heads, num_heads), None, frequencies),),
         layers=tuple(
             LayerConfig(0, mlp_width, owns_kv=True, cache_layer=index)
-            for index in range(root.integer("num_hidden_layers", 32))
+            for index in range(root.integer("num_hidden_layers", 32, most=MAX_LAYERS))
         ),
         activation=_ACTIVATIONS[root.choice("hidden_act", tuple(_ACTIVATIONS), "silu")],
         norm_eps=root.number("rms_norm_eps", 1e-6),

@@ -1,5 +1,6 @@
 """The bytes that each token stands for. Grammars need them in the engine's process, which has no tokenizer."""
 
+import codecs
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -58,8 +59,9 @@ def read_spellings(path: Path) -> Vocabulary:
     if path.is_file():
         return _read_gguf(GgufFile.read(path))
     try:
-        file = msgspec.json.decode((path / "tokenizer.json").read_bytes(), type=_TokenizerFile)
-    except (OSError, msgspec.DecodeError) as error:
+        data = (path / "tokenizer.json").read_bytes().removeprefix(codecs.BOM_UTF8)
+        file = msgspec.json.decode(data, type=_TokenizerFile)
+    except (OSError, ValueError) as error:
         raise CheckpointError(f"Cannot read the model's tokenizer.json: {error}") from error
     is_byte_level = b'"ByteLevel"' in bytes(file.decoder)
     spellings = {token_id: spell(piece, is_byte_level) for piece, token_id in file.model.vocab.items()}

@@ -113,7 +113,7 @@ class Engine:
         return self._executor.memory.peak_bytes, self._executor.peak_bytes()
 
     def stats(self) -> dict[str, int | float]:
-        stats = self._scheduler.stats()
+        stats = self._scheduler.stats() | {"gpu_memory_bytes": self._executor.held_bytes()}
         return stats | {"waiting": stats["waiting"] + self._guidance.num_compiling, "ranks": 1}
 
     def close(self) -> None:

@@ -84,6 +84,9 @@ class Executor:
     def record_a_graph(self) -> None:
         self._graphs.record_next()
 
+    def held_bytes(self) -> int:
+        return self._device.held_bytes()
+
     def peak_bytes(self) -> int | None:
         return self._device.peak_bytes()
 

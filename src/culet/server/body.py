@@ -19,7 +19,7 @@ Json = dict[str, Any]
 TokenCount = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 Unsupported = Mapping[str, tuple[object, ...]]  # Fields that would change the answer, and their values that would not.
 
-_MAX_BRACKETS = 1 << 19
+_MAX_OPENINGS = 1 << 19
 _MAX_SEARCHED_BYTES = 1 << 20
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _PATH_IN_ERROR = re.compile(r" - at (?:`key` in )?`\$\.?([^`]*)`$")
@@ -28,9 +28,9 @@ _MISSING_FIELD = re.compile(r"required field `(\w+)`")
 
 def parse_body(data: bytes, limits: RequestLimits) -> Json:
     """The fields of a body in any dialect. A null counts as absent."""
-    # The decoder holds the GIL, and these are what it is slow to make.
-    if len(data) > _MAX_BRACKETS and data.count(b"[") + data.count(b"{") > _MAX_BRACKETS:
-        raise InvalidRequestError(f"The request body has more than {_MAX_BRACKETS} opening brackets.")
+    # The decoder holds the GIL, and containers and keys are what it is slow to make.
+    if len(data) > _MAX_OPENINGS and sum(map(data.count, b"[{:")) > _MAX_OPENINGS:
+        raise InvalidRequestError(f"The request body has more than {_MAX_OPENINGS} opening brackets and colons.")
     try:
         document = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
     except RecursionError:

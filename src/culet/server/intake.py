@@ -74,8 +74,9 @@ class Intake:
     def enqueue(self, place: Place, requests: list[Request]) -> None:
         """Once it is known what a request asks of the engine."""
         num_tokens = sum(len(request.prompt) for request in requests)
-        media_bytes = sum(len(item.data) for request in requests for item in request.media)
-        self._grow(place, len(requests) - place.num_replies, num_tokens * _BYTES_PER_TOKEN + media_bytes)
+        num_bytes = sum(len(item.data) for request in requests for item in request.media)
+        num_bytes += sum(len(request.grammar.source) for request in requests if request.grammar)
+        self._grow(place, len(requests) - place.num_replies, num_tokens * _BYTES_PER_TOKEN + num_bytes)
 
     async def drain(self) -> None:
         """Returns when the last open request has ended."""

@@ -9,6 +9,7 @@ import msgspec
 from culet.errors import InvalidRequestError
 from culet.request import MAX_LOGPROBS
 
+_MAX_VALUES = 1 << 19  # Beside token ids. Each costs a template far more than its few bytes suggest.
 # Every dialect's places for a schema or a grammar.
 _SCHEMA_FIELDS = {"tools", "response_format", "structured_outputs", "text", "output_config", "output_format"}
 _SCHEMA_FIELDS |= {f"guided_{kind}" for kind in ("json", "regex", "choice", "grammar", "whitespace_pattern")}
@@ -30,9 +31,13 @@ class RequestLimits:
 
     def check(self, fields: Mapping[str, Any]) -> None:
         """For a body in any dialect, before its types are known. A value of the wrong type is left to the dialect."""
+        values_left = _MAX_VALUES
         for name, value in fields.items():
-            if _is_deeper(value, self.max_json_depth):
+            is_too_deep, num_values = _measure(value, self.max_json_depth)
+            if is_too_deep:
                 self._refuse(name, "is nested too deep", "max_json_depth")
+            if name not in ("prompt", "tokens") and (values_left := values_left - num_values) < 0:
+                raise InvalidRequestError(f"{name} takes the body past {_MAX_VALUES} values.", name)
             match name, value:
                 case "messages" | "input", list() if len(value) > self.max_messages:
                     self._refuse(name, f"has {len(value)} items", "max_messages")
@@ -61,11 +66,14 @@ def _count_tools(tools: list[Any]) -> int:
     return sum(len(group) if isinstance(group, list) and group else 1 for group in groups)
 
 
-def _is_deeper(value: object, depth: int) -> bool:
+def _measure(value: object, max_depth: int) -> tuple[bool, int]:
+    """Whether it is nested deeper than that, and how many values it holds."""
     level: Iterable[Any] = [value]
-    for _ in range(depth):
+    num_values = 1
+    for _ in range(max_depth):
         containers = [each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)]
         if not containers:
-            return False
+            return False, num_values
+        num_values += sum(map(len, containers))
         level = (child for container in containers for child in container)
-    return True
+    return True, num_values

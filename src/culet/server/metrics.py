@@ -28,10 +28,11 @@ _COUNTERS = (
     ("spec_decode_num_draft_tokens", "drafted_tokens", "Drafted tokens checked."),
     ("spec_decode_num_accepted_tokens", "accepted_tokens", "Drafted tokens accepted."),
 )
-# Culet's own, which only replicas have.
-_REPLICA_STATE = (
-    (GaugeMetricFamily, "up", "1 while the replica takes requests."),
-    (CounterMetricFamily, "restarts", "Times that the replica has come back after dying."),
+# Culet's own. Only replicas have the last two.
+_OWN = (
+    (GaugeMetricFamily, "gpu_memory_bytes", "gpu_memory_bytes", "What the engine's allocator holds of its GPU."),
+    (GaugeMetricFamily, "replica_up", "up", "1 while the replica takes requests."),
+    (CounterMetricFamily, "replica_restarts", "restarts", "Times that the replica has come back after dying."),
 )
 _HISTOGRAMS = {
     "first_token": ("time_to_first_token_seconds", "From arrival to the first token.", _SECONDS),
@@ -88,9 +89,9 @@ class Metrics:
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, key, meaning in table:
                 yield self._filled(kind(f"vllm:{name}", meaning, labels=_LABELS), key)
-        for kind, key, meaning in _REPLICA_STATE:
+        for kind, name, key, meaning in _OWN:
             if any(key in counters for counters in self._counters):
-                yield self._filled(kind(f"culet:replica_{key}", meaning, labels=_LABELS), key)
+                yield self._filled(kind(f"culet:{name}", meaning, labels=_LABELS), key)
         by_position = CounterMetricFamily(
             "vllm:spec_decode_num_accepted_tokens_per_pos",
             "Drafted tokens accepted, by their place in the round.",

@@ -5,6 +5,7 @@ import gc
 import ipaddress
 import logging
 import signal
+import sys
 from contextlib import aclosing, suppress
 
 import uvloop
@@ -22,12 +23,14 @@ _log = logging.getLogger(__name__)
 
 _BACKLOG_CONNECTIONS = 2048  # Load generators open all their connections at once.
 _LAST_WRITES_SECONDS = 1.0
+_GIL_TURN_SECONDS = 0.001  # The streams wait so long, again and again, while a thread templates a large request.
 _IDLE_CONNECTION_SECONDS = 620  # Just longer than load balancers keep theirs, so that they are the ones to close.
 
 
 def run_server(engine_config: EngineConfig, config: ServerConfig) -> None:
     """Returns after SIGINT or SIGTERM, and raises if the engine fails."""
     allow_many_connections()
+    sys.setswitchinterval(_GIL_TURN_SECONDS)
     with suppress(asyncio.CancelledError):
         uvloop.run(_serve(engine_config, config))
 

@@ -27,6 +27,7 @@ Prompt = Conversation | str | list[int]
 _MAX_REPLIES = 2048
 _MAX_PROMPT_TOKENS = 1 << 23  # The engine is sent a copy of the prompt for each reply.
 _MAX_MEDIA_BYTES = 1 << 30  # And of its decoded images and audio.
+_MAX_GRAMMAR_CHARS = 1 << 25  # And of its grammar.
 _MAX_SALT_CHARS = 1024
 
 
@@ -102,6 +103,9 @@ class JobBuilder:
         first = build_request(0, prompt_ids, params, self._defaults, max_model_len, self._rng, turn)
         first = replace(first, cache_salt=job.cache_salt, media=items)
         check_request(first, self._limits, self._vocab_size)
+        if first.grammar and len(first.grammar.source) * len(job.prompts) * params.n > _MAX_GRAMMAR_CHARS:
+            param = first.grammar.param
+            raise InvalidRequestError(f"{param} is too large for so many replies; ask for fewer at once.", param)
         schemas = None
         if isinstance(prompt, Conversation) and job.parses_replies:
             is_calling = turn and turn.tools and turn.tools.mode != "none"

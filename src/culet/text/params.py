@@ -23,6 +23,7 @@ _GREEDY_BELOW = 1e-5  # Dividing logits by less could overflow float32.
 _MIN_TOP_P = 1e-6  # Below the likeliest token's share of any vocabulary, yet far from rounding to zero in float32.
 _MAX_LOGIT_BIASES = 1024
 _MAX_BIAS = 100
+_MAX_STOP_TOKENS = 1024
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -94,9 +95,10 @@ class SamplingParams:
                 raise _refusal(name, "true or false", getattr(self, name))
         if self.stop_token_ids is not None and not (
             isinstance(self.stop_token_ids, list | tuple)
+            and len(self.stop_token_ids) <= _MAX_STOP_TOKENS
             and all(_is_integer(token_id, 0, _INT32_MAX) for token_id in self.stop_token_ids)
         ):
-            raise _refusal("stop_token_ids", "a list of token ids", self.stop_token_ids)
+            raise _refusal("stop_token_ids", f"a list of up to {_MAX_STOP_TOKENS} token ids", self.stop_token_ids)
         if not (
             isinstance(self.stop, str | list | tuple | None)
             and all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_CHARS for text in self.stop_strings)

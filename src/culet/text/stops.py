@@ -40,8 +40,6 @@ class _Matcher:
         self.string = string
         self.num_matched_chars = 0
         self._borders = [0, 0]  # By prefix length: the longest shorter prefix that is also its suffix.
-        for char in string[1:]:
-            self._borders.append(self._extend(self._borders[-1], char))
 
     def advance(self, text: str) -> int | None:
         """How far into `text` the first match ends, if one does."""
@@ -51,6 +49,8 @@ class _Matcher:
             self.num_matched_chars = self._extend(self.num_matched_chars, char)
             if self.num_matched_chars == len(self.string):
                 return end
+            if self.num_matched_chars == len(self._borders):  # Made only as needed, since each reply has its own.
+                self._borders.append(self._extend(self._borders[-1], self.string[self.num_matched_chars - 1]))
         return None
 
     def _extend(self, length: int, char: str) -> int:

@@ -1,17 +1,18 @@
 """A checkpoint's tokenizer and chat template: prompts to token ids, and token ids to bytes."""
 
-import json
+import codecs
 import os
 import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from culet.config.fields import Fields
 from culet.config.vocabulary import spell
-from culet.errors import CheckpointError, InvalidRequestError
+from culet.errors import CheckpointError, ConfigError, InvalidRequestError
 from culet.text.conversation import Conversation, tidy_messages
 from culet.text.gguf_vocabulary import read_vocabulary
 from culet.text.markers import MARKERS, OPEN_THOUGHT, THINK
@@ -20,6 +21,7 @@ from culet.text.tools import declare_tools
 
 _SLICE_CHARS = 1 << 16
 _SLACK_TOKENS = 64  # More than a slice can gain by being cut in the middle of a word or a mark.
+_BULK_CHARS = 1 << 22  # Several times the longest context's.
 _CHARS_PER_TOKEN = 6  # More than usual text has.
 
 
@@ -48,8 +50,9 @@ class Tokenizer:
         self._special_ids_by_text: dict[str, int] = {added[token_id].content: token_id for token_id in self.special_ids}
         longest_first = sorted(self._special_ids_by_text, key=len, reverse=True)
         self._special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._quote_mark = f"\ufdd0{secrets.randbits(48)}\ufdd1"
-        self._quoting = str.maketrans({text[0]: text[0] + self._quote_mark for text in longest_first})
+        # Of Unicode's noncharacters, none of which begins a special token.
+        self._quote_mark = f"\ufdd0{''.join(chr(0xFDD4 + secrets.randbelow(28)) for _ in range(10))}\ufdd1"
+        self._first_chars = {text[0] for text in longest_first}
         self._end_mark = f"\ufdd2{secrets.randbits(48)}\ufdd3"
         # Empty unless the model writes thoughts and calls as Gemma 4 does.
         has_markers = self._special_ids_by_text.keys() >= set(MARKERS)
@@ -77,6 +80,9 @@ class Tokenizer:
             raise InvalidRequestError(f"Only Gemma 4 models can use tools; leave them out of {param}.", param)
         try:
             variables = {**self._template_defaults, **conversation.template_variables}
+            # Quoting can multiply a text's size. The template may drop some text, but not that much.
+            if max_tokens and sum(map(len, texts := list(_texts_in((messages, variables))))) > _BULK_CHARS:
+                self._check_length("".join(texts), "messages", max_tokens)
             messages, tools, variables = self._quote((messages, tools, variables))
         except RecursionError:
             raise InvalidRequestError("messages or chat_template_kwargs is nested too deeply.", "messages") from None
@@ -149,7 +155,9 @@ class Tokenizer:
     def _quote(self, value: Any) -> Any:
         """Marks every character that could begin a special token, so none forms however the template joins strings."""
         if isinstance(value, str):
-            return value.translate(self._quoting)
+            for char in self._first_chars:  # `translate` would hold the GIL a hundred times as long.
+                value = value.replace(char, char + self._quote_mark)
+            return value
         if isinstance(value, Mapping):
             return {self._quote(key): self._quote(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -165,9 +173,17 @@ class Tokenizer:
         return bos_id if is_used else None
 
 
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
+
+
 def _load_backend(path: Path) -> tokenizers.Tokenizer:
     try:
-        backend = tokenizers.Tokenizer.from_file(str(path))
+        backend = tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(codecs.BOM_UTF8))
     except Exception as error:  # The library raises nothing more specific.
         raise CheckpointError(f"Cannot read the tokenizer {path}: {error}") from error
     # Some exports keep the settings of their calibration run, which would cut prompts short.
@@ -178,9 +194,9 @@ def _load_backend(path: Path) -> tokenizers.Tokenizer:
 
 def _read_settings(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (OSError, ValueError, TypeError) as error:
-        raise CheckpointError(f"Cannot read {path}: {error}") from error
+        return Fields.read(path).values if path.exists() else {}
+    except ConfigError as error:
+        raise CheckpointError(str(error)) from error
 
 
 def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -194,8 +210,13 @@ def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def _read_template_source(folder: Path, settings: Mapping[str, Any]) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
-        return path.read_text(encoding="utf-8-sig")
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"Cannot read {path}: {error}") from error
     source = settings.get("chat_template")
     if isinstance(source, list):
-        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+        source = next(
+            (it.get("template") for it in source if isinstance(it, dict) and it.get("name") == "default"), None
+        )
     return source if isinstance(source, str) else None

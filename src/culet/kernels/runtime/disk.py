@@ -30,8 +30,11 @@ class DiskEntry:
 
     def write(self, content: bytes) -> None:
         """In one step, so that an engine starting beside this one sees all of it or none."""
+        draft = self._path.with_suffix(f".{uuid.uuid4().hex}")
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            draft = self._path.with_suffix(f".{uuid.uuid4().hex}")
-            draft.write_bytes(hashlib.sha256(content).digest() + content)
-            draft.replace(self._path)
+            try:
+                draft.write_bytes(hashlib.sha256(content).digest() + content)
+                draft.replace(self._path)
+            finally:
+                draft.unlink(missing_ok=True)  # On a full disk, each start would leave another.
