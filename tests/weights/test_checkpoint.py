@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from culet.config.engine import EngineConfig
-from culet.errors import CheckpointError
+from culet.errors import CheckpointError, CuletError
 from culet.kernels.layouts import Dense, Fp8
 from culet.weights import formats
 from culet.weights.load import open_weights
@@ -103,6 +103,7 @@ def test_the_config_settles_the_size_of_w4a16_groups(folder):
         ({"weight": None}, f"no tensor model.{UP}.weight"),
         ({"weight": torch.ones(128, 192)}, f"{UP}.weight has shape [128, 192], but config.json implies [192, 128]"),
         ({"weight": torch.ones(192, 128, dtype=torch.int8)}, f"{UP}.weight is int8"),
+        ({"weight": None, "weight_scale": torch.ones(())}, f"no tensor model.{UP}.weight."),
         ({"weight": None, "qweight": torch.ones(16, 192).int()}, f"{UP}.qweight belongs to another"),
         (NVFP4 | {"weight_scale": None}, f"no tensor model.{UP}.weight_scale."),
         (NVFP4 | {"weight_scale_2": None}, f"no tensor model.{UP}.weight_scale_2"),
@@ -119,6 +120,21 @@ def test_the_config_settles_the_size_of_w4a16_groups(folder):
 def test_a_bad_tensor_is_named(folder, changes, message):
     edit_tensors(folder, {f"model.{UP}.{suffix}": tensor for suffix, tensor in changes.items()})
     with pytest.raises(CheckpointError, match=re.escape(message)):
+        load(folder).stack(GATE_UP, 128)
+
+
+@pytest.mark.parametrize(
+    ("declared", "message"),
+    [
+        ({"config_groups": {"all": {"weights": {"type": "int", "symmetric": False}}}}, f"{UP}.weight_zero_point"),
+        ({"quant_method": "gemma"}, 'quant_method is "gemma"'),
+        ({"quant_method": "fp8", "weight_block_size": [128, 24]}, "weight_block_size is"),
+    ],
+)
+def test_sound_tensors_that_the_config_gives_another_meaning_are_refused(folder, declared, message):
+    edit_tensors(folder, {f"model.{UP}.{suffix}": tensor for suffix, tensor in W4A16.items()})
+    edit_config(folder, quantization_config=declared)
+    with pytest.raises(CuletError, match=message):
         load(folder).stack(GATE_UP, 128)
 
 

@@ -7,10 +7,11 @@ from culet.config.model import ModelConfig
 from culet.errors import CheckpointError
 from culet.kernels.cache import CacheScales
 from culet.kernels.layouts import Dense
+from culet.weights.declared import Schemes
 from culet.weights.dialects import read_part
 from culet.weights.experts import ExpertMatrix
 from culet.weights.files import FLOATS, TensorFiles
-from culet.weights.formats import DENSE, GroupSize
+from culet.weights.formats import DENSE
 from culet.weights.progress import LoadingBar
 from culet.weights.stack import Part
 from culet.weights.upload import Uploader
@@ -20,10 +21,10 @@ _BARE = (".router.scale", ".router.per_expert_scale", ".experts.gate_up_proj", "
 
 
 class CheckpointReader:
-    def __init__(self, files: TensorFiles, model: ModelConfig, group_sizes: set[GroupSize], uploader: Uploader) -> None:
+    def __init__(self, files: TensorFiles, model: ModelConfig, schemes: Schemes, uploader: Uploader) -> None:
         self._files = files
         self._model = model
-        self._group_sizes = group_sizes
+        self._schemes = schemes
         self._uploader = uploader
         self._bar = LoadingBar(_module_bytes(files, model))
 
@@ -48,7 +49,7 @@ class CheckpointReader:
             if self._files.suffixes(renamed := module.replace(".experts.", ".moe.experts.")):
                 module = renamed
         self._bar.mark_read(module)
-        return read_part(self._files, module, (outputs, inputs), self._group_sizes, self._uploader.send)
+        return read_part(self._files, module, (outputs, inputs), self._schemes, self._uploader.send)
 
     def _held_expert(self, expert: ExpertMatrix, holder: str, outputs: int, inputs: int) -> Part:
         shape, start = expert.place(holder, self._model, outputs)

@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -10,13 +11,14 @@ from culet.config.fields import Fields
 from culet.config.gguf_file import GgufFile
 from culet.kernels.packed import BLOCK_WEIGHTS, Format
 from culet.weights.experts import ExpertMatrix
-from culet.weights.formats import FP8, FP8_BLOCK, NVFP4, NVFP4_W4A4, GroupSize, w4a16
+from culet.weights.formats import FP8, FP8_BLOCK, NVFP4, NVFP4_W4A4, w4a16
 from culet.weights.gguf_blocks import BLOCK_TYPES
 from culet.weights.gguf_names import expert_holder, gguf_name
 from culet.weights.selection import Selection
 
 _Rule = tuple[re.Pattern[str], Format | None]  # The first whose pattern matches the start of a module's name decides.
 
+_METHODS = ("compressed-tensors", "modelopt", "fp8")
 _MODELOPT_FORMATS = {
     "FP8": FP8,
     "FP8_PER_CHANNEL_PER_TOKEN": FP8,
@@ -25,6 +27,14 @@ _MODELOPT_FORMATS = {
     "W4A16_NVFP4": NVFP4,
 }
 _EVERY_LINEAR = re.compile("")
+
+
+class Schemes(NamedTuple):
+    """What the tensors alone cannot always tell."""
+
+    group_sizes: set[int]  # Of integers.
+    block_sizes: list[tuple[int, int]]  # Of FP8: the rows and columns under one scale.
+    has_zero_points: bool  # Every matrix of integers must.
 
 
 def selected_by_config(path: Path) -> Selection:
@@ -43,25 +53,29 @@ def selected_by_config(path: Path) -> Selection:
     return selected
 
 
-def declared_group_sizes(folder: Path) -> set[GroupSize]:
-    """Those of integer groups and of FP8 blocks, which the shape of a scale does not always settle."""
+def declared_schemes(folder: Path) -> Schemes:
     quantization = Fields.read(folder / "config.json").section("quantization_config")
-    sizes, groups = _block_size(quantization, "weight_block_size"), quantization.section("config_groups")
-    for scheme in (groups.section(name).section("weights") for name in groups.values):
-        sizes |= _block_size(scheme, "block_structure")
-        if (scheme.values.get("type"), scheme.values.get("strategy")) == ("int", "group"):
-            sizes.add((1, scheme.integer("group_size")))
-    return sizes
+    if "quant_method" in quantization:  # Another's tensors might look like ours and mean something else.
+        quantization.choice("quant_method", _METHODS)
+    groups = quantization.section("config_groups")
+    schemes = [groups.section(name).section("weights") for name in groups.values]
+    integers = [scheme for scheme in schemes if scheme.values.get("type") == "int"]
+    blocks = [_block_size(quantization, "weight_block_size"), *(_block_size(s, "block_structure") for s in schemes)]
+    return Schemes(
+        group_sizes={scheme.integer("group_size") for scheme in integers if scheme.values.get("strategy") == "group"},
+        block_sizes=[size for size in blocks if size],
+        has_zero_points=bool(integers) and not any(scheme.flag("symmetric", True) for scheme in integers),
+    )
 
 
-def _block_size(fields: Fields, key: str) -> set[GroupSize]:
+def _block_size(fields: Fields, key: str) -> tuple[int, int] | None:
     if key not in fields:
-        return set()
+        return None
     size = fields.values[key]
     is_pair = isinstance(size, list) and len(size) == 2 and all(type(side) is int and side > 0 for side in size)
     if not is_pair or size[1] % 16:
         fields.refuse(key, "it must be a count of rows and one of columns, the latter a multiple of 16")
-    return {(size[0], size[1])}
+    return size[0], size[1]
 
 
 def _stored_types(file: GgufFile) -> Selection:
@@ -80,7 +94,7 @@ def _rules(root: Fields, modelopt_file: Path) -> list[_Rule]:
     if "quantization_config" not in root:
         return []
     quantization = root.section("quantization_config")
-    match quantization.choice("quant_method", ("compressed-tensors", "modelopt", "fp8")):
+    match quantization.choice("quant_method", _METHODS):
         case "modelopt":
             return _modelopt(quantization, "ignore")
         case "fp8":

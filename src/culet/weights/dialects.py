@@ -10,8 +10,9 @@ from torch import Tensor
 from culet.errors import CheckpointError
 from culet.kernels.layouts import Dense, Fp8
 from culet.kernels.packed import BLOCK_WEIGHTS, Packed
+from culet.weights.declared import Schemes
 from culet.weights.files import FLOATS, TensorFiles
-from culet.weights.formats import DENSE, FP8, FP8_BLOCK, NVFP4, NVFP4_W4A4, GroupSize, fp8_block, w4a16
+from culet.weights.formats import DENSE, FP8, FP8_BLOCK, NVFP4, NVFP4_W4A4, fp8_block, w4a16
 from culet.weights.stack import Part
 
 _E4M3 = torch.float8_e4m3fn
@@ -70,33 +71,34 @@ def read_part(
     files: TensorFiles,
     name: str,
     shape: tuple[int, int],
-    group_sizes: set[GroupSize],
+    schemes: Schemes,
     send: Callable[[Tensor], Tensor],
     others: tuple[str, ...] = (),
 ) -> Part:
-    """`group_sizes` are those that the config names, and `others` the module's tensors that the caller reads."""
+    """`others` are the module's tensors that the caller reads."""
     module = _Module(files, name, *shape, send, others)
     if "weight_packed" in module:
         if module.map("weight_packed").dtype == torch.uint8:
             return _nvfp4(module, "weight_packed", "weight_global_scale")
-        return _w4a16(module, {columns for rows, columns in group_sizes if rows == 1})
+        return _w4a16(module, schemes)
     if "weight" in module and module.map("weight").dtype == torch.uint8:
         return _nvfp4(module, "weight", "weight_scale_2")
     if "weight" in module and module.map("weight").dtype == _E4M3:
-        return _fp8(module, group_sizes)
-    module.allow_only("weight")
+        return _fp8(module, schemes)
+    if "weight" in module or "weight_scale" not in module:  # A scale without its weights is no other format.
+        module.allow_only("weight")
     values = module.expect("weight", FLOATS, shape)
     return Part(DENSE, module.outputs, lambda rows: Dense(send(values[rows])))
 
 
-def _fp8(module: _Module, group_sizes: set[GroupSize]) -> Part:
+def _fp8(module: _Module, schemes: Schemes) -> Part:
     outputs, inputs, send = module.outputs, module.inputs, module.send
     suffix = "weight_scale_inv" if "weight_scale_inv" in module else "weight_scale"  # Both multiply.
     module.allow_only("weight", suffix)
     values = module.expect("weight", (_E4M3,), (outputs, inputs))
     row_shapes = (outputs, 1), (outputs,), (), (1,), (1, 1)
-    blocks: dict[tuple[int, ...], GroupSize] = {}  # By the shape of their scales. The config's win over the usual one.
-    for height, width in (FP8_BLOCK.group, FP8_BLOCK.group), *sorted(size for size in group_sizes if size[1] % 16 == 0):
+    blocks: dict[tuple[int, ...], tuple[int, int]] = {}  # By their scales' shape. The config's win over the usual.
+    for height, width in (FP8_BLOCK.group, FP8_BLOCK.group), *schemes.block_sizes:
         down, across = -(-outputs // height), -(-inputs // width)
         blocks[down, across] = blocks[down, 1, across, 1] = height, width
     scales = module.scales(suffix, FLOATS, *row_shapes, *blocks).float()
@@ -129,11 +131,11 @@ def _nvfp4(module: _Module, codes_suffix: str, global_suffix: str) -> Part:
     return Part(NVFP4_W4A4 if "input_scale" in module or "input_global_scale" in module else NVFP4, outputs, read)
 
 
-def _w4a16(module: _Module, group_sizes: set[int]) -> Part:
+def _w4a16(module: _Module, schemes: Schemes) -> Part:
     outputs, inputs, send = module.outputs, module.inputs, module.send
     module.allow_only("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx")
     words = module.expect("weight_packed", (torch.int32,), (outputs, -(-inputs // 8)))
-    size = _group_size(module, group_sizes)
+    size = _group_size(module, schemes.group_sizes)
     num_groups = -(-inputs // size)
     scales = module.scales("weight_scale", FLOATS, (outputs, num_groups))
     if "weight_g_idx" in module:
@@ -141,7 +143,7 @@ def _w4a16(module: _Module, group_sizes: set[int]) -> Part:
         if (order != -1).any() and (order != torch.arange(inputs) // size).any():  # -1 stands for "not set".
             module.refuse("weight_g_idx", "reorders the columns, which Culet does not support")
     zero_points = None
-    if "weight_zero_point" in module:
+    if schemes.has_zero_points or "weight_zero_point" in module:
         columns = module.expect("weight_zero_point", (torch.int32,), (-(-outputs // 8), num_groups)).T
         zero_points = _nibbles(columns.clone(memory_format=torch.contiguous_format).view(torch.uint8)).T
     form = w4a16(size, scales.dtype, zero_points is not None)

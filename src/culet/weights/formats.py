@@ -7,8 +7,6 @@ import torch
 
 from culet.kernels.packed import BLOCK_WEIGHTS, Code, Format
 
-GroupSize = tuple[int, int]  # The rows and columns of a checkpoint's matrix that lie under one scale.
-
 DENSE = Format(Code.BF16)
 FP8 = Format(Code.E4M3)
 FP8_BLOCK = Format(Code.E4M3, 128, torch.float32)

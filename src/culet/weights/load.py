@@ -9,7 +9,7 @@ from culet.config.gguf_file import GgufFile
 from culet.config.model import ModelConfig
 from culet.config.parse import read_model_config
 from culet.weights.checkpoint import CheckpointReader
-from culet.weights.declared import declared_group_sizes, selected_by_config
+from culet.weights.declared import declared_schemes, selected_by_config
 from culet.weights.dummy import DummyReader
 from culet.weights.files import TensorFiles
 from culet.weights.gguf_reader import GgufReader
@@ -33,5 +33,5 @@ def open_weights(
     if path.is_file():
         return Loader(GgufReader(GgufFile.read(path), model, Uploader(device)), by_flag, device, dtype)
     files = TensorFiles(fetch_weights(config))
-    reader = CheckpointReader(files, model, declared_group_sizes(path), Uploader(device))
+    reader = CheckpointReader(files, model, declared_schemes(path), Uploader(device))
     return Loader(reader, by_flag, device, dtype)

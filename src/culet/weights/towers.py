@@ -11,7 +11,7 @@ from torch import Tensor
 from culet.config.engine import EngineConfig
 from culet.config.mmproj import find_mmproj
 from culet.config.model import ModelConfig
-from culet.weights.declared import declared_group_sizes
+from culet.weights.declared import declared_schemes
 from culet.weights.dialects import read_part
 from culet.weights.files import FLOATS, TensorFiles
 from culet.weights.mmproj_reader import MmprojReader
@@ -49,7 +49,7 @@ def open_towers(
 
 class _Checkpoint:
     def __init__(self, folder: Path, uploader: Uploader, dtype: torch.dtype) -> None:
-        self._files, self._group_sizes = TensorFiles(folder), declared_group_sizes(folder)
+        self._files, self._schemes = TensorFiles(folder), declared_schemes(folder)
         self._send, self._dtype = uploader.send, dtype
 
     def has(self, module: str) -> bool:
@@ -59,7 +59,7 @@ class _Checkpoint:
         return self._send(self._files.expect(f"model.{name}", FLOATS, shape)).to(self._dtype)
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Tensor:
-        part = read_part(self._files, f"model.{module}", (outputs, inputs), self._group_sizes, self._send, ("bias",))
+        part = read_part(self._files, f"model.{module}", (outputs, inputs), self._schemes, self._send, ("bias",))
         return part.read(slice(0, outputs)).widen(self._dtype)
 
     def bound(self, name: str) -> float:
