@@ -91,6 +91,15 @@ def test_an_unknown_keyword_is_named(gemma_folder):
         LLM(gemma_folder, max_len=5)
 
 
+def test_vllms_own_keywords_fare_as_its_flags_do(gemma_folder):
+    harmless = {"trust_remote_code": True, "block_size": 16, "pipeline_parallel_size": 1, "hf_overrides": {}}
+    llm = LLM(gemma_folder, device="cpu", dtype="float", quantization="modelopt", skip_tokenizer_init=True, **harmless)
+    assert llm._engine.weight_format == "float32"
+    for refused in {"enable_lora": True}, {"pipeline_parallel_size": 2}, {"hf_overrides": {"sliding_window": 8}}:
+        with pytest.raises(ConfigError, match="is not supported"):
+            LLM(gemma_folder, **refused)
+
+
 def test_ctrl_c_cancels_the_batch_and_leaves_the_model_usable(gemma_folder, monkeypatch):
     executor = SimulatedExecutor().install(monkeypatch)
     llm = LLM(gemma_folder, skip_tokenizer_init=True)

@@ -21,6 +21,7 @@ from rich.progress import Progress
 from culet.config.engine import EngineConfig
 from culet.config.generation import read_generation_defaults
 from culet.config.media import read_media_config
+from culet.config.vllm_flags import settle_vllm_keywords
 from culet.engine.engine import Engine
 from culet.errors import ConfigError, InvalidRequestError
 from culet.request import FinishReason, Update
@@ -80,6 +81,7 @@ class LLM:
         chat_template: str | os.PathLike[str] | None = None,
         **flags: Any,
     ) -> None:
+        flags = settle_vllm_keywords(flags)
         known = [setting.name for setting in dataclasses.fields(EngineConfig)]
         if unknown := sorted(flags.keys() - known):
             raise ConfigError(

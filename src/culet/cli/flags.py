@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 from culet.cli.parser import json_object, seconds, size
-from culet.cli.vllm_flags import add_vllm_flags, settle_vllm_flags
-from culet.cli.vllm_table import STAND_INS, SYNONYMS
 from culet.config.engine import EngineConfig
+from culet.config.vllm_flags import add_vllm_flags, settle_vllm_flags
+from culet.config.vllm_table import STAND_INS, SYNONYMS
 from culet.errors import ConfigError
 
 _SPECULATION_SHORTHANDS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}

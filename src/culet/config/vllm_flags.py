@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from culet.cli.vllm_table import NOTHING_TO_DO, REFUSED, STAND_INS, SYNONYMS
+from culet.config.vllm_table import NOTHING_TO_DO, REFUSED, STAND_INS, SYNONYMS
 from culet.errors import ConfigError
 
 _log = logging.getLogger(__name__)
@@ -75,6 +75,20 @@ def settle_vllm_flags(args: argparse.Namespace) -> dict[str, Any]:
         groups = (f"{', '.join(names)} ({reason})" for reason, names in idle.items())
         _log.info("Nothing to do for %s.", "; ".join(groups))
     return settings
+
+
+def settle_vllm_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The same for the Python API. Keywords that are not vLLM's alone are left, with Culet's values."""
+    spelled = {
+        name: value if isinstance(value, bool | str | None) else json.dumps(value, default=str)
+        for name, value in keywords.items()
+        if name in _FLAGS
+    }
+    own = {name: value for name, value in keywords.items() if name not in _FLAGS}
+    translated = [*SYNONYMS, *(name for name, _ in STAND_INS)]
+    texts = {name: value for name, value in own.items() if isinstance(value, str)}
+    settled = settle_vllm_flags(argparse.Namespace(**dict.fromkeys([*_FLAGS, *translated]) | spelled | texts))
+    return own | {name: settled[name] for name in texts}
 
 
 def _is_harmless(name: str, value: object, harmless: list[str]) -> bool:
