@@ -26,6 +26,8 @@ from tests.checkpoints import FULL, GEMMA, LIKE_12B, LIKE_26B, SLIDING, _build
 IDS = {"boi_token_id": 500, "image_token_id": 501, "eoi_token_id": 502, "video_token_id": 503}
 IDS |= {"boa_token_id": 504, "audio_token_id": 505, "eoa_token_index": 506}
 MARKERS = {"image": (500, 501, 502), "audio": (504, 505, 506)}
+# A logit bias. transformers would look for an item to go with each placeholder in a reply.
+NO_PLACEHOLDERS = tuple((IDS[f"{name}_token_id"], -100.0) for name in ("image", "video", "audio"))
 BUDGET = 70  # Still more tokens than the window has.
 
 VISION = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "position_embedding_size": 64}
@@ -119,9 +121,8 @@ def request_of(model, request_id, parts, max_tokens=6, **sampling):
             first, placeholder, last = MARKERS[item.modality]
             part = [first, *[placeholder] * item.length, last]
         prompt += part
-    # transformers would look for an item to go with each placeholder in a reply.
-    bias = tuple((IDS[f"{name}_token_id"], -100.0) for name in ("image", "video", "audio"))
-    return Request(request_id, prompt, Sampling(logprobs=5, logit_bias=bias, **sampling), max_tokens, media=(*media,))
+    sampling = Sampling(logprobs=5, logit_bias=NO_PLACEHOLDERS, **sampling)
+    return Request(request_id, prompt, sampling, max_tokens, media=tuple(media))
 
 
 def expected_logprobs(model, parts, token_ids):
@@ -149,7 +150,7 @@ def run(engine, requests):
     return list(updates.values())
 
 
-def assert_matches(engine, model, prompts, max_tokens=6, tolerance=1e-3):
+def assert_matches(engine, model, prompts, max_tokens=6):
     """Runs the prompts together, and returns how many tokens of each were cached."""
     requests = [request_of(model, index, parts, max_tokens) for index, parts in enumerate(prompts)]
     results = run(engine, requests)
@@ -159,5 +160,5 @@ def assert_matches(engine, model, prompts, max_tokens=6, tolerance=1e-3):
         expected = expected_logprobs(model, parts, request.prompt + reply[:-1])[-max_tokens:]
         for entry, row in zip((entry for update in updates for entry in update.logprobs), expected, strict=True):
             token_ids, logprobs = zip(*entry.top, strict=True)
-            assert logprobs == pytest.approx(row[list(token_ids)].tolist(), abs=tolerance)
+            assert logprobs == pytest.approx(row[list(token_ids)].tolist(), abs=1e-3)
     return [updates[0].num_cached_tokens for updates in results]

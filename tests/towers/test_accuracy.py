@@ -85,7 +85,7 @@ def check_towers(model, folder, parts, open_executor, runs_the_step=True):
         for part, budget in parts:
             item = item_of(model, part, 1, budget)
             plan, started_s = plan_of(executor, [7] * (item.length + 2), (item,)), time.perf_counter()
-            executor.launch(plan).collect() if runs_the_step else executor._media.encode(plan)
+            executor.launch(plan).collect() if runs_the_step else executor._media.encode(plan, executor._graphs)
             tokens = executor._runner.soft.values[1 : item.stop].float().to(model.device)
             elapsed_ms = 1000 * (time.perf_counter() - started_s)
             errors = _errors(reference_tokens(model, part, budget), tokens, reference_tokens(rounded, part, budget))

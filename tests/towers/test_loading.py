@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +19,8 @@ from culet.config.parse import read_served_config
 from culet.errors import CheckpointError, ConfigError, InvalidRequestError
 from culet.kernels.layouts import Fp8
 from culet.model.towers.load import load_towers
+from culet.plan.hardware import known_gpu
+from culet.plan.start import plan_start
 from culet.plan.towers import tower_weight_bytes
 from tests.checkpoints import edit_tensors
 from tests.gguf_files import write_gguf
@@ -117,7 +120,19 @@ def test_the_towers_ask_for_exactly_the_published_tensors(shared, size):
     assert model.media.has_bidirectional_images == (not size.startswith("E"))
 
 
-def test_the_plan_counts_the_towers(shared, capsys):
+def test_a_small_gpu_is_told_what_the_towers_cost(shared, caplog):
+    folder = shared / "gemma4" / "configs" / "nvidia-Gemma-4-26B-A4B-NVFP4"
+    config = EngineConfig(str(folder))
+    rest = folder, read_served_config(folder, config), known_gpu("RTX 4090"), torch.bfloat16
+    plan_start(config, *rest)
+    assert "With --language-model-only, text alone fits" in caplog.text
+    with pytest.raises(ConfigError, match="--language-model-only, text alone fits at a context of 65536"):
+        plan_start(replace(config, max_model_len=65536), *rest)
+
+
+def test_the_plan_counts_the_towers(shared, capsys, monkeypatch):
+    monkeypatch.setattr("culet.cli.main.log_to_stderr", lambda: None)
+
     def planned(*flags):
         main(["plan", str(shared / "gemma4" / "configs" / "gemma-4-E4B-it"), "--gpu", "H100", "--json", *flags])
         return json.loads(capsys.readouterr().out)

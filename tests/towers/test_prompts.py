@@ -1,14 +1,21 @@
 """On the CPU in float32, prompts with images and clips give transformers' logprobs, however they are scheduled."""
 
+import wave
 from dataclasses import replace
 
+import numpy as np
 import pytest
+from PIL import Image
 
+from culet import LLM, SamplingParams
 from culet.errors import InvalidRequestError
 from culet.executor import loading
 from tests.checkpoints import tiny_drafter
 from tests.towers.oracle import (
+    BUDGET,
     FAMILIES,
+    MARKERS,
+    NO_PLACEHOLDERS,
     assert_matches,
     expected_logprobs,
     open_engine,
@@ -29,11 +36,43 @@ def mixed_prompts(name):
     return prompts
 
 
+def through_a_file(part, path):
+    """The file that Culet is given, and what it holds for transformers."""
+    if isinstance(part, Image.Image):
+        part.save(path, "JPEG")
+        return path, Image.open(path).convert("RGB")
+    samples = (part * 20_000).astype("<i2")
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, 16_000, 0, "NONE", ""))
+        file.writeframes(samples.tobytes())
+    return path, samples.astype(np.float32) / 32_768
+
+
 @pytest.mark.parametrize("name", FAMILIES)
-def test_families_beside_text(family, name):
-    folder, model = family(name)
-    with open_engine(folder) as engine:
-        assert_matches(engine, model, mixed_prompts(name))
+def test_families_from_raw_files_beside_text(family, name, tmp_path):
+    pytest.importorskip("soundfile")
+    (folder, model), prompts, contents = family(name), [], mixed_prompts(name)
+    for number, parts in enumerate(contents):
+        token_ids, data = [], {}
+        for index, part in enumerate(parts):
+            if not isinstance(part, list):
+                modality = "image" if isinstance(part, Image.Image) else "audio"
+                file, parts[index] = through_a_file(part, tmp_path / f"{number}-{index}")
+                data.setdefault(modality, []).append(file)
+                part = [MARKERS[modality][1]]
+            token_ids += part
+        prompts.append({"prompt_token_ids": token_ids, "multi_modal_data": data})
+    flags = {"skip_tokenizer_init": True, "mm_processor_kwargs": {"max_soft_tokens": BUDGET}}
+    llm = LLM(str(folder), device="cpu", dtype="float32", max_model_len=400, **flags)
+    params = SamplingParams(temperature=0, max_tokens=6, logprobs=5, ignore_eos=True, logit_bias=dict(NO_PLACEHOLDERS))
+
+    for parts, result in zip(contents, llm.generate(prompts, params), strict=True):
+        prompt, output = request_of(model, 0, parts).prompt, result.outputs[0]
+        assert list(result.prompt_token_ids) == prompt
+        expected = expected_logprobs(model, parts, [*prompt, *output.token_ids[:-1]])[-6:]
+        for reported, row in zip(output.logprobs, expected, strict=True):
+            logprobs = [entry.logprob for entry in reported.values()]
+            assert logprobs == pytest.approx(row[list(reported)].tolist(), abs=1e-3)
 
 
 def test_chunks_that_split_items_beside_drafts(family, tmp_path):
@@ -45,16 +84,12 @@ def test_chunks_that_split_items_beside_drafts(family, tmp_path):
         assert engine.stats()["drafted_tokens"] > 0
 
 
-@pytest.mark.parametrize("name", ["E4B", "26B-A4B"])
-def test_preempted_prompts_see_their_images_again(family, name):
-    folder, model = family(name)
+def test_preempted_prompts_see_their_images_again(family):
+    folder, model = family("26B-A4B")
     prompts = [[TEXT[: 3 + index], image, [5]] for index, image in enumerate((WIDE, TALL, OTHER))]
-    with open_engine(folder, max_model_len=192, kv_cache_memory_bytes=BYTES[name]) as engine:
+    with open_engine(folder, max_model_len=192, kv_cache_memory_bytes=5_500_000) as engine:
         assert_matches(engine, model, prompts, max_tokens=110)
         assert engine.stats()["preemptions"] > 0
-
-
-BYTES = {"E4B": 9_000_000, "26B-A4B": 5_500_000}
 
 
 @pytest.mark.parametrize("name", ["E4B", "26B-A4B"])

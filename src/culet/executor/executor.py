@@ -53,7 +53,7 @@ class Executor:
 
         self._shapes: PaddedShapes | None = None
         self._graphs = Graphs()
-        self._media = MediaEncoder(device.gpu, models, soft, self._graphs) if (soft := self._runner.soft) else None
+        self._media = MediaEncoder(device.gpu, models, soft) if (soft := self._runner.soft) else None
         # Each step in flight has its own inputs and results on the host.
         buffers = self._runner.inputs, self._runner.results
         self._host_buffers = collections.deque(
@@ -117,7 +117,7 @@ class Executor:
             graphs.run(runner.draft, num_drafting, plan.num_drafts)
         drafts = self._fetch_drafts() if plan.num_drafts and shows_drafts else None
         if plan.chunks and self._media:
-            self._media.encode(plan)
+            self._media.encode(plan, graphs)
         runner.gather_embeddings(shape)
         if scored:
             return BegunStep(plan, shape, span, runner.forward_and_score(shape, scored), drafts)

@@ -19,8 +19,8 @@ _MAX_GRAPH_TOKENS = 280
 class MediaEncoder:
     """An image's graph is keyed by its count of tokens alone. Unpadded, its attention needs no mask."""
 
-    def __init__(self, gpu: Gpu | None, models: Models, soft: SoftTokens, graphs: Graphs) -> None:
-        self._gpu, self._towers, self._soft, self._graphs = gpu, models.towers, soft.values, graphs
+    def __init__(self, gpu: Gpu | None, models: Models, soft: SoftTokens) -> None:
+        self._gpu, self._towers, self._soft = gpu, models.towers, soft.values
         self._unfinished: dict[int, Tensor] = {}  # By slot, the tokens of the item that its last chunk ended in.
         if image := models.config.media.image:
             most, side = max(IMAGE_BUDGETS), image.token_side
@@ -28,7 +28,7 @@ class MediaEncoder:
             self._num_columns = self._soft.new_empty((), dtype=torch.int64)
             self._image_tokens = self._soft.new_empty(most, self._soft.shape[1])
 
-    def encode(self, plan: StepPlan) -> None:
+    def encode(self, plan: StepPlan, graphs: Graphs) -> None:
         """Queues the work without waiting for the device."""
         for admission in plan.admissions:
             self._unfinished.pop(admission.slot, None)
@@ -37,7 +37,7 @@ class MediaEncoder:
             for item in chunk.media:
                 tokens = self._unfinished.pop(chunk.slot, None)
                 if tokens is None:
-                    tokens = self._see(item) if item.modality == "image" else self._hear(item)
+                    tokens = self._see(item, graphs) if item.modality == "image" else self._hear(item)
                 span = chunk.overlap(item)
                 rows = self._soft[first_row + span.start - chunk.start :][: len(span)]
                 rows.copy_(tokens[span.start - item.start : span.stop - item.start])
@@ -45,14 +45,14 @@ class MediaEncoder:
                     self._unfinished[chunk.slot] = tokens.clone()
             first_row += len(chunk.token_ids)
 
-    def _see(self, item: MediaItem) -> Tensor:
+    def _see(self, item: MediaItem, graphs: Graphs) -> Tensor:
         side = self._squares.shape[1]
         rows, columns = item.shape[0] // side, item.shape[1] // side
         pixels = self._upload(item.data).view(rows, side, columns, side * 3)
         self._squares[: item.length].view(rows, columns, side, side * 3).copy_(pixels.transpose(1, 2))
         self._num_columns.fill_(columns)
         if item.length <= _MAX_GRAPH_TOKENS:
-            self._graphs.run_and_keep(self._run_image_tower, item.length)
+            graphs.run_and_keep(self._run_image_tower, item.length)
         else:
             self._run_image_tower(item.length)
         return self._image_tokens[: item.length]

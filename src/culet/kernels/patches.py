@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from culet.kernels.residual import rms_norm
-from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Gpu, Kernel
 
 _THREADS, _LANES = 256, 16
@@ -19,7 +18,6 @@ def prepare_patch_heads_twin(x: Tensor, norm: Tensor | None, turns: Tensor, eps:
     return torch.stack([low * cosine - high * sine, high * cosine + low * sine], dim=3).flatten(2).to(x.dtype)
 
 
-@checked
 def prepare_patch_heads(gpu: Gpu | None, x: Tensor, norm: Tensor | None, turns: Tensor, eps: float) -> Tensor:
     """For [patches, heads, head_dim]. Values, which have no `norm`, are not turned either.
 

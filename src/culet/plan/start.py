@@ -11,6 +11,7 @@ import torch
 
 from culet.config.drafter import DrafterConfig, read_drafter_config
 from culet.config.engine import EngineConfig
+from culet.config.media import MediaConfig
 from culet.config.model import ModelConfig
 from culet.errors import CheckpointError, ConfigError
 from culet.plan.hardware import Hardware
@@ -49,24 +50,36 @@ def plan_start(
 ) -> StartPlan:
     """`path` is from `fetch_metadata`. What cannot fit is refused with the flags that would make it."""
 
-    def planned(config: EngineConfig, drafter: DrafterFiles | None) -> StartPlan:
+    def planned(config: EngineConfig, drafter: DrafterFiles | None, model: ModelConfig = model) -> StartPlan:
         weights = size_weights(config, path, model, dtype)
         num_bytes = weights.num_bytes + (size_drafter(*drafter, dtype) if drafter else 0)
         weights = replace(weights, num_bytes=num_bytes)
         return StartPlan(config, drafter, weights, plan_memory(model, config, hardware, weights, dtype.itemsize))
 
+    def without_towers(context: int) -> str:
+        """Says so, if text alone would have a longer context."""
+        with contextlib.suppress(NoRoomError):
+            if model.media.is_on and context < (config.max_model_len or model.max_positions):
+                longer = planned(config, drafter, replace(model, media=MediaConfig())).memory.limits.max_model_len
+                if longer > context:
+                    return f" With --language-model-only, text alone fits at a context of {longer} tokens."
+        return ""
+
     drafter = _find_drafter(config, model)
     try:
         plain = planned(config, drafter)
     except NoRoomError as error:
+        refusal = f"{error}{without_towers(0)}"
         for flags in _SAVINGS if hardware.is_gpu else ():
             try:
                 context = planned(replace(config, **flags), drafter).memory.limits.max_model_len
             except ConfigError:
                 continue
             spelled = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in flags.items())
-            raise NoRoomError(f"{error} With {spelled} it fits, at a context of {context} tokens.") from None
-        raise
+            raise NoRoomError(f"{refusal} With {spelled} it fits, at a context of {context} tokens.") from None
+        raise NoRoomError(refusal) from None
+    if remedy := without_towers(plain.memory.limits.max_model_len):
+        logger.warning("The towers leave a context of %d tokens.%s", plain.memory.limits.max_model_len, remedy)
     if _may_draft_unasked(config, model):
         with optional_drafter(config):
             drafting = replace(config, speculative_config={"method": "mtp"})

@@ -29,7 +29,7 @@ def tower_passing_bytes(model: ModelConfig, element_bytes: int) -> int:
     tower = model.media.image and model.media.image.tower
     if not isinstance(tower, VisionTowerConfig):
         return 0
-    return max(IMAGE_BUDGETS) * tower.pool_size**2 * (4 * tower.mlp_width + 6 * tower.width) * element_bytes
+    return max(IMAGE_BUDGETS) * tower.pool_size**2 * (3 * tower.mlp_width + 5 * tower.width) * element_bytes
 
 
 class _Counted:

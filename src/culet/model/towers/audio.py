@@ -48,7 +48,7 @@ class AudioTower:
     def _distances(self, like: Tensor) -> Tensor:
         """[window, width]: sinusoids for how far behind its query each key of a window lies, the farthest first."""
         config, half = self._config, self._config.width // 2
-        frequencies = torch.pow(1e4, torch.arange(half, device=like.device) / -max(half - 1, 1))
+        frequencies = (torch.arange(half, device=like.device) * (-math.log(1e4) / max(half - 1, 1))).exp()
         distances = torch.arange(config.window - 1, -1, -1, device=like.device)[:, None] + config.distance_offset
         angles = distances * frequencies
         return (torch.cat([angles.sin(), angles.cos()], dim=1) * (distances >= 0)).to(like.dtype)

@@ -1,5 +1,6 @@
 """The vision tower of E2B, E4B, 26B-A4B and 31B."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -63,9 +64,7 @@ class VisionTower:
             x, stream = _settle(gpu, stream, layer.input_norm)
             stream = stream.plus(layer.out(self._attend(gpu, layer, x, turns))[None], layer.post_attention_norm)
             x, stream = _settle(gpu, stream, layer.pre_feedforward_norm)
-            gated = gate(gpu, layer.gate(x), layer.up(x), "gelu", quantize=False)
-            assert isinstance(gated, Tensor)
-            stream = stream.plus(layer.down(gated)[None], layer.post_feedforward_norm)
+            stream = stream.plus(_feed_forward(gpu, layer, x)[None], layer.post_feedforward_norm)
         hidden, _ = _settle(gpu, stream, None)
 
         # In float32, since the bias cancels values as large as 5e4.
@@ -76,7 +75,7 @@ class VisionTower:
 
     def _turns(self, places: Tensor) -> Tensor:
         count = self._config.head_dim // 4
-        frequencies = torch.pow(self._config.rope_theta, torch.arange(count, device=places.device) / -count)
+        frequencies = (torch.arange(count, device=places.device) * (-math.log(self._config.rope_theta) / count)).exp()
         angles = places[:, :, None] * frequencies
         return torch.stack([angles.cos(), angles.sin()], dim=-1)
 
@@ -88,6 +87,12 @@ class VisionTower:
         q, k, v = heads(layer.q, layer.q_norm), heads(layer.k, layer.k_norm), heads(layer.v, None)
         with sdpa_kernel(_ATTENTION_BACKENDS):
             return functional.scaled_dot_product_attention(q, k, v, scale=1.0)[0].transpose(0, 1).flatten(1)
+
+
+def _feed_forward(gpu: Gpu | None, layer: _Layer, x: Tensor) -> Tensor:
+    gated = gate(gpu, layer.gate(x), layer.up(x), "gelu", quantize=False)
+    assert isinstance(gated, Tensor)
+    return layer.down(gated)
 
 
 def _settle(gpu: Gpu | None, stream: Stream, norm: Tensor | None) -> tuple[Tensor, Stream]:
