@@ -72,7 +72,7 @@ def test_a_stop_token_ends_the_reply(llm):
         ({"prompt_token_ids": [5] * 200}, GREEDY, "prompt is too long: 200 tokens > 128 maximum"),
         ({"prompt_token_ids": [10**6]}, GREEDY, "token id 1000000"),
         ({"prompt_token_ids": [1.5]}, GREEDY, "A prompt must be"),
-        (PROMPT | {"multi_modal_data": {}}, GREEDY, "A prompt must be"),
+        (PROMPT | {"prompt_embeds": {}}, GREEDY, "A prompt must be"),
         ("Hello", GREEDY, "skip_tokenizer_init"),
         (PROMPT, SamplingParams(stop="x"), "skip_tokenizer_init"),
         (PROMPT, [GREEDY], "2 prompts but 1 sampling_params"),

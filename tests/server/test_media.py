@@ -1,0 +1,22 @@
+"""Media through a real server and its engine's process. The dialects and the refusals are tested in tests/media."""
+
+from tests.media.files import audio_part, image_part, noise, recorded, saved, tone
+
+
+def test_the_answer_and_the_cache_follow_the_image(gemma):
+    def ask(seed):
+        content = [image_part(saved(noise(64, 48, seed)), detail="low"), audio_part(recorded(tone(0.5)))]
+        answer = gemma.chat.completions.create(
+            model="gemma", messages=[{"role": "user", "content": content}], max_tokens=1, temperature=0, logprobs=True
+        )
+        return answer.usage.prompt_tokens_details.cached_tokens, answer.choices[0].logprobs.content[0].logprob
+
+    (cold, first), (other_cached, other), (warm, again) = ask(1), ask(2), ask(1)
+    assert (cold, other_cached, warm) == (0, 0, 80)
+    assert abs(again - first) < abs(other - first) / 10
+
+
+def test_a_recording_is_transcribed(gemma):
+    file = ("speech.ogg", recorded(tone(1, 48_000), 48_000, "OGG"))
+    answer = gemma.audio.transcriptions.create(model="gemma", file=file, extra_body={"max_completion_tokens": 3})
+    assert answer.text and answer.usage.seconds == 1
