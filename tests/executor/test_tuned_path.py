@@ -13,6 +13,7 @@ from culet.executor import executor as executor_module
 from culet.executor.device import open_device
 from culet.executor.executor import Executor
 from culet.executor.scoring import ScoredRun
+from culet.executor.shapes import PaddedShapes
 from culet.kernels import product, screen
 from culet.kernels.adjustments import UNMASKED, WITHHELD
 from culet.pages.geometry import PAGE_TOKENS
@@ -129,11 +130,12 @@ def large_folder(tmp_path):
     return tmp_path
 
 
-def test_counting_experts_skips_padding_and_leaves_the_next_step_alone(large_folder, monkeypatch):
+def test_counting_experts_skips_padding_and_leaves_the_next_step_alone(large_folder):
     limits = {"max_model_len": PAGES_EACH * PAGE_TOKENS, "max_num_seqs": 4}
     config, logits = EngineConfig(str(large_folder), device="cpu", dtype="bfloat16", **limits), []
     for counts in False, True:
-        executor = tuned_executor(config, monkeypatch)
+        executor = Executor(config)
+        executor._shapes = PaddedShapes(executor.memory.limits)
         admissions = [Admission(slot, Sampling()) for slot in range(NUM_SLOTS)]
         chunks = [Chunk(slot, 0, [5, 9], True) for slot in range(NUM_SLOTS)]
         executor.launch(StepPlan(admissions, list(grants(executor.memory.arena)), [], chunks)).collect()
@@ -186,6 +188,8 @@ def test_drafted_steps_match_the_twins(model, num_drafts, drafter_folder, reques
                 == ours.progress.lengths[slot].item()
                 == tuned._next_positions[slot]
             )
+        if model == "large_folder" and not plan.chunks:  # Later steps would show any harm from the repeat.
+            assert tuned.count_experts(plan) >= LIKE_26B["top_k_experts"]
         ours.progress.last_tokens.copy_(theirs.progress.last_tokens)
         yields.update(map(len, picked))
     assert len(yields) > 1
