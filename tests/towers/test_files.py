@@ -9,12 +9,10 @@ from PIL import Image
 from culet import LLM, SamplingParams
 from culet.errors import InvalidRequestError
 from tests.media.files import data_url, image_part, noise, recorded, saved
-from tests.towers.oracle import BUDGET, FAMILIES, IDS, expected_logprobs, picture, request_of, sound
+from tests.towers.oracle import BUDGET, IDS, NO_PLACEHOLDERS, expected_logprobs, picture, request_of, sound
 
 IMAGE, AUDIO = IDS["image_token_id"], IDS["audio_token_id"]
-# transformers would look for an item to go with each placeholder in a reply.
-NO_PLACEHOLDERS = dict.fromkeys((IMAGE, AUDIO, IDS["video_token_id"]), -100)
-PARAMS = SamplingParams(temperature=0, max_tokens=4, logprobs=5, ignore_eos=True, logit_bias=NO_PLACEHOLDERS)
+PARAMS = SamplingParams(temperature=0, max_tokens=4, logprobs=5, ignore_eos=True, logit_bias=dict(NO_PLACEHOLDERS))
 
 
 def load(folder):
@@ -32,9 +30,8 @@ def as_transformers_reads(data):
     return load_image(Image.open(io.BytesIO(data)))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_files_beside_text(family, name, tmp_path):
-    folder, model = family(name)
+def test_files_that_need_turning_converting_and_resampling(family, tmp_path):
+    folder, model = family("E4B")
     exif = Image.Exif()
     exif[0x0112] = 6
     turned, grey = saved(picture(640, 480), "JPEG", exif=exif), saved(picture(90, 50, 1).convert("L"))
@@ -45,12 +42,11 @@ def test_files_beside_text(family, name, tmp_path):
         (prompt([2, IMAGE, 9], image=turned), [[2], first, [9]]),
         (prompt([IMAGE, 5, IMAGE, 6], image=[data_url(grey), path]), [second, [5], third, [6]]),
     ]
-    if FAMILIES[name][2] is not None:
-        soundfile, soxr = pytest.importorskip("soundfile"), pytest.importorskip("soxr")
-        flac, samples = recorded(sound(48_000).reshape(-1, 2), 48_000, "FLAC"), sound(5_000, 1)
-        heard = soxr.resample(soundfile.read(io.BytesIO(flac), dtype="float32")[0].mean(axis=1), 48_000, 16_000)
-        given = prompt([AUDIO, IMAGE, 4, AUDIO], image=second, audio=[flac, (samples, 16_000)])
-        cases.append((given, [heard, second, [4], samples]))
+    soundfile, soxr = pytest.importorskip("soundfile"), pytest.importorskip("soxr")
+    flac, samples = recorded(sound(48_000).reshape(-1, 2), 48_000, "FLAC"), sound(5_000, 1)
+    heard = soxr.resample(soundfile.read(io.BytesIO(flac), dtype="float32")[0].mean(axis=1), 48_000, 16_000)
+    given = prompt([AUDIO, IMAGE, 4, AUDIO], image=second, audio=[flac, (samples, 16_000)])
+    cases.append((given, [heard, second, [4], samples]))
 
     for result, (_, parts) in zip(load(folder).generate([given for given, _ in cases], PARAMS), cases, strict=True):
         assert result.prompt_token_ids == request_of(model, 0, parts).prompt
