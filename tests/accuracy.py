@@ -53,7 +53,7 @@ class Errors:
         )
 
 
-def record(folder, *, vocab_size, window, max_rows=512, **flags):
+def record(folder, *, vocab_size, window, max_rows=512, start=Executor, **flags):
     """Greedy sequences from prefill, mixed steps, and decode steps of 1, 4 and 32 rows; no step over `max_rows`."""
     rng = random.Random(0)
     lengths = [window + window // 2, window - 3, window + 21, 2 * window - 7]
@@ -61,7 +61,7 @@ def record(folder, *, vocab_size, window, max_rows=512, **flags):
     sequences = [Sequence([rng.randrange(3, vocab_size) for _ in range(length)]) for length in lengths]
 
     limits = {"max_model_len": 2 * window + 128, "max_num_seqs": NUM_SLOTS, "max_num_batched_tokens": max_rows}
-    with closing(Executor(EngineConfig(str(folder), dtype="bfloat16", **limits, **flags))) as executor:
+    with closing(start(EngineConfig(str(folder), dtype="bfloat16", **limits, **flags))) as executor:
         driver = _Driver(executor, sequences)
         driver.prefill("prefill", range(NUM_LONG), max_rows, beside_decodes=False)
         driver.decode(1, num_steps=8)

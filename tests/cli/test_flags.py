@@ -29,7 +29,7 @@ def test_every_setting_has_a_flag():
         '--override-generation-config {"top_k":1} --limit-mm-per-prompt {"image":2} --language-model-only '
         '--mm-processor-kwargs {"max_soft_tokens":70} --allowed-local-media-path here --allowed-media-domains a b '
         "--allow-private-media-addresses --max-media-bytes 1M --max-image-pixels 1m --max-audio-seconds 60 "
-        "--media-fetch-timeout 2 "
+        "--media-fetch-timeout 2 --tensor-parallel-size 2 --enable-expert-parallel "
         '--speculative-config {"method":"ngram"}'
     )
     unset = [field.name for field in dataclasses.fields(config) if getattr(config, field.name) == field.default]

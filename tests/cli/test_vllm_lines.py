@@ -48,7 +48,11 @@ def start(monkeypatch, caplog):
             "--enforce-eager --kv-cache-memory-bytes 2G",
             {"enforce_eager": True, "kv_cache_memory_bytes": 2**31},
         ),
-        ("google/gemma-4-26B-A4B-it", "--kv-cache-dtype fp8 --enable-expert-parallel", {"kv_cache_dtype": "fp8"}),
+        (
+            "google/gemma-4-26B-A4B-it",
+            "--kv-cache-dtype fp8 -tp 8 --enable-expert-parallel",
+            {"kv_cache_dtype": "fp8", "tensor_parallel_size": 8, "enable_expert_parallel": True},
+        ),
         ("nvidia/Gemma-4-31B-IT-NVFP4", "--quantization modelopt", {}),
         ("cosmicproc/gemma-4-E4B-it-NVFP4", GB10, GB10_SETTINGS),
         (
@@ -64,15 +68,14 @@ def test_the_lines_that_users_run(start, model, flags, settings):
     assert started.server.model_names == (model,)
 
 
-def test_the_line_for_two_desktop_cards_serves_on_one_and_says_so(start, caplog):
+def test_the_line_for_two_desktop_cards(start, caplog):
     os.environ.update(CUDA_DEVICE_ORDER="PCI_BUS_ID", CUDA_VISIBLE_DEVICES="0,1", VLLM_ATTENTION_BACKEND="FLASHINFER")
     started = start(
         "--gpu-memory-utilization 0.7 --tensor-parallel-size 2 google/gemma-4-E4B-it --dtype auto "
         "--enable-auto-tool-choice --tool-call-parser gemma4"
     )
-    assert started.engine == EngineConfig("google/gemma-4-E4B-it", gpu_memory_utilization=0.7)
-    warning, idle = caplog.records
-    assert warning.levelname == "WARNING" and "ONE GPU" in warning.message
+    assert started.engine == EngineConfig("google/gemma-4-E4B-it", gpu_memory_utilization=0.7, tensor_parallel_size=2)
+    (idle,) = caplog.records
     assert all(name in idle.message for name in ("--enable-auto-tool-choice", "--tool-call-parser", "VLLM_ATTENTION"))
 
 
@@ -110,7 +113,7 @@ def test_every_flag_of_vllm_is_known_and_takes_as_many_values():
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
-        ("m -tp 4", "--tensor-parallel-size other than 1 is not supported: Culet serves on one GPU"),
+        ("m -pp 4", "--pipeline-parallel-size other than 1 is not supported: use --tensor-parallel-size"),
         ("m --enable-lora", "merge the adapter"),
         ("m --tool-call-parser hermes", "other than gemma4"),
         ("m --ssl-keyfile key.pem", "proxy"),

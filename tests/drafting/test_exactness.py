@@ -38,7 +38,7 @@ def script(monkeypatch):
         assert len(texts) == len(prompts)
         patterns = itertools.cycle(patterns)
 
-        def propose(self, num_sequences, num_drafts, words):
+        def propose(self, num_sequences, num_drafts, words, ranks):
             history, lengths = self._tables.history, self._tables.progress.lengths
             for slot in words.view(-1, ROW_WIDTH)[:num_sequences, SLOT].tolist():
                 text = texts[int(history[slot, 0])] + [0] * 8

@@ -39,6 +39,8 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--kv-cache-memory-bytes", type=size, metavar="BYTES", help="a fixed size for the KV cache, such as 4G")
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="reuse prefixes (default: on)")
     add("--enforce-eager", action=argparse.BooleanOptionalAction, help="run without CUDA graphs")
+    add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="divide every layer among this many GPUs")
+    add("--enable-expert-parallel", "-ep", action=argparse.BooleanOptionalAction, help="give each whole experts")
     add("--speculative-config", "-sc", type=json_object, metavar="JSON", help='how to draft: {"method": "ngram"}')
     add("--spec-method", metavar="METHOD", help="short for --speculative-config.method")
     add("--spec-model", metavar="MODEL", help="short for --speculative-config.model")

@@ -7,6 +7,7 @@ from typing import Any
 from culet.cli.flags import add_engine_flags, engine_config
 from culet.config.engine import EngineConfig
 from culet.config.parse import read_served_config
+from culet.config.shard import check_ranks
 from culet.errors import ConfigError
 from culet.plan.hardware import KNOWN_GPUS, known_gpu
 from culet.weights.hub import fetch_metadata
@@ -42,8 +43,10 @@ def _report(config: EngineConfig, gpu_name: str | None) -> dict[str, Any]:
     hardware = hardware or open_device(config, model).hardware()
     if not hardware.is_gpu:
         raise ConfigError('There is no GPU to plan for; name one, as in --gpu "RTX 4090".')
+    check_ranks(model, config)
     check_kernel_sizes(model)
     report = {"model": config.model, "gpu": hardware.name, "gpu_bytes": hardware.total_bytes}
+    report["ranks"] = config.tensor_parallel_size
     try:
         plan = plan_start(config, path, model, hardware, torch.bfloat16)
     except NoRoomError as error:
@@ -83,7 +86,8 @@ def _describe(report: dict[str, Any]) -> str:
     def size(key: str) -> str:
         return f"{report[key] / 1e9:6.2f} GB"
 
-    heading = f"{report['model']} on the {report['gpu']} ({size('gpu_bytes').strip()})"
+    place = "the" if report["ranks"] == 1 else f"each of {report['ranks']} x"
+    heading = f"{report['model']} on {place} {report['gpu']} ({size('gpu_bytes').strip()})"
     if not report["fits"]:
         return f"{heading} does not fit.\n{report['reason']}"
     capacity = ", or ".join(f"{count} x {length:,} tokens" for length, count in report["sequences_that_fit"].items())

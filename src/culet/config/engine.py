@@ -24,7 +24,21 @@ _OPTIONAL_TEXTS = {
     "allowed_local_media_path": "a folder",
 }
 _DEFAULT_MEDIA_LIMIT = 999
-_COUNTS = ("max_num_seqs", "data_parallel_size", "max_media_bytes", "max_image_pixels", "max_audio_seconds")
+_COUNTS = (
+    "max_num_seqs",
+    "tensor_parallel_size",
+    "data_parallel_size",
+    "max_media_bytes",
+    "max_image_pixels",
+    "max_audio_seconds",
+)
+_SWITCHES = (
+    "enable_prefix_caching",
+    "enforce_eager",
+    "enable_expert_parallel",
+    "language_model_only",
+    "allow_private_media_addresses",
+)
 _OPTIONAL_COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
 
 
@@ -47,6 +61,8 @@ class EngineConfig:
     kv_cache_memory_bytes: int | None = None
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
+    tensor_parallel_size: int = 1
+    enable_expert_parallel: bool = False  # Each rank holds some experts whole, instead of a slice of every one.
     speculative_config: dict[str, Any] | None = None
     draft: Literal["auto", "none"] = "auto"  # Without `speculative_config`: whether to look for a hub model's drafter.
     generation_config: str = "auto"  # Whose sampling defaults apply: the checkpoint's, a folder's, or none for "vllm".
@@ -93,7 +109,7 @@ class EngineConfig:
         share = self.gpu_memory_utilization
         if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
             self._refuse("gpu_memory_utilization", "above 0 and at most 1")
-        for name in ("enable_prefix_caching", "enforce_eager", "language_model_only", "allow_private_media_addresses"):
+        for name in _SWITCHES:
             if not isinstance(getattr(self, name), bool):
                 self._refuse(name, "True or False")
         limits = {} if self.limit_mm_per_prompt is None else self.limit_mm_per_prompt

@@ -35,6 +35,11 @@ class ExpertsConfig:
     count: int
     num_chosen: int  # By each token.
     width: int
+    own: range | None = field(default=None, kw_only=True)  # Under expert parallelism, those on this rank.
+
+    @property
+    def held(self) -> range:
+        return self.own or range(self.count)
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,8 +31,8 @@ NOTHING_TO_DO = {
         model-loader-extra-config= use-tqdm-on-load pt-load-map-location= max-parallel-loading-workers=
         allow-deprecated-quantization
     """,
-    "one GPU serves the model": """
-        enable-expert-parallel/ep enable-ep-weight-filter enable-elastic-ep enable-eplb eplb-config= all2all-backend=
+    "Culet has one way to use several GPUs": """
+        enable-ep-weight-filter enable-elastic-ep enable-eplb eplb-config= all2all-backend=
         expert-placement-strategy= disable-custom-all-reduce master-addr= master-port= distributed-timeout-seconds=
         cpu-distributed-timeout-seconds= dcp-comm-backend= dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size=
         data-parallel-address/dpa= data-parallel-rpc-port/dpp= data-parallel-supervisor-port=
@@ -70,8 +70,8 @@ NOTHING_TO_DO = {
 }
 
 REFUSED = {
-    "Culet serves on one GPU; start a server on each, choosing it with CUDA_VISIBLE_DEVICES": """
-        tensor-parallel-size/tp=1 pipeline-parallel-size/pp=1 data-parallel-size-local/dpl=1
+    "use --tensor-parallel-size or --data-parallel-size, and choose GPUs with CUDA_VISIBLE_DEVICES": """
+        pipeline-parallel-size/pp=1 data-parallel-size-local/dpl=1
         decode-context-parallel-size/dcp=1 prefill-context-parallel-size/pcp=1 nnodes/n=1 node-rank/r=0 device-ids=0
         data-parallel-rank/dpn=0 data-parallel-start-rank/dpr=0 data-parallel-hybrid-lb/dph
         data-parallel-external-lb/dpe data-parallel-multi-port-external-lb/dpm headless
@@ -135,6 +135,4 @@ STAND_INS = {
     ("dtype", "half"): _ONLY_BFLOAT16,
     ("dtype", "float16"): _ONLY_BFLOAT16,
     ("kv_cache_dtype", "float16"): _ONLY_BFLOAT16,
-    # Desktops with two cards pass this for models that Culet fits on one.
-    ("tensor_parallel_size", "2"): ("1", "Culet serves on ONE GPU, the first that is visible; the other stays idle"),
 }

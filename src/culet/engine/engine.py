@@ -1,10 +1,13 @@
 """The loop's one turn: plan a step, launch it, collect the one before."""
 
+from contextlib import nullcontext
+
 from culet.config.engine import EngineConfig
 from culet.config.setup import Setup
 from culet.engine.drafts import DraftControl
 from culet.engine.guidance import Guidance
 from culet.engine.prompt_scores import PromptScores
+from culet.engine.ranks import Leader
 from culet.engine.running_log import RunningLog
 from culet.errors import ConfigError, EngineError
 from culet.executor.executor import Executor
@@ -29,7 +32,9 @@ class Engine:
             raise ConfigError("data_parallel_size and Ray are for `culet serve`; in a process, run one engine.")
         self._guidance, self._prompt_scores = Guidance(config), PromptScores()
         preloading = self._guidance.compiler.preload() if preload_grammars else None
-        self._executor = Executor(config)
+        self._num_ranks = config.tensor_parallel_size
+        self._executor = Executor(config) if self._num_ranks == 1 else Leader(config)
+        self._watch = self._executor.watch if isinstance(self._executor, Leader) else nullcontext
         while not defer_graphs and not self.is_warm:
             self.warm_up()
         if preloading:
@@ -89,7 +94,8 @@ class Engine:
             num_drafts = self._drafts.next_length(self._scheduler.num_running) if self._drafts else 0
             previous, plan = self._pending, self._scheduler.plan(num_drafts)
             self._pending = None
-            return refusals + (self._collect(previous) if plan is None else self._launch(plan, previous))
+            with self._watch():
+                return refusals + (self._collect(previous) if plan is None else self._launch(plan, previous))
         except BaseException as error:
             # The host and the device may now disagree about lengths and pages, so later tokens could be wrong.
             self._fault = repr(error)
@@ -104,9 +110,14 @@ class Engine:
 
         None unless there are experts, the step only decodes, and no other rank would have to run it too.
         """
-        if not self.model_config.experts or not self._pending or self._pending.plan.chunks or self.stats()["ranks"] > 1:
+        if not self.model_config.experts or not self._pending or self._pending.plan.chunks or self._num_ranks > 1:
             return None
         return self._executor.count_experts(self._pending.plan)
+
+    def check_ranks(self) -> None:
+        """Raises `EngineError` if one has been lost, as the next step would."""
+        with self._watch():
+            pass
 
     def planned_and_peak_bytes(self) -> tuple[int, int | None]:
         """Of the GPU's memory. The peak is None where it cannot be measured."""
@@ -114,7 +125,7 @@ class Engine:
 
     def stats(self) -> dict[str, int | float]:
         stats = self._scheduler.stats() | {"gpu_memory_bytes": self._executor.held_bytes()}
-        return stats | {"waiting": stats["waiting"] + self._guidance.num_compiling, "ranks": 1}
+        return stats | {"waiting": stats["waiting"] + self._guidance.num_compiling, "ranks": self._num_ranks}
 
     def close(self) -> None:
         """Free the device's memory. Unfinished requests are abandoned."""

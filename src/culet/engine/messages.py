@@ -11,41 +11,41 @@ from culet.request import Request, Update
 from culet.scheduler.step import Limits
 
 
-class _Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
+class Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
     """Encoded as its class's name and then its fields."""
 
 
-class Start(_Message, frozen=True):
+class Start(Message, frozen=True):
     config: EngineConfig
 
 
-class Add(_Message, frozen=True):
+class Add(Message, frozen=True):
     requests: list[Request]
 
 
-class Cancel(_Message, frozen=True):
+class Cancel(Message, frozen=True):
     request_ids: list[int]
 
 
-class AskStats(_Message, frozen=True):
+class AskStats(Message, frozen=True):
     """Answered with `Stats` between two steps."""
 
 
-class Ready(_Message, frozen=True):
+class Ready(Message, frozen=True):
     limits: Limits
     vocab_size: int
     setup: Setup
 
 
-class Stepped(_Message, frozen=True):
+class Stepped(Message, frozen=True):
     updates: list[Update]
 
 
-class Stats(_Message, frozen=True):
+class Stats(Message, frozen=True):
     counters: dict[str, int | float]
 
 
-class Failed(_Message, frozen=True):
+class Failed(Message, frozen=True):
     """The engine's last message. The reason is written for the user."""
 
     reason: str
@@ -60,7 +60,7 @@ _encoder = msgspec.msgpack.Encoder()
 _Received = TypeVar("_Received")
 
 
-def frame(message: Command | Report) -> bytes:
+def frame(message: Message) -> bytes:
     payload = _encoder.encode(message)
     return _LENGTH.pack(len(payload)) + payload
 

@@ -33,7 +33,7 @@ def replica_name(index: int) -> str:
 
 def local_environments(config: EngineConfig) -> list[dict[str, str]]:
     """For each replica, the variables that keep it to its share of this machine."""
-    count, size = config.data_parallel_size, getattr(config, "tensor_parallel_size", 1)
+    count, size = config.data_parallel_size, config.tensor_parallel_size
     gpus = [] if config.device == "cpu" else _visible_gpus()
     if not gpus and config.device != "cuda":
         threads = max(1, len(os.sched_getaffinity(0)) // (count * size))

@@ -198,7 +198,7 @@ class EngineProcess(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self.end_reason is None:
-            self._end(f"The engine's process {self._describe_exit()}.")
+            self._end(f"The engine's process {describe_exit(self._child)}.")
 
     def _watch(self, timeout_s: float) -> None:
         """An engine that yields tokens is never asked. One that is idle, or reads a long prompt, answers in a step."""
@@ -228,13 +228,12 @@ class EngineProcess(asyncio.Protocol):
         self._has_counters.set()
         self._has_ended.set()
 
-    def _describe_exit(self) -> str:
-        try:
-            status = self._child.wait(timeout=0.2)  # Its socket closes a moment before it can be reaped.
-        except subprocess.TimeoutExpired:
-            return "died"
-        if status == -signal.SIGKILL:
-            return "was killed, perhaps because the machine ran out of memory"
-        return (
-            f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-        )
+
+def describe_exit(child: Child) -> str:
+    try:
+        status = child.wait(timeout=0.2)  # Its socket closes a moment before it can be reaped.
+    except subprocess.TimeoutExpired:
+        return "died"
+    if status == -signal.SIGKILL:
+        return "was killed, perhaps because the machine ran out of memory"
+    return f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"

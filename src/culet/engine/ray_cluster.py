@@ -40,7 +40,7 @@ class RayCluster:
                 "Replicas on one machine need no --distributed-executor-backend."
             ) from error
         uses_gpus = config.device == "cuda" or (config.device == "auto" and "GPU" in ray.cluster_resources())
-        return cls(getattr(config, "tensor_parallel_size", 1) if uses_gpus else 0)
+        return cls(config.tensor_parallel_size if uses_gpus else 0)
 
     async def spawn(self, config: EngineConfig, name: str) -> EngineProcess:
         """Waits for as long as the cluster has no room, since an autoscaler may be making some."""

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("culet.engine")
 
 _READ_BYTES = 1 << 16
+_IDLE_MS = 250
 _COMMANDS_SECONDS = 0.005  # Between two steps. A burst of long prompts would otherwise pause every stream.
 
 
@@ -54,6 +55,7 @@ class _Channel:
         self._reader = FrameReader[Command](Command)
         self._inbox: deque[Command] = deque()
         self._outbox = bytearray()
+        self.while_idle: Callable[[], None] | None = None
 
     def send(self, report: Report) -> None:
         self._outbox += frame(report)
@@ -67,7 +69,7 @@ class _Channel:
         """The next command, if one has come or `wait` is set. Raises `ConnectionError` once the parent hangs up."""
         while not self._inbox:
             self._poller.modify(self._connection, select.POLLIN | (select.POLLOUT if self._outbox else 0))
-            ready = self._poller.poll(None if wait else 0)
+            ready = self._poller.poll((_IDLE_MS if self.while_idle else None) if wait else 0)
             events = ready[0][1] if ready else 0
             if events & select.POLLOUT:
                 self._write()
@@ -77,6 +79,8 @@ class _Channel:
                 self._inbox += self._reader.feed(data)
             elif not wait:
                 return None
+            elif self.while_idle:
+                self.while_idle()
         return self._inbox.popleft()
 
     def _write(self) -> None:
@@ -92,6 +96,8 @@ def run_worker(connection: socket.socket, load_engine: Callable[[EngineConfig], 
         assert isinstance(start, Start)
         with closing(load_engine(start.config)) as engine:
             channel.send(Ready(engine.limits, engine.model_config.vocab_size, engine.setup))
+            if start.config.tensor_parallel_size > 1:
+                channel.while_idle = engine.check_ranks
             _serve(engine, channel)
     except (BrokenPipeError, ConnectionResetError):
         return 0

@@ -11,6 +11,7 @@ from culet.executor.staging import DraftLayout
 from culet.kernels.attention import AttentionBatch
 from culet.kernels.batch import ROW_WIDTH
 from culet.kernels.cache import KindCache
+from culet.kernels.collectives import Ranks
 from culet.kernels.drafts import DraftOutput, begin_drafts, draft_from_history
 from culet.kernels.runtime.gpu import Gpu
 from culet.kernels.verdict import accept_drafts
@@ -44,7 +45,7 @@ class Drafting:
             torch.zeros(num_slots, drafter.target_width, dtype=caches[0].dtype, device=device) if drafter else None
         )
 
-    def propose(self, num_sequences: int, num_drafts: int, words: Tensor) -> None:
+    def propose(self, num_sequences: int, num_drafts: int, words: Tensor, ranks: Ranks | None) -> None:
         """From the round's `words` to drafts in the slots' histories."""
         gpu, tables, layout = self._gpu, self._tables, self.layout(num_sequences)
         records = words.view(-1, ROW_WIDTH)
@@ -58,16 +59,23 @@ class Drafting:
             for kind, of_kind in enumerate(tables.turns_by_kind(turns))
         )
         # The position and the keys stay the same for the whole round. Only the rows' tokens move on.
-        step, carry = Step(rows, batches, self._caches), self._drafter.first_carry(gpu, states)
+        step, carry = Step(rows, batches, self._caches, ranks=ranks), self._drafter.first_carry(gpu, states)
         for index in range(num_drafts):
             carry = self._drafter.draft(gpu, step, carry, DraftOutput(rows, tables.history, index))
 
     def gather(self) -> None:
         """Copies each slot's newest drafts side by side. Grammars must see them before they are judged."""
-        history = self._tables.history
-        positions = (self._tables.progress.lengths[:, None] + self._ahead).clamp_(max=history.shape[1] - 1)
-        torch.gather(history, 1, positions, out=self.gathered)
+        torch.gather(self._tables.history, 1, self._positions(), out=self.gathered)
+
+    def adopt(self, ranks: Ranks) -> None:
+        """Every rank checks the drafts of rank 0, whatever its own rounding made it propose."""
+        self.gather()
+        ranks.adopt(self.gathered)
+        self._tables.history.scatter_(1, self._positions(), self.gathered)
 
     def accept(self, rows: Tensor, hidden: Tensor, results: Tensor) -> None:
         """Runs after every sampling, with drafts or without, so that the next step is free to draft."""
         accept_drafts(self._gpu, rows, results, self._tables.progress, hidden, self._states, self._synthetic_rates)
+
+    def _positions(self) -> Tensor:
+        return (self._tables.progress.lengths[:, None] + self._ahead).clamp_(max=self._tables.history.shape[1] - 1)

@@ -1,6 +1,7 @@
 """Loads a model on one device, and runs the steps that the scheduler plans without waiting for any of them."""
 
 import collections
+import contextlib
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from culet.config.engine import EngineConfig
 from culet.config.parse import read_served_config
+from culet.config.shard import Shard
 from culet.executor.device import open_device
 from culet.executor.diagnosis import likely_causes
 from culet.executor.first_start import check_kernels, needs_twins
@@ -24,6 +26,7 @@ from culet.executor.scoring import ScoredRun
 from culet.executor.shapes import PaddedShapes, Shape, exact_shape
 from culet.executor.summary import Phases, describe_start
 from culet.kernels.adjustments import UNMASKED
+from culet.kernels.collectives import Ranks
 from culet.kernels.runtime.check import CheckedGpu
 from culet.kernels.screen import suits_screen
 from culet.plan.memory import STEPS_IN_FLIGHT
@@ -34,21 +37,23 @@ logger = logging.getLogger(__name__)
 
 
 class Executor:
-    def __init__(self, config: EngineConfig) -> None:
-        phases = Phases()
+    def __init__(self, config: EngineConfig, ranks: Ranks | None = None) -> None:
+        """With `ranks`, it holds one rank's part of the model, and all of them must launch the same steps."""
+        phases, self._ranks = Phases(), ranks
         folder = fetch_metadata(config)
         self.model_config = read_served_config(folder, config)
-        self._device = device = open_device(config, self.model_config)
+        self._shard = Shard.of(self.model_config, config, ranks.rank if ranks else 0)
+        self._device = device = open_device(config, self._shard.model)
         self.device, self.device_name = device.torch_device, device.name
         self._is_eager = config.enforce_eager
         phases.end("device")
 
-        loaded = load_models(config, folder, self.model_config, device)
+        loaded = load_models(config, folder, self._shard, device, ranks)
         models, self.memory, caches, self.weight_format = loaded
         self.model_config = replace(self.model_config, media=models.config.media)
         self.ceiling = device.bytes_per_s / self.memory.read_bytes  # In steps a second; zero if unknown.
         self.speculation, limits = models.speculation, self.memory.limits
-        self._runner = Runner(device.gpu, models, limits, caches)
+        self._runner = Runner(device.gpu, models, limits, caches, ranks)
         phases.end("weights")
 
         self._shapes: PaddedShapes | None = None
@@ -134,12 +139,10 @@ class Executor:
         runner, plan, slots, (_, results) = self._runner, step.plan, step.plan.sampled_slots, self._host_buffers[0]
         self._num_outputs = outputs = len(slots) + len(plan.decodes) * plan.num_drafts
         if slots:
-            wanted = Logits.ADJUSTED if masks else self._wanted_logits(slots, step.shape.outputs)
-            if masks:
-                runner.masks.words[: len(masks.words)].copy_(masks.words, non_blocking=True)
-            elif wanted == Logits.ADJUSTED:
-                runner.masks.indices.fill_(UNMASKED)
-            self._graphs.run(runner.sample, step.shape.outputs, wanted)
+            if self._ranks is None or self._ranks.leads:
+                self._sample(slots, step.shape.outputs, masks)
+            if self._ranks:
+                self._graphs.run(runner.adopt_picks, step.shape.outputs)
             results[:outputs].copy_(runner.results[:outputs], non_blocking=True)
         step.span.end()
         num_logprobs, withheld = [self._num_logprobs[slot] for slot in slots], masks.withheld_rows() if masks else []
@@ -163,16 +166,19 @@ class Executor:
         torch.cuda.empty_cache()
 
     def _prepare(self, config: EngineConfig, gpu: CheckedGpu, shapes: list[Shape], phases: Phases) -> None:
-        runner, graphs = self._runner, self._graphs
-        model = self.model_config, config.model, config.revision, config.quantization, self.speculation
-        with graphs.own_stream():
+        runner, graphs, ranks = self._runner, self._graphs, self._ranks
+        model = self._shard, config.model, config.revision, config.quantization, self.speculation
+        with graphs.own_stream(), ranks.alone() if ranks else contextlib.nullcontext():
             compile_kernels(gpu, runner, shapes)
             phases.end("kernels")
             check_kernels(gpu, model, self.memory, self.model_config.vocab_size, self.launch, graphs.replay_once)
             if gpu.failed and not needs_twins(gpu):
                 compile_kernels(gpu, runner, shapes)
         phases.end("check")
-        if not config.enforce_eager and not needs_twins(gpu):
+        has_graphs = not config.enforce_eager and not needs_twins(gpu)
+        if ranks:  # NCCL requires that all record a collective, or none.
+            has_graphs = all(ranks.gather("graphs", has_graphs and ranks.fits_in_graphs))
+        if has_graphs:
             graphs.expect(launches_of(runner, shapes))
 
     def _stage(self, inputs: Tensor, plan: StepPlan, shape: Shape, num_drafting: int) -> slice:
@@ -193,6 +199,14 @@ class Executor:
         on_host.copy_(gathered, non_blocking=True)
         copying.end()
         return on_host, copying
+
+    def _sample(self, slots: list[int], num_rows: int, masks: Masks | None) -> None:
+        runner, wanted = self._runner, Logits.ADJUSTED if masks else self._wanted_logits(slots, num_rows)
+        if masks:
+            runner.masks.words[: len(masks.words)].copy_(masks.words, non_blocking=True)
+        elif wanted == Logits.ADJUSTED:
+            runner.masks.indices.fill_(UNMASKED)
+        self._graphs.run(runner.sample, num_rows, wanted)
 
     def _wanted_logits(self, slots: list[int], num_rows: int) -> Logits:
         if not self._adjusted.isdisjoint(slots):

@@ -114,4 +114,5 @@ def launches_of(runner: Runner, shapes: list[Shape]) -> list[_Launch]:
         if rows := shape.outputs:
             kinds = Logits.ADJUSTED, Logits.WHOLE, runner.cheapest_logits(rows)
             launches += [(runner.sample, (rows, wanted)) for wanted in kinds]
+            launches += [(runner.adopt_picks, (rows,))] if runner.ranks else []
     return list(dict.fromkeys(launches))

@@ -11,12 +11,14 @@ from torch import Tensor
 from culet.config.engine import EngineConfig
 from culet.config.generation import read_suppressed_ids
 from culet.config.model import ModelConfig
+from culet.config.shard import Shard
 from culet.config.speculation import Speculation
 from culet.errors import CheckpointError
 from culet.executor.device import Device, check_drafter_sizes
 from culet.executor.host_table import load_host_table
 from culet.executor.slots import allocate_caches
 from culet.kernels.cache import KindCache
+from culet.kernels.collectives import Ranks
 from culet.kernels.embedding import GatheredTable
 from culet.kernels.screen import Screen
 from culet.model.drafter import Drafter
@@ -24,8 +26,9 @@ from culet.model.gemma4 import Gemma4
 from culet.model.llama import Llama
 from culet.model.step import Model
 from culet.model.towers.load import Towers, load_towers
+from culet.plan.hardware import Hardware
 from culet.plan.memory import MemoryPlan, plan_memory
-from culet.plan.start import DrafterFiles, optional_drafter, plan_start
+from culet.plan.start import DrafterFiles, fits_one_gpu, optional_drafter, plan_start
 from culet.plan.towers import tower_weight_bytes
 from culet.weights.hub import fill_outline
 from culet.weights.load import open_weights
@@ -37,7 +40,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Models:
-    config: ModelConfig
+    config: ModelConfig  # This rank's part.
     target: Model
     screen: Screen | None = None
     speculation: Speculation | None = None
@@ -54,16 +57,23 @@ class Loaded(NamedTuple):
     weight_format: str
 
 
-def load_models(config: EngineConfig, path: Path, model: ModelConfig, device: Device) -> Loaded:
-    hardware = device.hardware()
+def load_models(config: EngineConfig, path: Path, shard: Shard, device: Device, ranks: Ranks | None) -> Loaded:
+    """Ranks plan from the same figures, those of the worst placed, and so come to the same limits and pages."""
+    model, hardware = shard.model, _smallest(device.hardware(), ranks)
     held_before_bytes = device.held_bytes()
     # What cannot fit, and a drafter that does not suit the model, are refused before the long wait for the weights.
-    plan = plan_start(config, path, model, hardware, device.dtype)
+    plan = plan_start(config, path, shard.whole, hardware, device.dtype)
     if device.gpu and plan.drafter and config.speculation:
         check_drafter_sizes(plan.drafter.config)
+    if shard.size > 1 and hardware.is_gpu and fits_one_gpu(plan, path, shard.whole, hardware, device.dtype):
+        logger.info(
+            "The model fits on one of these GPUs, so --data-parallel-size %d would serve more tokens a second: "
+            "ranks wait for each other twice in every layer, and replicas never do",
+            shard.size,
+        )
 
     path = fill_outline(config, path)
-    loader, host_table = open_weights(config, path, device.torch_device, device.dtype), None
+    loader, host_table = open_weights(config, path, device.torch_device, device.dtype, shard), None
     if plan.memory.host_bytes:
         host_table = load_host_table(loader, model, plan.memory.limits.max_step_tokens, device)
     weights = TalliedWeights(loader)
@@ -74,13 +84,14 @@ def load_models(config: EngineConfig, path: Path, model: ModelConfig, device: De
 
     def fitted(config: EngineConfig, files: DrafterFiles | None) -> tuple[Models, MemoryPlan]:
         """The plan again, now from the bytes that the weights did take."""
-        drafter, drafter_bytes = _load_drafter(files, target, device) if files else (None, 0)
+        drafter, drafter_bytes = _load_drafter(files, target, shard, device) if files else (None, 0)
         now = device.hardware()
         num_bytes = max(loaded_bytes + drafter_bytes, device.held_bytes() - held_before_bytes)
+        before = _smallest(replace(now, free_bytes=min(now.free_bytes + num_bytes, now.total_bytes)), ranks)
+        num_bytes = max(ranks.gather("the weights' size", num_bytes)) if ranks else num_bytes
         screen_bytes = plan.weights.screen_bytes if device.gpu else 0
         sizes = replace(plan.weights, num_bytes=num_bytes, table_bytes=0, screen_bytes=screen_bytes)
-        before = replace(now, free_bytes=min(now.free_bytes + num_bytes, now.total_bytes))
-        memory = plan_memory(model, config, before, sizes, device.dtype.itemsize)
+        memory = plan_memory(replace(shard.whole, media=model.media), config, before, sizes, device.dtype.itemsize)
         models = Models(model, target, None, config.speculation, drafter, gathered_table, towers=towers)
         return models, replace(memory, host_bytes=plan.memory.host_bytes)
 
@@ -116,12 +127,18 @@ def _load_towers(config: EngineConfig, path: Path, model: ModelConfig, device: D
     return towers, replace(model, media=media)
 
 
-def _load_drafter(files: DrafterFiles, target: Model, device: Device) -> tuple[Drafter, int]:
+def _smallest(hardware: Hardware, ranks: Ranks | None) -> Hardware:
+    if ranks is None:
+        return hardware
+    total_bytes = min(ranks.gather("the GPUs' size", hardware.total_bytes))
+    return replace(hardware, total_bytes=total_bytes, free_bytes=min(ranks.gather("free memory", hardware.free_bytes)))
+
+
+def _load_drafter(files: DrafterFiles, target: Model, shard: Shard, device: Device) -> tuple[Drafter, int]:
     """The drafter and its bytes."""
     assert isinstance(target, Gemma4)
     if device.gpu:
         check_drafter_sizes(files.config)
-    path = fill_outline(files.source, files.path)
-    source = open_weights(files.source, path, device.torch_device, device.dtype, files.config.text)
-    weights = TalliedWeights(source)
-    return Drafter(files.config, weights, target), weights.num_bytes
+    path, shard = fill_outline(files.source, files.path), replace(shard, whole=files.config.text)
+    weights = TalliedWeights(open_weights(files.source, path, device.torch_device, device.dtype, shard))
+    return Drafter(replace(files.config, text=shard.model), weights, target), weights.num_bytes

@@ -19,11 +19,13 @@ from culet.kernels.adjustments import adjust_logits
 from culet.kernels.attention import AttentionBatch, WorkList
 from culet.kernels.batch import ROW_WIDTH, begin_step
 from culet.kernels.cache import KindCache
+from culet.kernels.collectives import Ranks
 from culet.kernels.embedding import SoftTokens
 from culet.kernels.head import compute_logits
 from culet.kernels.runtime.gpu import Gpu
 from culet.kernels.sampling import RESULT_WIDTH, sample
 from culet.kernels.screen import MAX_SCREENED_ROWS, screen_logits
+from culet.kernels.verdict import accept_drafts
 from culet.model.gemma4 import Gemma4
 from culet.model.step import Step
 from culet.scheduler.step import Limits
@@ -38,7 +40,10 @@ class Logits(Enum):
 
 
 class Runner:
-    def __init__(self, gpu: Gpu | None, models: Models, limits: Limits, caches: tuple[KindCache, ...]) -> None:
+    def __init__(
+        self, gpu: Gpu | None, models: Models, limits: Limits, caches: tuple[KindCache, ...], ranks: Ranks | None = None
+    ) -> None:
+        self.ranks = ranks
         self._gpu, self._model, self._caches, self._screen = gpu, models.target, caches, models.screen
         config, device, max_rows = models.config, caches[0].device, limits.max_num_seqs * limits.decode_tokens
         self._gathered_table, self._suppressed_ids = models.gathered_table, models.suppressed_ids
@@ -74,7 +79,9 @@ class Runner:
     def draft(self, num_sequences: int, num_drafts: int) -> None:
         """From the slots' progress to the drafts that `forward` takes in."""
         assert self.drafting
-        self.drafting.propose(num_sequences, num_drafts, self.inputs[self.draft_words(num_sequences)])
+        self.drafting.propose(num_sequences, num_drafts, self.inputs[self.draft_words(num_sequences)], self.ranks)
+        if self.ranks:
+            self.drafting.adopt(self.ranks)
 
     def gather_drafts(self) -> None:
         """From the slots' histories to `drafting.gathered`, for the host."""
@@ -114,7 +121,7 @@ class Runner:
     def sample(self, num_rows: int, wanted: Logits) -> None:
         """From those hidden states to `logits`, `results` and the slots' progress."""
         gpu, tables, head = self._gpu, self.tables, self._model.head
-        rows = self._step_words[: num_rows * ROW_WIDTH].view(num_rows, ROW_WIDTH)
+        rows = self._output_rows(num_rows)
         hidden, logits, results = self._hidden[:num_rows], self.logits[:num_rows], self.results[:num_rows]
         if wanted == Logits.SCREENED and self._screen:
             screen_logits(gpu, hidden, head, self._screen, rows, tables.settings, logits)
@@ -132,6 +139,22 @@ class Runner:
         if self.drafting:
             self.drafting.accept(rows, hidden, results)
 
+    def adopt_picks(self, num_rows: int) -> None:
+        """After rank 0's `sample`, which no other rank runs: from its `results` to every rank's progress."""
+        assert self.ranks
+        rows, hidden, results = self._output_rows(num_rows), self._hidden[:num_rows], self.results[:num_rows]
+        self.ranks.adopt(rows)  # A grammar may have turned some into padding.
+        self.ranks.adopt(results)
+        if self.ranks.rank == 0:
+            return
+        if self.drafting:
+            self.drafting.accept(rows, hidden, results)
+        else:
+            accept_drafts(self._gpu, rows, results, self.tables.progress, hidden, None, None)
+
+    def _output_rows(self, num_rows: int) -> Tensor:
+        return self._step_words[: num_rows * ROW_WIDTH].view(num_rows, ROW_WIDTH)
+
     def _begin(self, shape: Shape) -> Step:
         layout, tables = self.layout(shape), self.tables
         records = self._step_words[: layout.num_fixed_words].view(-1, ROW_WIDTH)
@@ -147,7 +170,7 @@ class Runner:
             batches = tuple(
                 AttentionBatch(rows[span], turns_of[kind], tables.page_tables[kind], *work[kind]) for kind in kinds
             )
-            return Step(rows[span], batches, self._caches, outputs)
+            return Step(rows[span], batches, self._caches, outputs, ranks=self.ranks)
 
         step = step_of(layout.outputs, [(layout.output_work(records, kind), None) for kind in kinds], None)
         if shape.has_chunks:

@@ -11,7 +11,7 @@ from culet.kernels.expert_tiles import FETCH_THREADS, choose_expert_tiles, tile_
 from culet.kernels.formats import format_constants, weight_arguments
 from culet.kernels.layouts import Matrix
 from culet.kernels.linear import multiply_twin
-from culet.kernels.residual import Stream, rms_norm
+from culet.kernels.residual import Stream, add_norm, rms_norm
 from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
 
@@ -32,10 +32,15 @@ class Experts:
     input_norm: Tensor
     output_norm: Tensor
     dense_norm: Tensor
+    first_held: int = 0  # A rank's matrices may hold only a run of the experts.
     counts: Tensor = field(init=False)  # The lengths of the kernels' lists, which are zero between steps.
 
     def __post_init__(self) -> None:
         self.counts = self.scales.new_zeros(MAX_EXPERTS, dtype=torch.int32)
+
+    @property
+    def num_held(self) -> int:
+        return self.down.shape[0] // len(self.input_norm)
 
 
 def route_twin(scores: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
@@ -51,20 +56,19 @@ def expert_twin(x: Tensor, experts: Experts, index: int) -> Tensor:
     return multiply_twin(gated, experts.down.rows(slice(hidden * index, hidden * (index + 1)))).to(x.dtype)
 
 
-def merge_twin(routed: Tensor, shares: Tensor, dense: Tensor, experts: Experts, eps: float) -> Tensor:
-    mixed = (routed.float() * shares[..., None]).sum(dim=1)
-    sides = rms_norm(dense.float().sum(dim=0), experts.dense_norm, eps), rms_norm(mixed, experts.output_norm, eps)
-    return (sides[0] + sides[1]).to(dense.dtype)
+def sum_sides_twin(stream: Stream, scores: Tensor, dense: Tensor, experts: Experts) -> Tensor:
+    x = rms_norm(stream.hidden, experts.input_norm, stream.eps).to(stream.hidden.dtype)
+    chosen, shares = route_twin(scores, experts)
+    routed, chosen = x.new_zeros(*chosen.shape, x.shape[1]), chosen - experts.first_held
+    for index in set(chosen.flatten().tolist()).intersection(range(experts.num_held)):
+        tokens, ranks = torch.where(chosen == index)
+        routed[tokens, ranks] = expert_twin(x[tokens], experts, index)
+    return torch.stack([dense.float().sum(dim=0), (routed.float() * shares[..., None]).sum(dim=1)])
 
 
 def add_experts_twin(stream: Stream, scores: Tensor, dense: Tensor, experts: Experts) -> Tensor:
-    x = rms_norm(stream.hidden, experts.input_norm, stream.eps).to(stream.hidden.dtype)
-    chosen, shares = route_twin(scores, experts)
-    routed = x.new_empty(*chosen.shape, x.shape[1])
-    for index in set(chosen.flatten().tolist()):
-        tokens, ranks = torch.where(chosen == index)
-        routed[tokens, ranks] = expert_twin(x[tokens], experts, index)
-    return merge_twin(routed, shares, dense, experts, stream.eps)[None]
+    (summed, mixed), eps = sum_sides_twin(stream, scores, dense, experts), stream.eps
+    return (rms_norm(summed, experts.dense_norm, eps) + rms_norm(mixed, experts.output_norm, eps)).to(dense.dtype)[None]
 
 
 @checked
@@ -78,17 +82,38 @@ def add_experts(
     assert stream.branch is None
     if gpu is None:
         return add_experts_twin(stream, scores, dense, experts)
+    return _launch(gpu, rows, stream, scores, dense, experts, apart=False)
+
+
+@checked
+def sum_sides(gpu: Gpu | None, rows: Tensor, stream: Stream, scores: Tensor, dense: Tensor, experts: Experts) -> Tensor:
+    """`add_experts` as far as its norms, for ranks to add up: [2, tokens, hidden], the dense MLP's and the experts'."""
+    if gpu is None:
+        return sum_sides_twin(stream, scores, dense, experts).to(dense.dtype)
+    return _launch(gpu, rows, stream, scores, dense, experts, apart=True)
+
+
+def join_sides(gpu: Gpu | None, sides: Tensor, experts: Experts, eps: float) -> Tensor:
+    """The rest of `add_experts`."""
+    dense, _ = add_norm(gpu, Stream(sides[0], eps), experts.dense_norm)
+    assert isinstance(dense, Tensor)
+    return add_norm(gpu, Stream(dense, eps).plus(sides[1:], experts.output_norm), None)[1].hidden[None]
+
+
+def _launch(
+    gpu: Gpu, rows: Tensor, stream: Stream, scores: Tensor, dense: Tensor, experts: Experts, apart: bool
+) -> Tensor:
     x, shares, lists = _route(gpu, rows, stream, scores, experts)
-    num_experts, num_pairs = len(experts.scales), shares.numel()
-    size = tile_tokens(num_pairs / num_experts, gpu.target)
-    num_places = size * min(num_pairs, num_pairs // size + num_experts)  # The last tile of any list may be part full.
+    num_pairs = shares.numel()
+    size = tile_tokens(num_pairs / len(experts.scales), gpu.target)
+    num_places = size * min(num_pairs, num_pairs // size + experts.num_held)  # Any list's last tile may be part full.
     gated, routed = x.new_empty(num_places, experts.down.shape[1]), x.new_empty(num_places, x.shape[1])
     _multiply(gpu, x, experts, experts.gate_up, size, gated, lists)
     _multiply(gpu, gated, experts, experts.down, size, routed, lists)
 
-    out = torch.empty_like(x)
+    out = x.new_empty(1 + apart, *x.shape)
     gpu.launch(
-        _row_kernel("merge_experts", x, experts, BRANCHES=len(dense), BRANCH_NORM=True),
+        _row_kernel("merge_experts", x, experts, BRANCHES=len(dense), BRANCH_NORM=True, APART=apart),
         (gpu.target.whole_waves(len(x)),),
         dense=dense,
         dense_norm=experts.dense_norm,
@@ -101,7 +126,7 @@ def add_experts(
         eps=stream.eps,
         tokens=len(x),
     )
-    return out[None]
+    return out
 
 
 def _route(
@@ -116,8 +141,9 @@ def _route(
         "places": experts.counts.new_empty(shares.shape),
         "tokens": tokens,
     }
+    sizes = {"EXPERTS": num_experts, "FIRST_HELD": experts.first_held, "HELD": experts.num_held}
     gpu.launch(
-        replace(_row_kernel("route", x, experts, EXPERTS=num_experts, BRANCHES=0, BRANCH_NORM=False), extra_threads=32),
+        replace(_row_kernel("route", x, experts, **sizes, BRANCHES=0, BRANCH_NORM=False), extra_threads=32),
         (gpu.target.whole_waves(tokens),),
         rows=rows,
         hidden=stream.hidden,

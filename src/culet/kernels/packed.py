@@ -116,30 +116,38 @@ class Packed:
         blocks = torch.cat(parts, dim=2)
         return Packed(functional.pad(blocks, (0, end - blocks.shape[2])).flatten(1), row_scales, form, inputs)
 
-    def widen(self, dtype: torch.dtype) -> Tensor:
+    def unpack(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """The codes, scales, minimums and factors that `pack` took, padded, and each as [outputs, blocks, values]."""
         form, blocks = self.format, torch.unflatten(self.values, 1, (-1, self.format.block_bytes))
         at_scales, at_minimums, at_factors, _ = form.offsets
 
-        def per_group(start: int, stored: torch.dtype, which: int) -> Tensor:
-            end = start + BLOCK_WEIGHTS // form.group * stored.itemsize
-            values = blocks[..., start:end].view(stored).float()
-            if form.has_factors:
-                values = values * blocks[..., at_factors:].view(torch.float32)[..., which, None]
-            return values[..., None]
+        def part(start: int, stored: torch.dtype | None, count: int = BLOCK_WEIGHTS // form.group) -> Tensor | None:
+            return None if stored is None else blocks[..., start : start + count * stored.itemsize].view(stored)
 
-        weights = torch.unflatten(_code_values(blocks[..., :at_scales], form.code), 2, (-1, form.group))
-        if form.minimum_dtype is None:
+        codes = blocks[..., :at_scales]
+        if form.code.bits == 4:
+            words = torch.unflatten(codes, -1, (-1, 2, 2)).transpose(-1, -2)  # Byte, half.
+            codes = torch.stack([words & 15, words >> 4], dim=-2).flatten(2)
+        factors = part(at_factors, torch.float32 if form.has_factors else None, 2)
+        return codes, part(at_scales, form.scale_dtype), part(at_minimums, form.minimum_dtype), factors
+
+    def widen(self, dtype: torch.dtype) -> Tensor:
+        form, (codes, scales, minimums, factors) = self.format, self.unpack()
+
+        def per_group(stored: Tensor, which: int) -> Tensor:
+            return (stored.float() if factors is None else stored.float() * factors[..., which, None])[..., None]
+
+        weights = torch.unflatten(_code_values(codes, form.code), 2, (-1, form.group))
+        if minimums is None:
             weights = weights - form.zero
-        if form.scale_dtype is not None:
-            weights = weights * per_group(at_scales, form.scale_dtype, 0)
-        if form.minimum_dtype is not None:
-            weights = weights - per_group(at_minimums, form.minimum_dtype, 1)
+        if scales is not None:
+            weights = weights * per_group(scales, 0)
+        if minimums is not None:
+            weights = weights - per_group(minimums, 1)
         return (weights.flatten(1)[:, : self.inputs] * self.scales[:, None]).to(dtype)
 
 
-def _code_values(stored: Tensor, code: Code) -> Tensor:
+def _code_values(codes: Tensor, code: Code) -> Tensor:
     if code.bits == 8:
-        return stored.view(torch.float8_e4m3fn if code == Code.E4M3 else torch.int8).float()
-    words = torch.unflatten(stored, -1, (-1, 2, 2)).transpose(-1, -2)  # Byte, half.
-    codes = torch.stack([words & 15, words >> 4], dim=-2).flatten(2)
+        return codes.view(torch.float8_e4m3fn if code == Code.E4M3 else torch.int8).float()
     return codes.float() if code == Code.UINT4 else torch.tensor(E2M1_VALUES, device=codes.device)[codes.int()]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from culet.config.drafter import Clusters, DrafterConfig
 from culet.kernels.attention import rotate_and_attend
+from culet.kernels.collectives import all_reduce
 from culet.kernels.drafts import ClusteredTable, DraftOutput, draft_from_clusters, draft_from_logits
 from culet.kernels.head import Head, compute_logits
 from culet.kernels.layouts import Dense, Matrix
@@ -53,8 +54,9 @@ class Drafter:
         for layer in self._layers:
             q, stream = normed_linear(gpu, stream, layer.input_norm, layer.projections.qkv)
             attended = rotate_and_attend(gpu, q, layer.attention, *step.view_of(layer.config))
-            stream = stream.plus(linear_sums(gpu, attended, layer.projections.out), layer.post_attention_norm)
-            stream = feed_forward(gpu, layer, step.rows, stream, self.config.activation, None)
+            sums = all_reduce(step.ranks, linear_sums(gpu, attended, layer.projections.out))
+            stream = stream.plus(sums, layer.post_attention_norm)
+            stream = feed_forward(gpu, layer, step, stream, self.config.activation, None)
         return self._head.draft(gpu, stream, out)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from culet.config.model import Activation, LayerConfig, ModelConfig
 from culet.kernels.attention import Attention, attend, rotate, rotate_and_attend
+from culet.kernels.collectives import all_reduce
 from culet.kernels.embedding import GatheredTable, SoftTokens, embed, embed_per_layer
 from culet.kernels.layouts import Matrix
 from culet.kernels.linear import gated_mlp, linear, linear_sums, normed_linear
@@ -101,20 +102,20 @@ class Gemma4:
                 attended = attend(gpu, q.index_select(0, step.sources), layer.attention, *step.view_of(layer.config))
             else:
                 attended = rotate_and_attend(gpu, qkv, layer.attention, *step.view_of(layer.config))
-            stream = stream.plus(linear_sums(gpu, attended, layer.projections.out), layer.post_attention_norm)
+            sums = all_reduce(step.ranks, linear_sums(gpu, attended, layer.projections.out))
+            stream = stream.plus(sums, layer.post_attention_norm)
             embedding = None if per_layer is None else per_layer[:, index]
-            stream = feed_forward(gpu, layer, step.rows, stream, self._config.activation, embedding)
+            stream = feed_forward(gpu, layer, step, stream, self._config.activation, embedding)
 
         final_norm(gpu, stream, self._norm, out)
 
 
 def feed_forward(
-    gpu: Gpu | None, layer: Layer, rows: Tensor, stream: Stream, activation: Activation, embedding: Tensor | None
+    gpu: Gpu | None, layer: Layer, step: Step, stream: Stream, activation: Activation, embedding: Tensor | None
 ) -> Stream:
     mlp, extra = layer.projections, layer.per_layer_input
     sums, stream = gated_mlp(gpu, stream, layer.pre_feedforward_norm, mlp.gate_up, mlp.down, activation)
-    if layer.mixture is not None:
-        sums = layer.mixture.add_to(gpu, rows, stream, sums)
+    sums = all_reduce(step.ranks, sums) if layer.mixture is None else layer.mixture.add_to(gpu, step, stream, sums)
     if extra is None:
         return stream.plus(sums, layer.post_feedforward_norm, layer.scalar)
     stream = stream.plus(sums, layer.post_feedforward_norm)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from culet.config.model import LayerConfig, ModelConfig
 from culet.kernels.attention import Attention, rotate_and_attend
+from culet.kernels.collectives import all_reduce
 from culet.kernels.embedding import embed
 from culet.kernels.linear import gated_mlp, linear_sums, normed_linear
 from culet.kernels.residual import Stream, final_norm
@@ -47,9 +48,9 @@ class Llama:
             matrices = layer.projections
             qkv, stream = normed_linear(gpu, stream, layer.input_norm, matrices.qkv)
             attended = rotate_and_attend(gpu, qkv, self._attention, *step.view_of(layer.config))
-            stream = stream.plus(linear_sums(gpu, attended, matrices.out), None)
+            stream = stream.plus(all_reduce(step.ranks, linear_sums(gpu, attended, matrices.out)), None)
             sums, stream = gated_mlp(gpu, stream, layer.mlp_norm, matrices.gate_up, matrices.down, "silu")
-            stream = stream.plus(sums, None)
+            stream = stream.plus(all_reduce(step.ranks, sums), None)
 
         if step.outputs is not None:
             if len(step.outputs.rows) == 0:

@@ -6,11 +6,12 @@ from torch import Tensor
 
 from culet.config.model import ExpertsConfig, ModelConfig
 from culet.errors import CheckpointError
-from culet.kernels.experts import Experts, add_experts, route_twin
+from culet.kernels.experts import Experts, add_experts, join_sides, route_twin, sum_sides
 from culet.kernels.layouts import Matrix, Unfused
 from culet.kernels.linear import normed_linear
 from culet.kernels.residual import Stream
 from culet.kernels.runtime.gpu import Gpu
+from culet.model.step import Step
 from culet.weights.source import WeightSource
 
 
@@ -19,7 +20,7 @@ class Mixture:
         hidden = config.hidden_size
 
         def of_every_expert(names: tuple[str, ...], outputs: int, inputs: int) -> Matrix:
-            parts = {f"{layer}.experts.{index}.{name}": outputs for index in range(sizes.count) for name in names}
+            parts = {f"{layer}.experts.{index}.{name}": outputs for index in sizes.held for name in names}
             if isinstance(stack := weights.stack(parts, inputs), Unfused):
                 raise CheckpointError(f"All {' and '.join(names)} matrices in {layer}.experts must have one format.")
             return stack
@@ -37,11 +38,16 @@ class Mixture:
             input_norm=weights.vector(f"{layer}.pre_feedforward_layernorm_2", hidden),
             output_norm=weights.vector(f"{layer}.post_feedforward_layernorm_2", hidden),
             dense_norm=weights.vector(f"{layer}.post_feedforward_layernorm_1", hidden),
+            first_held=sizes.held.start,
         )
 
-    def add_to(self, gpu: Gpu | None, rows: Tensor, stream: Stream, dense: Tensor) -> Tensor:
+    def add_to(self, gpu: Gpu | None, step: Step, stream: Stream, dense: Tensor) -> Tensor:
         """From the dense MLP's partial sums for `stream` to the whole of the layer's feed-forward branch."""
         scores, _ = normed_linear(gpu, stream, self._router_norm, self._router)
         if self.watcher:
             self.watcher(route_twin(scores, self._experts)[0])
-        return add_experts(gpu, rows, stream, scores, dense, self._experts)
+        if step.ranks is None:
+            return add_experts(gpu, step.rows, stream, scores, dense, self._experts)
+        sides = sum_sides(gpu, step.rows, stream, scores, dense, self._experts)
+        step.ranks.add_up(sides)
+        return join_sides(gpu, sides, self._experts, stream.eps)

@@ -9,6 +9,7 @@ from culet.config.model import LayerConfig
 from culet.kernels.attention import AttentionBatch
 from culet.kernels.batch import SOURCE
 from culet.kernels.cache import KindCache, LayerCache
+from culet.kernels.collectives import Ranks
 from culet.kernels.embedding import SoftTokens
 from culet.kernels.head import Head
 from culet.kernels.runtime.gpu import Gpu
@@ -23,6 +24,7 @@ class Step:
     caches: tuple[KindCache, ...]  # For each kind.
     outputs: "Step | None" = None  # The rows that need logits, as a step of their own; None when all do.
     soft: SoftTokens | None = None  # For a step with chunks, if the model has towers.
+    ranks: Ranks | None = None  # Those that hold the rest of the heads and of each MLP.
 
     @property
     def sources(self) -> Tensor:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from culet.config.engine import EngineConfig
 from culet.config.media import IMAGE_BUDGETS
 from culet.config.model import ModelConfig
+from culet.config.shard import Shard
 from culet.errors import ConfigError
 from culet.pages.geometry import PAGE_TOKENS, ArenaGeometry, PageKind
 from culet.plan.hardware import Hardware
@@ -50,11 +51,12 @@ class MemoryPlan:
 def plan_memory(
     model: ModelConfig, config: EngineConfig, hardware: Hardware, weights: WeightSizes, element_bytes: int
 ) -> MemoryPlan:
-    """The hardware's `free_bytes` are those before the weights are on it.
+    """The hardware's `free_bytes` are those before the weights are on it. With several ranks, the plan is for each.
 
     The arena always holds one sequence of the longest length, so preempting the others lets any request finish.
     The per-layer table, and then the head's screen, get a place only if that costs no context and little of the arena.
     """
+    model = Shard.largest(model, config).model
     movable_bytes = weights.table_bytes if hardware.is_gpu and not hardware.is_unified else 0
     least_bytes = weights.num_bytes - movable_bytes
     plan = _fit(model, config, hardware, replace(weights, num_bytes=least_bytes), element_bytes)

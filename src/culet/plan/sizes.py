@@ -11,12 +11,15 @@ from torch import Tensor
 from culet.config.drafter import DrafterConfig
 from culet.config.engine import EngineConfig
 from culet.config.model import ModelConfig
+from culet.config.shard import Shard
 from culet.kernels.cache import CacheScales
 from culet.kernels.layouts import Matrix, Stack, Unfused
+from culet.kernels.packed import Format
 from culet.kernels.screen import screen_bytes
 from culet.model.gemma4 import PER_LAYER_TABLE, Gemma4, load_layer
 from culet.model.llama import Llama
 from culet.plan.towers import tower_weight_bytes
+from culet.weights.cutting import cut_format
 from culet.weights.expected import expected_formats
 from culet.weights.formats import DENSE
 from culet.weights.selection import Selection
@@ -37,9 +40,11 @@ class WeightSizes:
 
 
 def size_weights(config: EngineConfig, path: Path, model: ModelConfig, dtype: torch.dtype) -> WeightSizes:
-    shapes = _Shapes(expected_formats(config, path, model), dtype)
+    """On one rank."""
+    shard = Shard.largest(model, config)
+    shapes = _Shapes(expected_formats(config, path, model), shard, dtype)
     weights = TalliedWeights(shapes)
-    head = (Gemma4 if model.family == "gemma4" else Llama)(model, weights).head
+    head = (Gemma4 if model.family == "gemma4" else Llama)(shard.model, weights).head
     chosen_share = model.experts.num_chosen / model.experts.count if model.experts else 1
     read_bytes = sum(
         num_bytes * (chosen_share if ".experts." in module else 1)
@@ -55,8 +60,8 @@ def size_weights(config: EngineConfig, path: Path, model: ModelConfig, dtype: to
 
 def size_drafter(config: EngineConfig, path: Path, drafter: DrafterConfig, dtype: torch.dtype) -> int:
     """Its layers, head and projections, which is all but a few megabytes."""
-    text = drafter.text
-    weights = TalliedWeights(_Shapes(expected_formats(config, path, text), dtype))
+    shard = Shard.largest(drafter.text, config)
+    text, weights = shard.model, TalliedWeights(_Shapes(expected_formats(config, path, drafter.text), shard, dtype))
     for index in range(len(text.layers)):
         load_layer(text, weights, index)
     weights.table("embed_tokens", text.vocab_size, text.hidden_size)
@@ -66,8 +71,8 @@ def size_drafter(config: EngineConfig, path: Path, drafter: DrafterConfig, dtype
 class _Shapes:
     """A `WeightSource` of the right shapes and layouts."""
 
-    def __init__(self, formats: Selection, dtype: torch.dtype) -> None:
-        self._formats, self._dtype = formats, dtype
+    def __init__(self, formats: Selection, shard: Shard, dtype: torch.dtype) -> None:
+        self._formats, self._shard, self._dtype = formats, shard, dtype
         self.num_bytes: dict[str, int] = {}  # Of each matrix, by the first module in it.
 
     def vector(self, module: str, width: int) -> Tensor:
@@ -86,11 +91,15 @@ class _Shapes:
         return self.matrix(module, rows, width)
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
-        matrix = empty_matrix(self._formats(module, inputs) or DENSE, outputs, inputs, _NOWHERE, self._dtype)
+        matrix = empty_matrix(self._format(module, inputs), outputs, inputs, _NOWHERE, self._dtype)
         self.num_bytes[module] = bytes_of(matrix)
         return matrix
 
     def stack(self, parts: Mapping[str, int], inputs: int) -> Stack:
-        runs = (list(run) for _, run in groupby(parts, lambda module: self._formats(module, inputs)))
+        runs = (list(run) for _, run in groupby(parts, lambda module: self._format(module, inputs)))
         matrices = tuple(self.matrix(run[0], sum(parts[module] for module in run), inputs) for run in runs)
         return matrices[0] if len(matrices) == 1 else Unfused(matrices)
+
+    def _format(self, module: str, inputs: int) -> Format:
+        cut = self._shard.cut(module, 0, inputs)
+        return cut_format(self._formats(module, cut.inputs) or DENSE, cut.columns)

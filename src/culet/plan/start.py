@@ -13,6 +13,7 @@ from culet.config.drafter import DrafterConfig, read_drafter_config
 from culet.config.engine import EngineConfig
 from culet.config.media import MediaConfig
 from culet.config.model import ModelConfig
+from culet.config.shard import check_ranks
 from culet.errors import CheckpointError, ConfigError
 from culet.plan.hardware import Hardware
 from culet.plan.memory import MemoryPlan, NoRoomError, plan_memory
@@ -51,6 +52,7 @@ def plan_start(
     """`path` is from `fetch_metadata`. What cannot fit is refused with the flags that would make it."""
 
     def planned(config: EngineConfig, drafter: DrafterFiles | None, model: ModelConfig = model) -> StartPlan:
+        check_ranks(model, config, drafter.config.text if drafter else None)
         weights = size_weights(config, path, model, dtype)
         num_bytes = weights.num_bytes + (size_drafter(*drafter, dtype) if drafter else 0)
         weights = replace(weights, num_bytes=num_bytes)
@@ -89,6 +91,20 @@ def plan_start(
                 raise ConfigError("it would shorten the context or leave room for fewer requests.")
             return plan
     return plain
+
+
+def fits_one_gpu(plan: StartPlan, path: Path, model: ModelConfig, hardware: Hardware, dtype: torch.dtype) -> bool:
+    """Whether one of a plan's ranks could serve the same context by itself."""
+    alone = replace(plan.config, tensor_parallel_size=1, max_model_len=plan.memory.limits.max_model_len)
+    weights = size_weights(alone, path, model, dtype)
+    if drafter := plan.drafter:
+        source = replace(drafter.source, tensor_parallel_size=1)
+        weights = replace(weights, num_bytes=weights.num_bytes + size_drafter(source, *drafter[1:], dtype))
+    try:
+        plan_memory(model, alone, hardware, weights, dtype.itemsize)
+    except NoRoomError:
+        return False
+    return True
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from culet.config.model import ModelConfig
 from culet.kernels.cache import CacheScales
 from culet.kernels.layouts import Dense
 from culet.weights.formats import DENSE
-from culet.weights.stack import Part
+from culet.weights.stack import Part, piece_rows
 
 # Attention averages, so it adds much the same vector to every token, and layer by layer all tokens come to look alike.
 # Long embeddings hold that off in Gemma, which normalises what attention adds; a weak output projection does in Llama.
@@ -47,9 +47,17 @@ class DummyReader:
         return torch.randperm(vocab_size, generator=self._seeded(name), device=self._device)
 
     def part(self, module: str, outputs: int, inputs: int) -> Part:
+        step = piece_rows(inputs)
+
+        def piece(start: int) -> Tensor:
+            values, generator = self._empty(min(step, outputs - start), inputs), self._seeded(f"{module} {start}")
+            return values.normal_(std=self._deviation(module, inputs), generator=generator)
+
         def read(rows: slice) -> Dense:
-            values, generator = self._empty(rows.stop - rows.start, inputs), self._seeded(f"{module} {rows.start}")
-            return Dense(values.normal_(std=self._deviation(module, inputs), generator=generator))
+            """Made in the same pieces whichever rows are asked for, so that ranks hold parts of one model."""
+            starts = range(rows.start - rows.start % step, rows.stop, step)
+            values = piece(starts[0]) if len(starts) == 1 else torch.cat(list(map(piece, starts)))
+            return Dense(values[rows.start - starts[0] : rows.stop - starts[0]])
 
         return Part(DENSE, outputs, read)
 

@@ -1,4 +1,4 @@
-"""What is the same for every kind of file: quantising while loading, and fusing."""
+"""What is the same for every kind of file: quantising while loading, cutting out a rank's part, and fusing."""
 
 from collections.abc import Mapping
 from itertools import groupby
@@ -7,10 +7,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from culet.config.shard import Shard
 from culet.errors import CheckpointError
 from culet.kernels.cache import CacheScales
 from culet.kernels.layouts import Matrix, Stack, Unfused
 from culet.kernels.packed import Format
+from culet.weights.cutting import cut_columns, cut_rows
 from culet.weights.formats import DENSE
 from culet.weights.quantize import quantize
 from culet.weights.selection import Selection
@@ -36,9 +38,12 @@ class Reader(Protocol):
 class Loader:
     """The `WeightSource` over a `Reader`."""
 
-    def __init__(self, reader: Reader, selection: Selection, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, reader: Reader, selection: Selection, shard: Shard, device: torch.device, dtype: torch.dtype
+    ) -> None:
         self._reader = reader
         self._selection = selection
+        self._shard = shard
         self._device = device
         self._dtype = dtype
 
@@ -74,13 +79,16 @@ class Loader:
 
     def _parts(self, modules: Mapping[str, int], inputs: int) -> list[Part]:
         """In the formats that they are to have."""
-        stored = {module: self._reader.part(module, outputs, inputs) for module, outputs in modules.items()}
-        wanted = {module: self._selection(module, inputs) for module, part in stored.items() if part.format == DENSE}
+        stored: dict[str, Part] = {}
+        for module, outputs in modules.items():
+            cut = self._shard.cut(module, outputs, inputs)  # Stacked modules have the same columns.
+            stored[module] = cut_rows(self._reader.part(module, cut.outputs, cut.inputs), cut)
+        wanted = {name: self._selection(name, cut.inputs) for name, part in stored.items() if part.format == DENSE}
         parts: list[Part] = []
         for form, run in groupby(stored, wanted.get):
             alike = [stored[module] for module in run]
-            parts += alike if form is None else [_quantized(part, form) for part in join_small(alike, inputs)]
-        return parts
+            parts += alike if form is None else [_quantized(part, form) for part in join_small(alike, cut.inputs)]
+        return [cut_columns(part, cut) for part in parts]
 
 
 def _quantized(part: Part, form: Format) -> Part:

@@ -19,12 +19,13 @@ class Part:
     format: Format
     outputs: int
     read: Callable[[slice], Matrix]  # Those rows on the device. `Dense` ones may be of any float dtype.
+    stored_inputs: int = 0  # If reading a row takes in more columns than it gives.
 
 
 def fuse(parts: Sequence[Part], inputs: int, device: torch.device, dtype: torch.dtype) -> Matrix:
     """Reads parts of one format into one matrix."""
     matrix = empty_matrix(parts[0].format, sum(part.outputs for part in parts), inputs, device, dtype)
-    num_rows, offset = max(_PIECE_WEIGHTS // inputs, 1), 0
+    num_rows, offset = piece_rows(parts[0].stored_inputs or inputs), 0
     for part in parts:
         for start in range(0, part.outputs, num_rows):
             stop = min(start + num_rows, part.outputs)
@@ -34,6 +35,10 @@ def fuse(parts: Sequence[Part], inputs: int, device: torch.device, dtype: torch.
                 target.scales.copy_(piece.scales)
         offset += part.outputs
     return matrix
+
+
+def piece_rows(inputs: int) -> int:
+    return max(_PIECE_WEIGHTS // inputs, 1)
 
 
 def join_small(parts: Sequence[Part], inputs: int) -> list[Part]:

@@ -1,5 +1,6 @@
 // Weighs a token's outputs from its experts and adds the dense MLP's, each side under its own norm. A block takes one
-// token. The twin is `merge_twin`.
+// token. With APART it stops before the norms, and writes both sides. The twins are `add_experts_twin` and
+// `sum_sides_twin`.
 #include <expert_lists.cuh>
 #include <residual.cuh>
 #include <row_output.cuh>
@@ -30,8 +31,15 @@ KERNEL(merge_experts) {
 #pragma unroll
   for (int part = 0; part < BRANCHES; part++) add_row(dense[0], args.dense, part * args.tokens + token, 1.f);
 #pragma unroll
-  for (int rank = 0; rank < CHOSEN; rank++)
-    add_row(routed[0], args.routed, args.places[token * CHOSEN + rank], args.shares[token * CHOSEN + rank]);
+  for (int rank = 0; rank < CHOSEN; rank++) {
+    const int pair = token * CHOSEN + rank;
+    // The place of an expert that another rank holds may never have been written, and zero times NaN is NaN.
+    if (!APART || args.shares[pair] != 0.f) add_row(routed[0], args.routed, args.places[pair], args.shares[pair]);
+  }
+  if (APART) {
+    write_row<INPUTS>(dense[0], args.out, nullptr, token);
+    return write_row<INPUTS>(routed[0], args.out, nullptr, args.tokens + token);
+  }
 
   __shared__ float scratch[2][1][WARPS];
   rms_norm(dense, weights.branch, args.eps, scratch[0]);

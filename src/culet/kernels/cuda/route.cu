@@ -49,11 +49,12 @@ DEVICE void choose(const Args& args, int token) {
   const float mass = lane < CHOSEN ? fast_exp2(excess * args.score_scale * LOG2_E) : 0.f;
   const float total = reduce_lanes<32>(mass, Sum());
   if (lane >= CHOSEN) return;
-  const int expert = expert_in(own);
-  args.shares[pair] = __fdividef(mass, total) * to_float(args.expert_scales[expert]);
+  const int expert = expert_in(own), list = expert - FIRST_HELD;
+  const bool is_held = HELD == EXPERTS || (list >= 0 && list < HELD);  // Otherwise another rank adds its share.
+  args.shares[pair] = is_held ? __fdividef(mass, total) * to_float(args.expert_scales[expert]) : 0.f;
   // Padding would bring in the weights of experts that nothing needs. The order within a list changes no result.
-  if (is_padding) args.places[pair] = 0;
-  else args.members[expert * args.tokens + atomicAdd(args.counts + expert, 1)] = pair;
+  if (is_padding || !is_held) args.places[pair] = 0;
+  else args.members[list * args.tokens + atomicAdd(args.counts + list, 1)] = pair;
 }
 
 KERNEL(route) {

@@ -1,0 +1,129 @@
+"""What the ranks of one model exchange: gloo on loopback, and NCCL for tensors on GPUs of their own."""
+
+import contextlib
+import os
+import zlib
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed
+from torch import Tensor
+
+from culet.errors import EngineError
+
+_c10d: Any = torch.distributed  # Its stubs leave out the operations of a group.
+_JOIN_TIMEOUT = timedelta(seconds=120)
+_NO_TIMEOUT = timedelta(days=7)  # A download may take hours. Rank 0 watches the others, and ends any wait for the dead.
+_NCCL_SETTINGS = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_RAS_ENABLE": "0",
+    "NCCL_RUNTIME_CONNECT": "0",  # Buffers are taken at once: before memory is planned, and not while recording.
+    # Torch would end the whole process on a fault, and say nothing of its cause.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+}
+
+
+class Meeting(NamedTuple):
+    file: str  # Where the ranks leave their addresses. A TCP store would listen on every interface.
+    size: int
+    has_nccl: bool
+
+
+class Ranks:
+    """One rank's end of a group. Every rank must make the same calls in the same order.
+
+    Torch's default group is left alone, so a process may hold several models.
+    """
+
+    def __init__(self, meeting: Meeting, rank: int) -> None:
+        """Waits for the others. NCCL takes the current GPU."""
+        self.rank, self.size, self._is_alone = rank, meeting.size, False
+        store = _c10d.FileStore(meeting.file, -1)
+        store.set_timeout(_JOIN_TIMEOUT)
+        options = _c10d.ProcessGroupGloo._Options()
+        options._devices, options._timeout = [_c10d.ProcessGroupGloo.create_device(hostname="127.0.0.1")], _JOIN_TIMEOUT
+        self._gloo = _c10d.ProcessGroupGloo(_c10d.PrefixStore("gloo", store), rank, self.size, options)
+        self._nccl = None
+        if meeting.has_nccl:
+            for name, value in _NCCL_SETTINGS.items():
+                os.environ.setdefault(name, value)
+            options = _c10d.ProcessGroupNCCL.Options()
+            self._nccl = _c10d.ProcessGroupNCCL(_c10d.PrefixStore("nccl", store), rank, self.size, options)
+
+    @property
+    def leads(self) -> bool:
+        """Only one rank picks tokens, since GPUs of two kinds would round a near tie differently."""
+        return self.rank == 0 or self._is_alone
+
+    @property
+    def fits_in_graphs(self) -> bool:
+        return self._nccl is not None
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Inside, steps exchange nothing. So each rank can compile and check its kernels, or skip that, by itself."""
+        self._is_alone = True
+        try:
+            yield
+        finally:
+            self._is_alone = False
+
+    def connect(self) -> None:
+        """NCCL sets itself up on its first use, which a graph could not record."""
+        if self._nccl is not None:
+            self.add_up(torch.zeros(1024, dtype=torch.bfloat16, device="cuda"))
+            self.adopt(torch.zeros(1024, dtype=torch.int32, device="cuda"))
+            torch.cuda.synchronize()
+
+    def add_up(self, tensor: Tensor) -> None:
+        """In place."""
+        self._exchange("allreduce", _c10d.AllreduceOptions(), tensor)
+
+    def adopt(self, tensor: Tensor) -> None:
+        """Overwrites it with rank 0's."""
+        options = _c10d.BroadcastOptions()
+        options.rootRank = options.rootTensor = 0
+        self._exchange("broadcast", options, tensor)
+
+    def gather(self, topic: str, value: int) -> list[int]:
+        """Every rank's value, for settling things while they load."""
+        table = torch.zeros(2, self.size, dtype=torch.int64, device="cpu")
+        table[0, self.rank], table[1, self.rank] = zlib.crc32(topic.encode()), value
+        self.add_up(table)
+        topics, values = table.tolist()
+        if len(set(topics)) > 1:
+            raise EngineError(f"The ranks went different ways while loading, before they had settled {topic}.")
+        return list(values)
+
+    def abort(self) -> None:
+        """From any thread: ends NCCL's kernels, which would wait for a dead rank for ever. Gloo notices by itself."""
+        if self._nccl is not None:
+            self._nccl.abort()
+
+    def _exchange(self, operation: str, options: Any, tensor: Tensor) -> None:
+        if self._is_alone:
+            return
+        assert tensor.is_contiguous()
+        if self._nccl is not None and tensor.is_cuda:
+            options.asyncOp = False  # On the current stream, as any other kernel of the step.
+            if (work := getattr(self._nccl, operation)([tensor], options)) is not None:
+                work.wait()
+            return
+        on_host, options.timeout = tensor.cpu(), _NO_TIMEOUT
+        getattr(self._gloo, operation)([on_host], options).wait()
+        if tensor.is_cuda:
+            tensor.copy_(on_host)
+
+
+def all_reduce(ranks: Ranks | None, sums: Tensor) -> Tensor:
+    """From one rank's partial sums, [parts, tokens, width], to those of the whole model."""
+    if ranks is None:
+        return sums
+    total = sums if len(sums) == 1 else sums.sum(dim=0, keepdim=True)
+    ranks.add_up(total)
+    return total

@@ -1,0 +1,63 @@
+"""The kernels at the shapes and in the formats that only ranks give them."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from culet.config.shard import Cut, Shard
+from culet.executor.shapes import PaddedShapes
+from culet.kernels.experts import add_experts, join_sides, sum_sides
+from culet.kernels.linear import linear_sums
+from culet.kernels.runtime.gpu import Target
+from culet.weights.cutting import cut_columns
+from culet.weights.stack import Part
+from tests.kernels import test_attention, test_experts
+from tests.kernels.checks import PACKED_FORMATS, assert_matches, noise, random_packed
+from tests.kernels.test_targets import LIMITS, MODELS, launched_kernels
+
+
+def test_experts_on_two_ranks_add_up_to_those_on_one(gpu, monkeypatch):
+    experts = test_experts.make_experts("fp8", 6, 2, 272, 48)
+    rows, stream, scores, dense = test_experts.make_step(experts, 9)
+    scores[:, 3:] = torch.where(torch.arange(9)[:, None] < 4, -50, scores[:, 3:])  # Some need nothing of rank 1.
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda self, *size, **options: _poisoned(self, size, options))
+
+    def sides(rank, tokens):
+        matrices = (each.rows(slice(rank * each.shape[0] // 2, (rank + 1) * each.shape[0] // 2)) for each in both)
+        own = replace(experts, **dict(zip(("gate_up", "down"), matrices, strict=True)), first_held=3 * rank)
+        some = replace(stream, hidden=stream.hidden[:tokens])
+        return sum_sides(gpu, rows[:tokens], some, scores[:tokens], dense[rank, None, :tokens], own)
+
+    both, expected = (experts.gate_up, experts.down), add_experts(None, rows, stream, scores, dense, experts)
+    for tokens in 9, 4:
+        joined = join_sides(gpu, sides(0, tokens) + sides(1, tokens), experts, stream.eps)
+        assert_matches(joined[0], expected[0, :tokens], test_experts.TOLERANCE)
+
+
+def _poisoned(like, size, options):
+    tensor = like.new_zeros(*size, **options)
+    return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+
+@pytest.mark.parametrize(("layout", "tokens"), [("q4_k", 1), ("q6_k", 32), ("fp8-block", 4)])
+def test_columns_cut_inside_a_group(gpu, layout, tokens):
+    whole, columns, x = random_packed(40, 768, PACKED_FORMATS[layout]), range(176, 528), noise(tokens, 352)
+    own = cut_columns(Part(whole.format, 40, whole.rows), Cut(40, 768, range(40), columns)).read(slice(0, 40))
+    expected = x.float() @ whole.widen(torch.float32)[:, columns.start : columns.stop].T
+    assert_matches(linear_sums(gpu, x, own).float().sum(dim=0), expected, 1e-2)
+
+
+@pytest.mark.parametrize("geometry", [(256, 4, 1, 70, True), (512, 1, 1, None, True)], ids=["E4B / 2", "E4B / 8"])
+def test_attention_over_few_heads(gpu, geometry):
+    layer = test_attention.make_layer(*geometry)
+    test_attention.check(gpu, layer, *test_attention.make_step(gpu.target, layer, [40], [range(33), range(150, 172)]))
+
+
+@pytest.mark.parametrize(("model", "size"), [("E4B", 2), ("26B-A4B", 8), ("31B", 8)])
+@pytest.mark.parametrize("target", [Target(90, 132), Target(120, 36)], ids=lambda target: f"sm_{target.arch}")
+def test_every_build_fits_in_shared_memory(model, size, target):
+    shapes = [shape for shape in PaddedShapes(LIMITS).for_graphs() if not shape.has_chunks or shape.outputs == 4]
+    for layout in ("bf16", "nvfp4"):
+        kernels = launched_kernels(Shard(MODELS[model], 0, size).model, layout, target, shapes)
+        assert max(kernel.shared_bytes for kernel in kernels) <= target.dynamic_shared_bytes
