@@ -23,6 +23,9 @@ _log = logging.getLogger(__name__)
 
 _BACKLOG_CONNECTIONS = 2048  # Load generators open all their connections at once.
 _LAST_WRITES_SECONDS = 1.0
+# A step of a thousand streams makes thousands of objects and no cycle. At Python's 700, a third of the server's time
+# goes on looking for one. The other two are lowered, so that old garbage waits about as long as it would.
+_GC_THRESHOLDS = (20_000, 1, 1)
 _GIL_TURN_SECONDS = 0.001  # The streams wait so long, again and again, while a thread templates a large request.
 _IDLE_CONNECTION_SECONDS = 620  # Just longer than load balancers keep theirs, so that they are the ones to close.
 
@@ -60,6 +63,8 @@ async def _serve(engine_config: EngineConfig, config: ServerConfig) -> None:
         async with aclosing(service):
             api.open(service)
             chores.append(asyncio.create_task(_drain_on_sigterm(api.intake, config.shutdown_timeout, task)))
+            if engine_config.has_replicas:
+                gc.set_threshold(*_GC_THRESHOLDS)
             gc.freeze()  # What is alive now stays, and walking it would pause every stream.
             _log.info("Ready at %s/v1 with a context of %d tokens.", url, service.limits.max_model_len)
             await service.engine.wait_ended()
