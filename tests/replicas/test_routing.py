@@ -92,6 +92,12 @@ def test_each_replica_has_its_own_gpus(monkeypatch, visible, shares):
         local_environments(EngineConfig("m", data_parallel_size=4))
 
 
+def test_a_replica_of_several_ranks_has_a_gpu_for_each(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    environments = local_environments(EngineConfig("m", data_parallel_size=2, tensor_parallel_size=2))
+    assert [each["CUDA_VISIBLE_DEVICES"] for each in environments] == ["4,5", "6,7"]
+
+
 def test_replicas_on_the_cpu_share_its_cores(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
