@@ -75,31 +75,35 @@ struct Block {
   const int first_query = threadIdx.x / 32 / TEAM * 16;
   const int* page_table;
   int first_new, end_new;  // The positions of this block's tokens.
-  int first_key, end_key, num_tiles;
-  int ahead[2] = {};  // For a lane's two queries.
+  int first_key, num_tiles;
+  int most_ahead, ahead[2];  // Only with SEES_AHEAD: for the block, and for a lane's two queries.
 
   DEVICE Block(const Args& args, Shared& shared, Work work) : args(args), shared(shared), work(work) {
     const Row row = args.rows[work.first_row];
     page_table = args.page_table + row.slot * args.table_stride;
     first_new = row.position, end_new = row.position + work.num_rows;
-    end_key = end_new + (SEES_AHEAD ? work.most_ahead(args.rows) : 0);
-    if (SEES_AHEAD) ahead[0] = work.ahead_of(args.rows, query_of(0)), ahead[1] = work.ahead_of(args.rows, query_of(1));
+    if (SEES_AHEAD) {
+      most_ahead = work.most_ahead(args.rows);
+      ahead[0] = work.ahead_of(args.rows, query_of(0)), ahead[1] = work.ahead_of(args.rows, query_of(1));
+    }
     const int first_visible = WINDOW ? max(first_new - WINDOW + 1, 0) / PAGE_TOKENS * PAGE_TOKENS : 0;
-    const int all_tiles = ceil_div(end_key - first_visible, KEYS);
+    const int all_tiles = ceil_div(end_key() - first_visible, KEYS);
     const int first_tile = all_tiles * work.split / work.num_splits;
     first_key = first_visible + first_tile * KEYS;
     num_tiles = all_tiles * (work.split + 1) / work.num_splits - first_tile;
   }
 
+  DEVICE int end_key() const { return SEES_AHEAD ? end_new + most_ahead : end_new; }
+
   DEVICE Pages pages_of(int tile) const {
     Pages pages;
 #pragma unroll
     for (int i = 0; i < TILE_PAGES; i++)
-      pages.ids[i] = page_table[min(first_key + tile * KEYS + i * PAGE_TOKENS, end_key - 1) / PAGE_TOKENS];
+      pages.ids[i] = page_table[min(first_key + tile * KEYS + i * PAGE_TOKENS, end_key() - 1) / PAGE_TOKENS];
     return pages;
   }
 
-  // Fetches the positions of a tile that `wanted` names. Those past the last token become zeros, not stale NaN.
+  // Fetches the positions of a tile that `wanted` names. Those past the last key become zeros, not stale NaN.
   template <class Wanted>
   DEVICE void fetch_tile(int tile, const Pages& pages, Wanted wanted) const {
 #pragma unroll
@@ -107,10 +111,11 @@ struct Block {
       for_each_piece<PAGE_TOKENS, Tile::PIECES>([&](int offset, int piece) {
         const int key = page * PAGE_TOKENS + offset, position = first_key + tile * KEYS + key;
         if (!wanted(position)) return;
+        const bool is_known = position < end_key();
 #pragma unroll
         for (int half = 0; half < 2; half++) {
           const Cached* source = cache_row(args, pages.ids[page], half * KV_HEADS + kv_head, offset);
-          copy_async(shared.kv[tile % STAGES][half].piece(key, piece), source + Tile::RUN * piece, position < end_key);
+          copy_async(shared.kv[tile % STAGES][half].piece(key, piece), source + Tile::RUN * piece, is_known);
         }
       });
   }
@@ -159,7 +164,7 @@ struct Block {
       for (int i = 0; i < 4; i++) {
         const int key = first_key + tile * KEYS + 8 * (member * SCORE_TILES + j) + lane % 4 * 2 + i % 2;
         const int distance = first_new + query_of(i / 2) / GROUP - key;
-        const bool visible = distance >= -ahead[i / 2] && (!WINDOW || distance < WINDOW);
+        const bool visible = distance >= (SEES_AHEAD ? -ahead[i / 2] : 0) && (!WINDOW || distance < WINDOW);
         scores[j][i] = visible ? (scores[j][i] + second[j][i]) * (args.score_scale * LOG2_E) : minus_infinity();
       }
   }
