@@ -108,6 +108,12 @@ def test_pages_are_shared_only_for_the_same_content(family, name):
         assert assert_matches(engine, model, [[TEXT[:8], WIDE, [4]]]) == [64]
 
 
+def test_two_ranks(family):
+    folder, model = family("E4B")
+    with open_engine(folder, tensor_parallel_size=2) as engine:
+        assert_matches(engine, model, mixed_prompts("E4B")[3:5])
+
+
 def test_prompt_logprobs(family):
     folder, model = family("26B-A4B")
     parts = [TEXT[:4], WIDE, TEXT[:6]]
