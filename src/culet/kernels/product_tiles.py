@@ -98,7 +98,9 @@ def choose_tiles(problem: Problem, target: Target) -> Tiles:
     if is_ragged or not (tiles.bulk and target.has_bulk_copies):
         tiles = replace(tiles, bulk=False, fetch_warps=4)
     stages = min(tiles.stages, tiles.num_turns(problem))
-    return replace(tiles, stages=stages, in_flight=min(tiles.in_flight, stages))
+    # Holding back loads only helps a kernel that is still running beside this one.
+    in_flight = min(tiles.in_flight, stages) if target.has_dependent_launch else stages
+    return replace(tiles, stages=stages, in_flight=in_flight)
 
 
 def _few_tokens(problem: Problem, target: Target) -> Tiles:
