@@ -34,15 +34,15 @@ def make_layer(head_dim, num_heads, num_kv_heads, window, normed, fp8_cache=Fals
     return Attention(kind, num_heads, 2 * head_dim**-0.5, 1e-6, *norms)
 
 
-def make_step(target, layer, decodes, chunks, owns_kv=True, slack=0, padded_tokens=0):
+def make_step(target, layer, decodes, chunks, owns_kv=True, slack=0, padded_tokens=0, num_layers=2):
     """`decodes` are positions and `chunks` are ranges of them. The host overestimates the positions by `slack`."""
     kind = layer.kind
     spans = [range(position, position + 1) for position in decodes] + chunks
     pages_each = max(span.stop for span in spans) // PAGE_TOKENS + 1
     page_table = torch.randperm(len(spans) * pages_each).view(len(spans), pages_each).int()
     dtype, scales = (torch.float8_e4m3fn, FP8_SCALES) if kind.fp8_cache else (torch.bfloat16, CacheScales())
-    pages = torch.empty(page_table.numel(), 2, 2, kind.num_kv_heads, PAGE_TOKENS, kind.head_dim).to(dtype)
-    cache = LayerCache(pages[:, 1], scales)
+    shape = page_table.numel(), num_layers, 2, kind.num_kv_heads, PAGE_TOKENS, kind.head_dim
+    cache = LayerCache(torch.empty(shape, dtype=dtype)[:, -1], scales)
     for slot, span in enumerate(spans):
         first = max(0, span.start - kind.window + 1) // PAGE_TOKENS * PAGE_TOKENS if kind.window else 0
         known = torch.arange(first, span.start if owns_kv else span.stop)
@@ -189,3 +189,18 @@ def test_fp8_keeps_nan(gpu, column, position, padded_tokens):
 def test_real_sizes(gpu, geometry, fp8_cache, decodes, chunks):
     layer = make_layer(*geometry, fp8_cache)
     check(gpu, layer, *make_step(gpu.target, layer, decodes, chunks))
+
+
+@real_gpu
+@pytest.mark.parametrize(("fp8_cache", "num_layers"), [(False, 9), (True, 17)])
+def test_the_full_context(gpu, fp8_cache, num_layers):
+    """A decode and both kernels' chunks at position 262,143, in a cache too large for 32-bit offsets."""
+    layer, last = make_layer(512, 16, 1, None, True, fp8_cache), 262_143
+    chunk = [range(last - 8, last + 1)]
+    for decodes, chunks, padded in ([last], [], 0), ([], chunk, 0), ([], chunk, LONG_STEP_TOKENS + 1):
+        qkv, batch, cache = make_step(gpu.target, layer, decodes, chunks, padded_tokens=padded, num_layers=num_layers)
+        assert len(cache.pages) * cache.pages.stride(0) * cache.pages.element_size() > 2**32
+        out = rotate_and_attend(gpu, qkv, layer, batch, cache)
+        expected = attend_twin(rotate(gpu, qkv, layer, batch, cache), layer, batch, cache)
+        assert_matches(out[:-1].view(-1, 512), expected[:-1].view(-1, 512), 1e-2)
+        del cache
