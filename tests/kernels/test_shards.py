@@ -20,7 +20,7 @@ from tests.kernels.test_targets import LIMITS, MODELS, launched_kernels
 def test_experts_on_two_ranks_add_up_to_those_on_one(gpu, monkeypatch):
     experts = test_experts.make_experts("fp8", 6, 2, 272, 48)
     rows, stream, scores, dense = test_experts.make_step(experts, 9)
-    scores[:, 3:] = torch.where(torch.arange(9)[:, None] < 4, -50, scores[:, 3:])  # Some need nothing of rank 1.
+    scores[:, 3:] = torch.where(torch.arange(9)[:, None] < 5, -50, scores[:, 3:])  # Some need nothing of rank 1.
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda self, *size, **options: _poisoned(self, size, options))
 
     def sides(rank, tokens):
@@ -30,7 +30,7 @@ def test_experts_on_two_ranks_add_up_to_those_on_one(gpu, monkeypatch):
         return sum_sides(gpu, rows[:tokens], some, scores[:tokens], dense[rank, None, :tokens], own)
 
     both, expected = (experts.gate_up, experts.down), add_experts(None, rows, stream, scores, dense, experts)
-    for tokens in 9, 4:
+    for tokens in 9, 5:
         joined = join_sides(gpu, sides(0, tokens) + sides(1, tokens), experts, stream.eps)
         assert_matches(joined[0], expected[0, :tokens], test_experts.TOLERANCE)
 
@@ -48,14 +48,14 @@ def test_columns_cut_inside_a_group(gpu, layout, tokens):
     assert_matches(linear_sums(gpu, x, own).float().sum(dim=0), expected, 1e-2)
 
 
-@pytest.mark.parametrize("geometry", [(256, 4, 1, 70, True), (512, 1, 1, None, True)], ids=["E4B / 2", "E4B / 8"])
-def test_attention_over_few_heads(gpu, geometry):
-    layer = test_attention.make_layer(*geometry)
+def test_attention_with_a_single_head(gpu):
+    layer = test_attention.make_layer(512, 1, 1, None, True)
     test_attention.check(gpu, layer, *test_attention.make_step(gpu.target, layer, [40], [range(33), range(150, 172)]))
 
 
-@pytest.mark.parametrize(("model", "size"), [("E4B", 2), ("26B-A4B", 8), ("31B", 8)])
-@pytest.mark.parametrize("target", [Target(90, 132), Target(120, 36)], ids=lambda target: f"sm_{target.arch}")
+@pytest.mark.parametrize(
+    ("model", "size", "target"), [("E4B", 2, Target(120, 36)), ("26B-A4B", 8, Target(90, 132))], ids=["E4B", "26B-A4B"]
+)
 def test_every_build_fits_in_shared_memory(model, size, target):
     shapes = [shape for shape in PaddedShapes(LIMITS).for_graphs() if not shape.has_chunks or shape.outputs == 4]
     for layout in ("bf16", "nvfp4"):

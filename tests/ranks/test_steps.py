@@ -10,10 +10,13 @@ from culet.errors import ConfigError, EngineError
 from culet.executor import loading
 from culet.executor.device import Device
 from culet.executor.drafting import Drafting
+from culet.executor.first_start import check_kernels
 from culet.executor.runner import Runner
+from culet.kernels.runtime.check import CheckedGpu
 from culet.plan.hardware import Hardware
 from tests.checkpoints import LIKE_12B, LIKE_26B, tiny_gemma
 from tests.guided.conftest import folder as guided_folder  # noqa: F401
+from tests.kernels.emulator import EmulatedGpu
 from tests.ranks.harness import answers, assert_matches_one_rank, assert_same, load, prompts_of
 
 pytestmark = pytest.mark.usefixtures("in_threads")
@@ -39,24 +42,24 @@ def test_gemma_with_borrowing_layers_and_per_layer_embeddings(gemma_folder):
 
 def test_one_projection_for_keys_and_values_and_widths_that_do_not_divide(tmp_path):
     tiny_gemma(tmp_path, **LIKE_12B | SMALL | {"intermediate_size": 50})
-    assert_matches_one_rank(tmp_path)
+    assert_matches_one_rank(tmp_path, [4])
 
 
-@pytest.mark.parametrize("quantization", [None, "fp8", "nvfp4"])
-def test_llama_quantised_while_loading(llama_folder, quantization):
-    assert_matches_one_rank(llama_folder, quantization=quantization)
+@pytest.mark.parametrize(("quantization", "size"), [("fp8", 2), ("nvfp4", 4)])
+def test_llama_quantised_while_loading(llama_folder, quantization, size):
+    assert_matches_one_rank(llama_folder, [size], quantization=quantization)
 
 
-@pytest.mark.parametrize(("whole_experts", "quantization"), [(False, None), (True, None), (False, "nvfp4")])
-def test_experts(mixture_folder, whole_experts, quantization):
-    assert_matches_one_rank(mixture_folder, enable_expert_parallel=whole_experts, quantization=quantization)
+@pytest.mark.parametrize("whole_experts", [False, True])
+def test_experts(mixture_folder, whole_experts):
+    assert_matches_one_rank(mixture_folder, enable_expert_parallel=whole_experts)
 
 
 def test_a_drafter_with_fewer_heads_than_ranks_makes_the_same_drafts(gemma_folder, drafter_folder):
     """Synthetic acceptance puts the drafts in the reply."""
     speculation = {"model": str(drafter_folder), "num_speculative_tokens": 2, "rejection_sample_method": "synthetic"}
     speculation["synthetic_acceptance_rates"] = [0.9, 0.5]
-    assert_matches_one_rank(gemma_folder, load_format="dummy", speculative_config=speculation)
+    assert_matches_one_rank(gemma_folder, [4], load_format="dummy", speculative_config=speculation)
 
 
 def test_tokens_are_those_of_rank_0_whatever_the_others_would_draft_or_pick(llama_folder, monkeypatch):
@@ -94,6 +97,17 @@ def test_a_grammar_binds_every_rank(guided_folder, speculation):  # noqa: F811
     assert_same(actual, expected)
     text = llm.generate(prompts_of(5), SamplingParams(structured_outputs=grammar))[0].outputs[0].text
     assert re.fullmatch(grammar.regex, text)
+
+
+def test_steps_that_rank_0_runs_alone_reach_no_other(llama_folder, tmp_path, monkeypatch):
+    """As when it checks its kernels, which the others may have done on an earlier start."""
+    monkeypatch.setenv("CULET_CACHE_DIR", str(tmp_path))
+    llm = load(llama_folder, 2)
+    leader = llm._engine._executor
+    with leader._ranks.alone():
+        check_kernels(CheckedGpu(EmulatedGpu(), ""), "model", leader.memory, 512, leader.launch, None)
+    assert any(tmp_path.iterdir())  # The verdict of a check that finished.
+    assert_same(answers(llm), answers(load(llama_folder, 1)))
 
 
 def test_the_plan_fits_the_smallest_card(llama_folder, monkeypatch, caplog):

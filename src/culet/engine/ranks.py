@@ -1,6 +1,7 @@
 """Tensor parallelism. Rank 0 lives beside the scheduler, and tells the other ranks of each step before it runs it."""
 
 import functools
+import logging
 import os
 import zlib
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,8 @@ from culet.kernels.collectives import Meeting, Ranks
 from culet.plan.memory import STEPS_IN_FLIGHT
 from culet.scheduler.step import StepPlan
 from culet.weights.hub import fetch_metadata
+
+logger = logging.getLogger(__name__)
 
 _PATIENCE_S = 600.0  # For one step, which on the CPU may take minutes.
 
@@ -53,12 +56,16 @@ class Leader(_Rank):
         except BaseException:
             self.close()
             raise
+        link = "NCCL" if meeting.has_nccl else "gloo"
+        logger.info("%d ranks share the model over %s; the sizes above are for each", meeting.size, link)
 
     def watch(self) -> AbstractContextManager[None]:
         return self._followers.watch(self._patience_s)
 
     def begin(self, plan: StepPlan, scored: Sequence[ScoredRun], shows_drafts: bool) -> BegunStep:
-        self._followers.send_all(Launch(plan, list(scored), self._next_positions[plan.decodes].tolist()))
+        assert self._ranks
+        if not self._ranks.is_alone:  # The check of the kernels has steps of its own on each rank.
+            self._followers.send_all(Launch(plan, list(scored), self._next_positions[plan.decodes].tolist()))
         return super().begin(plan, scored, shows_drafts)
 
     def likely_causes(self) -> list[str]:

@@ -42,7 +42,7 @@ class Ranks:
 
     def __init__(self, meeting: Meeting, rank: int) -> None:
         """Waits for the others. NCCL takes the current GPU."""
-        self.rank, self.size, self._is_alone = rank, meeting.size, False
+        self.rank, self.size, self.is_alone = rank, meeting.size, False
         store = _c10d.FileStore(meeting.file, -1)
         store.set_timeout(_JOIN_TIMEOUT)
         options = _c10d.ProcessGroupGloo._Options()
@@ -58,7 +58,7 @@ class Ranks:
     @property
     def leads(self) -> bool:
         """Only one rank picks tokens, since GPUs of two kinds would round a near tie differently."""
-        return self.rank == 0 or self._is_alone
+        return self.rank == 0 or self.is_alone
 
     @property
     def fits_in_graphs(self) -> bool:
@@ -67,11 +67,11 @@ class Ranks:
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """Inside, steps exchange nothing. So each rank can compile and check its kernels, or skip that, by itself."""
-        self._is_alone = True
+        self.is_alone = True
         try:
             yield
         finally:
-            self._is_alone = False
+            self.is_alone = False
 
     def connect(self) -> None:
         """NCCL sets itself up on its first use, which a graph could not record."""
@@ -106,7 +106,7 @@ class Ranks:
             self._nccl.abort()
 
     def _exchange(self, operation: str, options: Any, tensor: Tensor) -> None:
-        if self._is_alone:
+        if self.is_alone:
             return
         assert tensor.is_contiguous()
         if self._nccl is not None and tensor.is_cuda:
