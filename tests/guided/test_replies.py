@@ -122,7 +122,7 @@ def test_drafts_and_preemption_change_nothing(folder, tokenizer, undrafted, monk
     requests, patterns = mixed_requests(tokenizer), itertools.cycle([3, 3, 0, 3, 1, 3, 2])
     texts = {each.prompt[0]: each.prompt + reply.token_ids for each, reply in zip(requests, undrafted, strict=True)}
 
-    def propose(self, num_sequences, num_drafts, words):
+    def propose(self, num_sequences, num_drafts, words, ranks):
         """The true continuation, with one draft spoiled or none."""
         history, lengths = self._tables.history, self._tables.progress.lengths
         for slot in words.view(-1, ROW_WIDTH)[:num_sequences, SLOT].tolist():

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from culet.cli.main import main
 from culet.config.engine import EngineConfig
 from culet.config.parse import read_model_config
 from culet.config.shard import Cut, Shard, check_ranks
@@ -112,12 +113,12 @@ def test_the_sizes_that_would_do_are_named():
 
 
 def test_31b_is_planned_on_two_cards_that_it_fits_only_together(shared, capsys):
-    from culet.cli.main import main
-
     def planned(size):
-        main(["plan", str(shared / "gemma4/configs/gemma-4-31B-it"), "--gpu", "L40S", "--json", "-tp", str(size)])
+        folder = shared / "gemma4/configs/gemma-4-31B-it"
+        main(["plan", str(folder), "--gpu", "L40S", "--json", "--language-model-only", "-tp", str(size)])
         return json.loads(capsys.readouterr().out)
 
     one, two = planned(1), planned(2)
     assert not one["fits"] and two["fits"]
-    assert two["gpu_weight_bytes"] == pytest.approx(one["gpu_weight_bytes"] / 2, rel=0.06)
+    embedding_bytes = 262144 * 5376 * 2  # Each rank has them whole.
+    assert 2 * two["gpu_weight_bytes"] == pytest.approx(one["gpu_weight_bytes"] + embedding_bytes, rel=1e-3)
