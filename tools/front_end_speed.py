@@ -3,7 +3,7 @@
 The server is `culet serve` itself, with MODEL's tokenizer and template; its weights are not read. Each stand-in is a
 process that gives every running request one token a step. The load is `culet bench serve`'s client, in this process.
 
-    python tools/front_end_speed.py MODEL [--step-ms 24] [--replicas 8] [--streams 1024]
+    python tools/front_end_speed.py MODEL [--step-ms 20] [--replicas 8] [--streams 1024]
 """
 
 import argparse
@@ -123,7 +123,7 @@ def measure(args: argparse.Namespace, url: str, pid: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--step-ms", type=float, default=24)
+    parser.add_argument("--step-ms", type=float, default=20)
     parser.add_argument("--replicas", type=int, default=8)
     parser.add_argument("--streams", type=int, default=1024)
     parser.add_argument("--socket", type=int, help=argparse.SUPPRESS)  # Makes this process a stand-in.

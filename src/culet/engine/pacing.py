@@ -9,7 +9,7 @@ from time import monotonic
 from culet.engine.process import Inbox
 from culet.request import Update
 
-_DELIVERIES_PER_S = 20_000  # To all streams together: about a third of a core.
+_DELIVERIES_PER_S = 20_000  # To all streams together.
 
 
 class Pace:
