@@ -1,9 +1,14 @@
+import asyncio
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
+from culet.server import run
+from culet.server.config import ServerConfig
 from tests.server.harness import Server
 
 openai = pytest.importorskip("openai")
@@ -61,3 +66,12 @@ def test_a_port_in_use_is_reported_before_the_model_is_sought(smol_server, tmp_p
 def test_only_the_engines_process_loads_torch(smol_server):
     assert "libtorch" in Path(f"/proc/{smol_server.engine_pid}/maps").read_text()
     assert "libtorch" not in Path(f"/proc/{smol_server.process.pid}/maps").read_text()
+
+
+@pytest.mark.parametrize(
+    ("host", "keys", "warns"), [("0.0.0.0", (), True), ("0.0.0.0", ("k",), False), ("::1", (), False)]
+)
+def test_listening_beyond_loopback_without_a_key_gets_a_warning(monkeypatch, caplog, host, keys, warns):
+    monkeypatch.setattr(run.web, "TCPSite", lambda *_, **options: AsyncMock())  # No port is opened.
+    asyncio.run(run._listen(SimpleNamespace(addresses=[(host, 1)]), ServerConfig(host, 1, ("m",), keys)))
+    assert ("--api-key prevents that" in caplog.text) == warns

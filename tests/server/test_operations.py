@@ -6,6 +6,7 @@ import time
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from culet.text.reply import ReplyText
 from tests.server.bodies import HI, PLAIN
 from tests.server.harness import PATIENCE_SECONDS
 from tests.server.scripted import MODEL, ScriptedServer
@@ -80,6 +81,21 @@ def test_metrics_have_vllms_names(scripted):
             ("vllm:request_generation_tokens_sum", None): 3,
         }.items()
     )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bug_ends_the_answer_cleanly_and_logs_no_prompt(scripted, monkeypatch, caplog, stream):
+    def push(reply, update):
+        if update.finish_reason:
+            raise KeyError(scripted.prompt)
+        return usual_push(reply, update)
+
+    usual_push = ReplyText.push
+    monkeypatch.setattr(ReplyText, "push", push)
+    scripted.say("One, two, three, four, five, six.<turn|>")
+    with scripted.open("/v1/completions", json.dumps({"prompt": "hunter2", "stream": stream}).encode()) as response:
+        assert response.status == (200 if stream else 500) and b"its log has the details" in response.read()
+    assert "KeyError" in caplog.text and "hunter2" not in caplog.text
 
 
 def test_text_goes_to_tokens_and_back(scripted):

@@ -1,7 +1,9 @@
 """The real hub client, against a small hub on the loopback interface."""
 
+import errno
 import hashlib
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -214,6 +216,17 @@ def test_without_the_hub_the_cache_serves_what_it_has(hub, monkeypatch, offline_
     assert fetch_metadata(config) == folder
     with pytest.raises(CheckpointError, match=message):
         fetch_weights(config)
+
+
+@pytest.mark.parametrize("number", [errno.EROFS, errno.ENOSPC])
+def test_a_cache_that_cannot_be_written_serves_what_it_has(hub, monkeypatch, number):
+    def refuse(*args, **options):
+        raise OSError(number, os.strerror(number))
+
+    folder = fetch_weights(EngineConfig("org/open"))
+    for name in ("mkdir", "replace", "symlink"):  # Permissions would not stop root.
+        monkeypatch.setattr(os, name, refuse)
+    assert fetch_weights(EngineConfig("org/open")) == folder
 
 
 def test_a_folder_needs_a_config(tmp_path):
