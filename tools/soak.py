@@ -48,8 +48,8 @@ class Soak:
         clients = [asyncio.create_task(self._client(seed, until)) for seed in range(self._args.clients)]
         await asyncio.wait(clients, timeout=None if closing_at == math.inf else closing_at - started_at)
         seconds = min(time.monotonic(), until) - started_at
-        self._outcomes["left_at_the_deadline"] = sum(task.cancel() for task in clients)
-        watcher.cancel()
+        for task in (watcher, *clients):
+            task.cancel()
         for ending in await asyncio.gather(watcher, *clients, return_exceptions=True):
             if isinstance(ending, Exception):
                 self._faults.append(repr(ending))
@@ -83,6 +83,9 @@ class Soak:
             try:
                 async with asyncio.timeout(self._slowest_s * rng.random() ** 2 if leaves else PATIENCE_S):
                     outcome, pause_s = await self._send(case, reads_all=not leaves or rng.random() < 0.5)
+            except asyncio.CancelledError:
+                self._outcomes["disconnected_at_the_deadline"] += 1
+                raise
             except TimeoutError:
                 outcome, pause_s = "disconnected" if leaves else self._fault(case, "it hung"), 0
             except (aiohttp.ClientError, ValueError, LookupError) as error:
@@ -141,11 +144,11 @@ def _is_idle(metrics: dict[str, float]) -> bool:
 
 
 def _trend(sizes: list[float]) -> dict[str, Any]:
-    """Caches and allocators fill at first, so the run's last tenth is compared with its middle."""
+    """Caches fill at first and allocators rise and fall, so the last tenth is compared with the first half's peak."""
     starts = [len(sizes) * tenth // 10 for tenth in range(10)]
     tenths = [round(statistics.median(sizes[at : at + max(len(sizes) // 10, 1)]) / 2**20, 1) for at in starts]
-    growth = round(tenths[-1] - tenths[4], 1)
-    return {"is_flat": growth < max(FLAT_MIB, FLAT_SHARE * tenths[4]), "growth": growth, "by_tenth": tenths}
+    growth = round(tenths[-1] - (peak := max(tenths[:5])), 1)
+    return {"is_flat": growth < max(FLAT_MIB, FLAT_SHARE * peak), "growth": growth, "by_tenth": tenths}
 
 
 def _children(parent: int) -> list[int]:

@@ -146,6 +146,11 @@ def test_a_schema_with_a_huge_enum_is_followed(toy_server):
     assert json.loads(body["choices"][0]["text"]) in values
 
 
+def test_a_short_schema_that_crashes_llguidance_is_refused(toy_server):
+    status, body = toy_server.post(COMPLETIONS, prompt="Hi", guided_json={"enum": [-(2**63)]})
+    assert (status, body["error"]["param"]) == (400, "guided_json")
+
+
 def test_malformed_http_leaves_no_key_or_prompt_in_the_log(toy_server):
     with toy_server.send(CHAT, b"{}", headers="Authorization: Bearer hunter2\0\r\n") as client:
         assert client.recv(12).endswith(b" 400")

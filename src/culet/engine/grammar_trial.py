@@ -5,6 +5,7 @@ it be interrupted, and some large grammars take minutes or gigabytes.
 """
 
 import contextlib
+import re
 import resource
 import subprocess
 import sys
@@ -13,15 +14,17 @@ import threading
 from llguidance import LLMatcher, LLTokenizer
 
 _STACK_BYTES = 8 << 20
-SAFE_STACK_BYTES = 8 * _STACK_BYTES  # For a grammar that has passed, or that is too short to need a trial.
+SAFE_STACK_BYTES = 8 * _STACK_BYTES  # For a grammar that has passed, or that needs no trial.
 _LONGEST_UNTRIED_CHARS = 16_384
+# Short ones can do it too: the least 64-bit integer recurses without end, and a large multipleOf takes seconds.
+_RISKY = re.compile(r"\d{19}|\d[eE][+-]?\d|multipleOf")
 _MAX_CPU_S = 5
 _MAX_MEMORY_BYTES = 2 << 30
 
 
 def passes_trial(source: str) -> bool:
     """Says nothing of whether the grammar is valid."""
-    if len(source) <= _LONGEST_UNTRIED_CHARS:
+    if len(source) <= _LONGEST_UNTRIED_CHARS and not _RISKY.search(source):
         return True
     command, nowhere = [sys.executable, "-P", __file__], subprocess.DEVNULL
     return subprocess.run(command, input=source.encode(), stdout=nowhere, stderr=nowhere, check=False).returncode >= 0
