@@ -97,6 +97,23 @@ def test_an_absent_tower_refuses_only_its_own_input(family, flags, tmp_path):
             open_engine(folder)
 
 
+def test_the_default_budget_is_that_of_the_saved_processor(family, tmp_path):
+    from transformers import Gemma4ImageProcessorPil
+
+    def budget():
+        return read_served_config(tmp_path, EngineConfig(str(tmp_path))).media.image.default_budget
+
+    shutil.copy(family("E4B")[0] / "config.json", tmp_path)
+    assert budget() == 280
+    Gemma4ImageProcessorPil(max_soft_tokens=70).save_pretrained(tmp_path)
+    for settings, expected in [({"image_seq_length": 280}, 70), ({"image_processor": {"max_soft_tokens": 560}}, 560)]:
+        (tmp_path / "processor_config.json").write_text(json.dumps(settings))
+        assert budget() == Gemma4ImageProcessorPil.from_pretrained(tmp_path).max_soft_tokens == expected
+    (tmp_path / "processor_config.json").write_text('{"image_processor": {"max_soft_tokens": 2240}}')
+    with pytest.raises(ConfigError, match=r"image_processor\.max_soft_tokens is 2240"):
+        budget()
+
+
 @pytest.mark.parametrize("limits", [[], {"image": -1}, {"image": "2"}, {"images": 1}, {"audio": {"count": None}}])
 def test_bad_limits_are_refused(limits):
     with pytest.raises(ConfigError, match="limit_mm_per_prompt"):

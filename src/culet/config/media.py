@@ -91,7 +91,7 @@ def read_media_config(path: Path, settings: EngineConfig) -> MediaConfig:
     if root.values.get("model_type") not in ("gemma4", "gemma4_unified"):
         return MediaConfig()
     pad_id = root.section("text_config").integer("pad_token_id", 0, least=0)
-    return MediaConfig(_image(root, image_limit), _audio(root, audio_limit), pad_id)
+    return MediaConfig(_image(root, path, image_limit), _audio(root, audio_limit), pad_id)
 
 
 def _with_mmproj(text: Fields) -> Fields:
@@ -103,15 +103,24 @@ def _with_mmproj(text: Fields) -> Fields:
     return Fields(respell_mmproj(file) | {"text_config": attention}, file.fields.file)
 
 
-def _image(root: Fields, limit: int) -> ImageConfig | None:
+def _image(root: Fields, path: Path, limit: int) -> ImageConfig | None:
     if not limit or "vision_config" not in root:
         return None
     markers = _markers(root, boi_token_id=255_999, image_token_id=258_880, eoi_token_id=258_882)
     vision = root.section("vision_config")
     budget = root.integer("vision_soft_tokens_per_image", vision.integer("num_soft_tokens", 280))
+    budget = _image_processor(path).integer("max_soft_tokens", budget, most=max(IMAGE_BUDGETS))
     default_attention = "vision" if _is_unified(root) else None
     attention = root.section("text_config").values.get("use_bidirectional_attention", default_attention)
     return ImageConfig(markers, limit, budget, parse_vision(vision, _is_unified(root)), attention == "vision")
+
+
+def _image_processor(path: Path) -> Fields:
+    """Its settings, from where transformers looks for them. A model tuned at another budget says so only there."""
+    if (file := path / "processor_config.json").is_file() and "image_processor" in (whole := Fields.read(file)):
+        return whole.section("image_processor")
+    file = path / "preprocessor_config.json"
+    return Fields.read(file) if file.is_file() else Fields({}, file)
 
 
 def _audio(root: Fields, limit: int) -> AudioConfig | None:

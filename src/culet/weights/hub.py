@@ -30,6 +30,8 @@ _METADATA_FILES = [
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
+    "processor_config.json",
+    "preprocessor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
