@@ -25,7 +25,17 @@ from culet.plan.towers import tower_weight_bytes
 from tests.checkpoints import edit_tensors
 from tests.gguf_files import write_gguf
 from tests.towers.mmproj_files import write_mmproj
-from tests.towers.oracle import FAMILIES, assert_matches, open_engine, picture, request_of, run, sound
+from tests.towers.oracle import (
+    FAMILIES,
+    VISION,
+    assert_matches,
+    open_engine,
+    picture,
+    request_of,
+    run,
+    sound,
+    with_towers,
+)
 
 IMAGE, CLIP = [[4], picture(90, 70), [5, 6]], [[4], sound(9_000), [5, 6]]
 
@@ -63,6 +73,12 @@ def test_gguf_with_its_mmproj(family, name, tmp_path):
     (tmp_path / "mmproj-BF16.gguf").write_bytes(b"cut short")
     with open_engine(path) as engine:
         assert_matches(engine, model, [IMAGE] if FAMILIES[name][2] is None else [IMAGE, CLIP])
+
+
+def test_a_vision_tower_whose_queries_share_keys(tmp_path):
+    model = with_towers(tmp_path, {}, VISION | {"num_attention_heads": 4}, None)
+    with open_engine(tmp_path) as engine:
+        assert_matches(engine, model, [IMAGE])
 
 
 def test_the_best_mmproj_comes_first():

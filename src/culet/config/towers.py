@@ -14,6 +14,7 @@ class VisionTowerConfig:
     mlp_width: int
     num_layers: int
     num_heads: int
+    num_kv_heads: int
     head_dim: int
     rope_theta: float
     norm_eps: float
@@ -76,8 +77,8 @@ def parse_vision(vision: Fields, is_unified: bool) -> VisionTowerConfig | PatchE
         return PatchEmbedderConfig(patch_size, pool_size, num_positions, width, norm_eps)
     vision.choice("hidden_activation", ("gelu_pytorch_tanh",), "gelu_pytorch_tanh")
     num_heads, head_dim = vision.integer("num_attention_heads", 12), vision.integer("head_dim", 64)
-    if vision.integer("num_key_value_heads", 12) != num_heads:
-        vision.refuse("num_key_value_heads", f"Culet supports only one for each of the {num_heads} query heads")
+    if num_heads % (num_kv_heads := vision.integer("num_key_value_heads", 12)):
+        vision.refuse("num_key_value_heads", f"it must divide the {num_heads} query heads")
     if head_dim % 4:
         vision.refuse("head_dim", "RoPE on two axes needs a multiple of 4")
     return VisionTowerConfig(
@@ -88,6 +89,7 @@ def parse_vision(vision: Fields, is_unified: bool) -> VisionTowerConfig | PatchE
         mlp_width=vision.integer("intermediate_size", 3072),
         num_layers=vision.integer("num_hidden_layers", 16),
         num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
         head_dim=head_dim,
         rope_theta=vision.section("rope_parameters").number("rope_theta", 100.0),
         norm_eps=norm_eps,

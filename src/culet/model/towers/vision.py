@@ -81,12 +81,13 @@ class VisionTower:
 
     def _attend(self, gpu: Gpu | None, layer: _Layer, x: Tensor, turns: Tensor) -> Tensor:
         def heads(projection: Clipped, norm: Tensor | None) -> Tensor:
-            raw = projection(x).view(len(x), self._config.num_heads, -1)
+            raw = projection(x).view(len(x), -1, self._config.head_dim)
             return prepare_patch_heads(gpu, raw, norm, turns, self._config.norm_eps).transpose(0, 1)[None]
 
         q, k, v = heads(layer.q, layer.q_norm), heads(layer.k, layer.k_norm), heads(layer.v, None)
         with sdpa_kernel(_ATTENTION_BACKENDS):
-            return functional.scaled_dot_product_attention(q, k, v, scale=1.0)[0].transpose(0, 1).flatten(1)
+            attended = functional.scaled_dot_product_attention(q, k, v, scale=1.0, enable_gqa=k.shape != q.shape)
+        return attended[0].transpose(0, 1).flatten(1)
 
 
 def _feed_forward(gpu: Gpu | None, layer: _Layer, x: Tensor) -> Tensor:
@@ -102,11 +103,8 @@ def _settle(gpu: Gpu | None, stream: Stream, norm: Tensor | None) -> tuple[Tenso
 
 
 def _load_layer(config: VisionTowerConfig, weights: TowerWeights, index: int) -> _Layer:
-    prefix, width, heads_width = (
-        f"vision_tower.encoder.layers.{index}",
-        config.width,
-        config.num_heads * config.head_dim,
-    )
+    prefix, width = f"vision_tower.encoder.layers.{index}", config.width
+    heads_width, kv_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
 
     def norm(name: str, width: int = width) -> Tensor:
         return weights.tensor(f"{prefix}.{name}.weight", width)
@@ -117,8 +115,8 @@ def _load_layer(config: VisionTowerConfig, weights: TowerWeights, index: int) ->
     return _Layer(
         input_norm=norm("input_layernorm"),
         q=linear("self_attn.q_proj", heads_width, width),
-        k=linear("self_attn.k_proj", heads_width, width),
-        v=linear("self_attn.v_proj", heads_width, width),
+        k=linear("self_attn.k_proj", kv_width, width),
+        v=linear("self_attn.v_proj", kv_width, width),
         q_norm=norm("self_attn.q_norm", config.head_dim),
         k_norm=norm("self_attn.k_norm", config.head_dim),
         out=linear("self_attn.o_proj", width, heads_width),
