@@ -203,14 +203,16 @@ def test_a_transcription_asks_for_the_words_greedily(server):
     assert (answer.text, answer.usage.seconds) == ("Bonjour.", 1)
     assert re.search(r"The language is fr\..* Brest .*<\|audio>25<audio\|>", outline(server))
     assert server.request.sampling.temperature == 0
-    assert transcribe(server, speech, response_format="text", temperature=0.5) == "Bonjour.\n"
-    assert server.request.sampling.temperature == 0.5
+    extra = {"top_p": 0.25, "repetition_penalty": 1.5, "use_beam_search": False}
+    assert transcribe(server, speech, response_format="text", temperature=0.5, extra_body=extra) == "Bonjour.\n"
+    sampling = server.request.sampling
+    assert (sampling.temperature, sampling.top_p, sampling.repetition_penalty) == (0.5, 0.25, 1.5)
 
 
 def test_a_long_recording_comes_back_in_order_whole_or_streamed(server):
     speech, words = recorded(tone(65)), ["One " * 20 + "ends. ", "", "Three."]
     server.say(*[f"{each}<turn|>" for each in words] * 2)
-    whole = transcribe(server, speech, response_format="verbose_json")
+    whole = transcribe(server, speech, response_format="verbose_json", timestamp_granularities=["segment"])
     assert whole.text == "".join(words)
     assert np.allclose([0, *(each.end for each in whole.segments)], [*(each.start for each in whole.segments), 65])
     *deltas, done = transcribe(server, speech, stream=True)
@@ -226,7 +228,9 @@ def test_bad_transcriptions_are_refused(server):
         (recorded(tone(0)), {}, "10 ms of sound or less"),
         (recorded(tone(81, 1000), 1000), {}, "--max-audio-seconds"),
         (b"RIFF", {"response_format": "srt"}, "response_format"),
-        (b"RIFF", {"timestamp_granularities": ["word"]}, "only be segment"),
+        (b"RIFF", {"timestamp_granularities": ["word", "segment"]}, "timestamp_granularities.. is not supported"),
+        (b"RIFF", {"include": ["logprobs"]}, "include.. is not supported"),
+        (b"RIFF", {"extra_body": {"to_language": "fr"}}, "to_language is not supported"),
     ]:
         with pytest.raises(openai.BadRequestError, match=complaint):
             transcribe(server, data, **fields)

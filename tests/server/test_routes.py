@@ -40,6 +40,7 @@ BAD_FIELDS = [
     (COMPLETIONS, "logprobs", 21),
     (COMPLETIONS, "stop", [""]),
     (COMPLETIONS, "suffix", "x"),
+    (COMPLETIONS, "multi_modal_data", {"image": "data:;base64,"}),
     (COMPLETIONS, "guided_regex", 7),
 ]
 

@@ -44,13 +44,13 @@ def parse_body(data: bytes, limits: RequestLimits) -> Json:
     return fields
 
 
-def decode_body(fields: Json, body_type: type[_Body], unsupported: Unsupported) -> _Body:
+def decode_body(fields: Json, body_type: type[_Body], unsupported: Unsupported, strict: bool = True) -> _Body:
     """Fields that are neither in `body_type` nor in `unsupported` are ignored."""
     for name, value in fields.items():
         if name in unsupported and value not in unsupported[name]:
             neutral = "".join(f" or set it to {msgspec.json.encode(each).decode()}" for each in unsupported[name][:1])
             raise InvalidRequestError(f"{name} is not supported; leave it out{neutral}.", name)
-    body: _Body = convert(fields, body_type)
+    body: _Body = convert(fields, body_type, strict=strict)
     return body
 
 

@@ -12,7 +12,7 @@ from culet.text.logprobs import prompt_by_token
 from culet.text.reply import Delta
 from culet.text.tokenizer import Tokenizer
 
-_UNSUPPORTED: Unsupported = {**UNSUPPORTED, "suffix": ("",), "prompt_embeds": ()}
+_UNSUPPORTED: Unsupported = {**UNSUPPORTED, "suffix": ("",), "prompt_embeds": (), "multi_modal_data": ({},)}
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 _Row = tuple[str, float | None, dict[str, float] | None, int]

@@ -10,7 +10,7 @@ _MAX_TEXT_BYTES = 1 << 14  # Of a field's headers, and of any value but the file
 
 
 def parse_form(data: bytes, content_type: str, file_field: str) -> Json:
-    """Each value is text, but for the bytes of `file_field`. An empty value counts as absent."""
+    """Values are text, in a list under a name that ends in [], and bytes for `file_field`. An empty one is absent."""
     header = HeaderParser().parsestr(f"Content-Type: {content_type}")
     boundary = header.get_boundary() or ""
     if header.get_content_type() != "multipart/form-data" or not boundary or not boundary.isascii():
@@ -25,6 +25,8 @@ def parse_form(data: bytes, content_type: str, file_field: str) -> Json:
         name = str(headers.get_param("name", "", header="Content-Disposition"))[:100]
         if name != file_field and len(value) > _MAX_TEXT_BYTES:
             raise InvalidRequestError(f"Only {file_field} may have more than {_MAX_TEXT_BYTES} bytes.", file_field)
-        if value:
+        if value and name.endswith("[]"):
+            fields.setdefault(name, []).append(value.decode(errors="replace"))
+        elif value:
             fields[name] = value if name == file_field else value.decode(errors="replace")
     return fields

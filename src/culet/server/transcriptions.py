@@ -8,8 +8,7 @@ from typing import Literal
 import msgspec
 
 from culet.config.media import SAMPLE_RATE
-from culet.errors import InvalidRequestError
-from culet.server.body import Json, convert
+from culet.server.body import Json, Unsupported, decode_body
 from culet.server.exchange import Exchange
 from culet.server.generation import Event
 from culet.server.openai import error_body, server_sent
@@ -23,6 +22,14 @@ from culet.text.tokenizer import Tokenizer
 FILE = "file"
 
 _MAX_CLIP_TOKENS = 1024  # Several times what anyone says in a clip. It ends a model that repeats itself.
+_UNSUPPORTED: Unsupported = {
+    "timestamp_granularities[]": (["segment"],),
+    "timestamp_granularities": ("segment",),
+    "include[]": (),
+    # vLLM's additions.
+    "to_language": (),
+    "use_beam_search": ("false", "False"),
+}
 
 
 class _Form(msgspec.Struct):
@@ -33,16 +40,31 @@ class _Form(msgspec.Struct):
     response_format: Literal["json", "text", "verbose_json"] = "json"
     stream: bool = False
     temperature: float = 0.0
+    # vLLM's additions.
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
     seed: int | None = None
     max_completion_tokens: int = _MAX_CLIP_TOKENS
 
 
 class TranscriptionExchange(Exchange):
     def __init__(self, fields: Json, tokenizer: Tokenizer, default_model: str) -> None:
-        if fields.get("timestamp_granularities[]", "segment") != "segment":
-            raise InvalidRequestError("timestamp_granularities can only be segment.", "timestamp_granularities")
-        self._form = form = convert(fields, _Form, strict=False)
-        params = SamplingParams(temperature=form.temperature, seed=form.seed, max_tokens=form.max_completion_tokens)
+        self._form = form = decode_body(fields, _Form, _UNSUPPORTED, strict=False)
+        params = SamplingParams(
+            temperature=form.temperature,
+            top_k=form.top_k,
+            top_p=form.top_p,
+            min_p=form.min_p,
+            presence_penalty=form.presence_penalty,
+            frequency_penalty=form.frequency_penalty,
+            repetition_penalty=form.repetition_penalty,
+            seed=form.seed,
+            max_tokens=form.max_completion_tokens,
+        )
         self.job = Job([], params, clamps_max_tokens=True)
         self.model, self.is_streamed = form.model or default_model, form.stream
         self.recording = Attachment("audio", form.file, FILE)
