@@ -126,7 +126,7 @@ def request_of(model, request_id, parts, max_tokens=6, **sampling):
 
 
 def expected_logprobs(model, parts, token_ids):
-    """[tokens, vocab]. The masks are those of `generate`: 12B's plain `forward` opens images on full layers too."""
+    """[tokens, vocab]. The masks are given, since 12B's `forward` would open images on full layers too."""
     ids = torch.tensor([token_ids], device=model.device)
     embeddings, types = model.get_input_embeddings()(ids), (ids == IDS["image_token_id"]).long()
     masks = model.create_masks_for_generate(model.config, embeddings, None, None, None, mm_token_type_ids=types)
