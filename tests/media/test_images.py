@@ -127,6 +127,12 @@ def test_bad_images_are_refused(source, complaint):
         open_image(source, 100_000)
 
 
+def test_pillows_own_limit_is_not_blamed_on_the_flag():
+    header = b"GIF89a" + (20_000).to_bytes(2, "little") * 2
+    with pytest.raises(MediaError, match="more pixels than Pillow opens"):
+        open_image(header + saved(noise(8, 8), "GIF")[len(header) :], 1 << 30)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP"])
 def test_damage_anywhere_gives_an_image_or_a_refusal(kind):

@@ -51,7 +51,7 @@ def open_image(source: object, max_pixels: int) -> Image.Image:
     except UnidentifiedImageError:
         raise MediaError("is not a JPEG, PNG, WebP, GIF or BMP image") from None
     except Image.DecompressionBombError:
-        raise MediaError(f"has too many pixels; --max-image-pixels is {max_pixels:,}") from None
+        raise MediaError("has more pixels than Pillow opens, whatever --max-image-pixels says") from None
     except Exception as error:  # Pillow's readers raise whatever a damaged file happens to cause.
         raise MediaError(f"is a damaged image: {str(error)[:100]}") from None
 
