@@ -5,10 +5,10 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from culet.cli import bench, chat, plan, serve
 from culet.cli.parser import Parser
+from culet.config.version import VERSION
 from culet.engine.logs import log_to_stderr
 from culet.errors import CuletError
 
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _build_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="culet", description="Serves Gemma 4 on NVIDIA GPUs.")
-    parser.add_argument("--version", action="version", version=version("culet"))
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, module, summary in (
         ("serve", serve, "serve a model over HTTP with OpenAI's API"),

@@ -5,12 +5,12 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from functools import partial
-from importlib.metadata import version
 from typing import TypeVar
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from culet.config.version import VERSION
 from culet.errors import EngineError, InvalidRequestError
 from culet.server import tokens
 from culet.server.access import Access
@@ -205,4 +205,4 @@ async def _answer_whole(exchange: Exchange, batches: AsyncGenerator[list[Event]]
 
 
 async def _version(request: web.Request) -> web.Response:
-    return json_response({"version": version("culet")})
+    return json_response({"version": VERSION})
