@@ -7,8 +7,9 @@ BIN := .venv/bin
 demo: .venv/.has-culet
 	@$(BIN)/python scripts/demo.py
 
+# A worker for each core, or one process on a GPU. PYTEST_FLAGS="-n 0" asks for one anywhere.
 test: .venv/.has-test-tools
-	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 lint: .venv/.has-test-tools
 	$(BIN)/ruff check .

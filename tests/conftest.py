@@ -15,8 +15,7 @@ from culet.weights.hub import fetch_metadata, fetch_weights
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# Set before torch loads. Its threads otherwise spin while they wait, and tiny models crawl on a busy machine.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+pytest_plugins = ["tests.workers"]
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,7 @@ def toy_server(toy_folder):
     """Small limits, and a cache folder that cannot be made."""
     flags = (
         "--served-model-name gemma --device cpu --max-model-len 16K --kv-cache-memory-bytes 8M --max-num-seqs 2 "
-        "--max-queue-length 2 --client-timeout 0.5 --max-body-bytes 5M --max-messages 50 --max-tools 5 --max-n 8 "
+        "--max-queue-length 2 --client-timeout 2 --max-body-bytes 5M --max-messages 50 --max-tools 5 --max-n 8 "
         "--max-json-depth 20 --max-schema-bytes 300k --max-stop-strings 3 --max-logprobs 19"
     )
     nowhere = dict.fromkeys(("HOME", "HF_HOME", "CULET_CACHE_DIR"), str(toy_folder / "config.json" / "cache"))

@@ -3,8 +3,9 @@
 import contextlib
 import ctypes
 import functools
+import hashlib
+import os
 import subprocess
-import tempfile
 from pathlib import Path
 
 from culet.kernels.runtime.gpu import Target
@@ -12,16 +13,21 @@ from culet.kernels.runtime.source import SOURCE_FOLDER, pack_arguments, program_
 
 _FLAGS = "-std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -fno-gnu-unique -fcf-protection=none -U_FORTIFY_SOURCE"
 _CHECKS = "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
-_BUILDS = tempfile.TemporaryDirectory(prefix="culet-emulator-")
+# Parsing and linking libraries would take longer than the kernel itself. It needs only C's, which Python has loaded.
+_NO_LIBRARIES = "-nostdinc++ -fno-exceptions -fno-threadsafe-statics -nostdlib -lgcc"
 
 
 @functools.cache
 def _build(kernel):
-    library = Path(tempfile.mkdtemp(dir=_BUILDS.name)) / f"{kernel.name}.so"
-    includes = ["-I", Path(__file__).parent, "-I", SOURCE_FOLDER]
-    command = ["g++", *_FLAGS.split(), *_CHECKS.split(), *includes, "-x", "c++", "-", "-o", library]
-    result = subprocess.run(command, input=program_text(kernel), capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    text = program_text(kernel)
+    library = Path(os.environ["CULET_TEST_BUILDS"]) / f"{kernel.name}-{hashlib.sha256(text.encode()).hexdigest()}.so"
+    if not library.exists():
+        partial = library.with_suffix(f".{os.getpid()}")  # Another worker may be building the same kernel.
+        includes = ["-I", Path(__file__).parent, "-I", SOURCE_FOLDER]
+        command = ["g++", "-x", "c++", "-", *f"{_FLAGS} {_CHECKS} {_NO_LIBRARIES}".split(), *includes, "-o", partial]
+        result = subprocess.run(command, input=text, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        partial.replace(library)
     launch = ctypes.CDLL(str(library)).launch
     launch.restype = ctypes.c_bool
     return launch

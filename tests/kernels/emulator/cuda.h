@@ -2,7 +2,6 @@
 // barrier or a warp-wide instruction, so a missing barrier reads what has not been written yet, and reliably fails.
 #pragma once
 #include <math.h>
-#include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
@@ -22,18 +21,22 @@ namespace emulator {
 
 constexpr int MAX_THREADS = 1024, STACK_BYTES = 1 << 16;
 
-struct Fiber { jmp_buf resume; bool started, finished; };
+using Place = void* [5];
+struct Fiber { Place resume; bool started, finished; };
 struct Barrier { int arrived; unsigned generation; };
 
 static Fiber fibers[MAX_THREADS];
 static Barrier block_barrier, workers_barrier, warp_barriers[MAX_THREADS / 32];
-static jmp_buf scheduler;
+static Place scheduler;
 static long progress;
 static unsigned char* shared_memory;
 static void (*thread_body)();
 
-static void yield() {
-  if (!_setjmp(fibers[threadIdx.x].resume)) _longjmp(scheduler, 1);
+// The compiler's own jumps save three words and call no library. One may not share a function with its setjmp.
+[[gnu::noinline]] static void jump(Place place) { __builtin_longjmp(place, 1); }
+
+[[gnu::noinline]] static void yield() {
+  if (!__builtin_setjmp(fibers[threadIdx.x].resume)) jump(scheduler);
 }
 
 static void wait(Barrier& barrier, int count) {
@@ -47,15 +50,15 @@ static void enter() {
   thread_body();
   fibers[threadIdx.x].finished = true;
   progress++;
-  _longjmp(scheduler, 1);
+  jump(scheduler);
 }
 
-// A context only gives a fiber its stack. Switching is by _longjmp, which makes no system call.
-static void resume(int thread, char* stacks) {
+// A context only gives a fiber its stack. Switching is by `jump`, which makes no system call.
+[[gnu::noinline]] static void resume(int thread, char* stacks) {
   static ucontext_t context;
   threadIdx.x = thread;
-  if (_setjmp(scheduler)) return;
-  if (fibers[thread].started) _longjmp(fibers[thread].resume, 1);
+  if (__builtin_setjmp(scheduler)) return;
+  if (fibers[thread].started) jump(fibers[thread].resume);
   fibers[thread].started = true;
   if (!context.uc_stack.ss_size) getcontext(&context);
   context.uc_stack.ss_sp = stacks + size_t(thread) * STACK_BYTES;
