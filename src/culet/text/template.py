@@ -9,25 +9,25 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from culet.errors import CheckpointError, ConfigError, InvalidRequestError
 from culet.text.conversation import Message
+from culet.text.sandbox import Sandbox, render_bounded
 from culet.text.tools import Tool
 
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         """`named_tokens` holds the variables that spell special tokens, such as `bos_token`."""
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
+        environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_format_now)
         try:
-            self._template = environment.from_string(_break_finished_scans(environment.parse(source)))
+            self._template = environment.load(_break_finished_scans(environment.parse(source)))
         except jinja2.TemplateSyntaxError as error:
             raise CheckpointError(f"The chat template is broken at line {error.lineno}: {error}") from error
+        except (RecursionError, SyntaxError) as error:  # From Python, which compiles what Jinja makes of it.
+            raise CheckpointError(f"The chat template cannot be compiled: {error}") from error
         self._named_tokens = dict(named_tokens)
         self.reads_parts = self._renders_parts_as_text()
 
@@ -42,7 +42,7 @@ class ChatTemplate:
             raise InvalidRequestError(f"chat_template_kwargs cannot set {min(taken)}.", "chat_template_kwargs")
         given = {"messages": messages, "tools": tools or None, "add_generation_prompt": add_generation_prompt}
         try:
-            return self._template.render({**variables, **self._named_tokens, **given})
+            return render_bounded(self._template, {**variables, **self._named_tokens, **given})
         except Exception as error:  # The template is the checkpoint's program, and may fail in any way.
             raise InvalidRequestError(f"The chat template refused the messages: {error}", "messages") from error
 
