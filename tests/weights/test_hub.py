@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import pwd
 import subprocess
 import sys
 import threading
@@ -20,6 +21,7 @@ from culet.config.engine import EngineConfig
 from culet.config.gguf_file import ROPE_DIVISORS
 from culet.config.parse import read_model_config
 from culet.errors import CheckpointError, ConfigError
+from culet.kernels.runtime.disk import DiskEntry
 from culet.weights import outline
 from culet.weights.hub import fetch_metadata, fetch_tokenizer, fetch_weights
 from tests.checkpoints import tiny_llama
@@ -192,6 +194,8 @@ def test_a_gated_model_needs_a_token(hub, monkeypatch):
         ("org/absent", None, "not a folder or a model on the hub"),
         ("org/open", "absent", "no revision 'absent'"),
         ("./no/such/folder", None, "neither a folder nor a hub id"),
+        ("~no-such-user/model", None, "neither a folder nor a hub id"),
+        pytest.param("a" * 300, None, "neither a folder nor a hub id", id="too long"),
         ("org/absent:Q4_K_M", None, "not a folder or a model on the hub"),
         ("org/open:Q5_0", None, "no GGUF files for Q5_0.*m-Q4_K_M.gguf"),
         ("org/open:Q6_K", None, "2 GGUF files for Q6_K.*one of: m-Q6_K.gguf, n-Q6_K.gguf"),
@@ -237,3 +241,17 @@ def test_a_folder_needs_a_config(tmp_path):
 def test_fetching_does_not_import_torch():
     check = "import sys, culet.weights.hub; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_a_user_with_no_home_keeps_no_cache_and_is_told_where_downloads_could_go(hub, monkeypatch, tmp_path):
+    for name in ("HOME", "XDG_CACHE_HOME", "CULET_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", "~/.cache/huggingface/hub")
+    monkeypatch.chdir(tmp_path)
+    DiskEntry("kernel", 1).write(b"cubin")
+    assert DiskEntry("kernel", 1).read() is None
+    assert not outline.is_outline(tmp_path / "model.gguf")
+    with pytest.raises(CheckpointError, match="set HF_HOME"):
+        fetch_metadata(EngineConfig("org/open"))
+    assert not (tmp_path / "~").exists()

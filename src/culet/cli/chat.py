@@ -11,6 +11,7 @@ from pathlib import Path
 import uvloop
 
 from culet.cli.flags import add_engine_flags, engine_config
+from culet.config.paths import existing_path
 from culet.engine.logs import running_logger
 from culet.errors import InvalidRequestError
 from culet.server.service import Service
@@ -54,8 +55,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _file_part(modality: str, name: str) -> Message:
-    source = name if is_remote(name) else Path(name).expanduser()
-    if isinstance(source, Path) and not source.is_file():
+    source = name if is_remote(name) else existing_path(name)
+    if source is None or (isinstance(source, Path) and not source.is_file()):
         raise InvalidRequestError(f"There is no file {name}.")
     return {"type": modality, modality: source, "field": Field(name)}
 

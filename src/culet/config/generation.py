@@ -6,6 +6,7 @@ from typing import Any
 
 from culet.config.fields import Fields
 from culet.config.gguf_config import read_config
+from culet.config.paths import existing_path
 
 _FILE = "generation_config.json"
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p")
@@ -33,7 +34,7 @@ def read_generation_defaults(
     if generation_config == "auto":
         sampling += own
     elif generation_config != "vllm":
-        sampling.append(Fields.read(Path(generation_config).expanduser() / _FILE))
+        sampling.append(Fields.read((existing_path(generation_config) or Path(generation_config)) / _FILE))
 
     def holder(key: str) -> Fields:
         sources = sampling if key in _SAMPLING_KEYS else own

@@ -13,6 +13,7 @@ from culet.config.drafter import DrafterConfig, read_drafter_config
 from culet.config.engine import EngineConfig
 from culet.config.media import MediaConfig
 from culet.config.model import ModelConfig
+from culet.config.paths import existing_path
 from culet.config.shard import check_ranks
 from culet.errors import CheckpointError, ConfigError
 from culet.plan.hardware import Hardware
@@ -120,7 +121,7 @@ def optional_drafter(config: EngineConfig) -> Iterator[None]:
 
 def _may_draft_unasked(config: EngineConfig, model: ModelConfig) -> bool:
     is_open = config.draft == "auto" and config.speculation is None and config.load_format != "dummy"
-    is_hub_id = not Path(config.model).expanduser().exists() and ":" not in config.model
+    is_hub_id = not existing_path(config.model) and ":" not in config.model
     return is_open and is_hub_id and model.family == "gemma4"
 
 

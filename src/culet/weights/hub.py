@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from culet.config.engine import EngineConfig
 from culet.config.gguf_file import split_names
 from culet.config.mmproj import rank_mmproj
+from culet.config.paths import existing_path
 from culet.errors import CheckpointError
 from culet.weights.outline import fetch_outline, is_outline
 from culet.weights.shards import INDEX_FILE, SINGLE_FILE, choose_gguf, shard_names
@@ -45,10 +47,10 @@ def fetch_metadata(config: EngineConfig) -> Path:
 
     Of a GGUF file that is not yet downloaded this is only an outline, which `fill_outline` trades for the file.
     """
-    if (path := Path(config.model).expanduser()).suffix.lower() == ".gguf" and path.is_file():
+    if (path := existing_path(config.model)) and path.suffix.lower() == ".gguf" and path.is_file():
         return path
     repository, _, tag = config.model.rpartition(":")
-    if repository and tag and not path.exists():
+    if repository and tag and not path:
         return _fetch_gguf(replace(config, model=repository), tag, needs_weights=False)
     folder = _fetch(config, _METADATA_FILES)
     if not (folder / "config.json").is_file():
@@ -91,7 +93,7 @@ def _fetch_gguf(config: EngineConfig, tag: str, needs_weights: bool) -> Path:
     names = split_names(choose_gguf(config.model, files, tag))
     if config.media_limit("image") or config.media_limit("audio"):
         names = [*names, *rank_mmproj(files, names[0])[:1]]
-    if not (needs_weights or Path(config.model).expanduser().is_dir() or _cached(config, names[:1])):
+    if not (needs_weights or existing_path(config.model) or _cached(config, names[:1])):
         try:
             first, *_ = [fetch_outline(config.model, config.revision, name) for name in names]
             return first
@@ -103,7 +105,7 @@ def _fetch_gguf(config: EngineConfig, tag: str, needs_weights: bool) -> Path:
 
 
 def _file_names(config: EngineConfig) -> list[str]:
-    if not (folder := Path(config.model).expanduser()).is_dir():
+    if not (folder := existing_path(config.model)):
         try:
             return HfApi().list_repo_files(config.model, revision=config.revision)
         except Exception as error:  # As in `_fetch`.
@@ -116,10 +118,12 @@ def _file_names(config: EngineConfig) -> list[str]:
 
 def _fetch(config: EngineConfig, names: list[str]) -> Path:
     """The model's folder, holding those of `names` that the model has."""
-    if (folder := Path(config.model).expanduser()).is_dir():
+    if folder := existing_path(config.model):
+        if not folder.is_dir():
+            raise CheckpointError(f"{config.model} is a file; pass a .gguf file, a model's folder or a hub id.")
+        if not os.access(folder, os.X_OK):
+            raise CheckpointError(f"This user may not open the folder {config.model}.")
         return folder
-    if folder.exists():
-        raise CheckpointError(f"{config.model} is a file; pass a .gguf file, a folder with config.json, or a hub id.")
     cached = _cached(config, names)
     try:
         return _snapshot(config, names, tqdm_class=_NoBar if cached else None)
@@ -139,7 +143,10 @@ def _cached(config: EngineConfig, names: list[str]) -> Path | None:
 
 def _snapshot(config: EngineConfig, names: list[str], **options: Any) -> Path:
     patterns = [glob.escape(name) for name in names]
-    cache = Path(config.download_dir or constants.HF_HUB_CACHE).expanduser()
+    try:
+        cache = Path(config.download_dir or constants.HF_HUB_CACHE).expanduser()
+    except RuntimeError:
+        raise OSError("there is no home folder to keep it in; set HF_HOME or --download-dir") from None
     model = _as_cached(config.model, cache)
     return Path(snapshot_download(model, revision=config.revision, allow_patterns=patterns, cache_dir=cache, **options))
 

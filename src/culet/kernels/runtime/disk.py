@@ -10,8 +10,12 @@ _DIGEST_BYTES = 32
 
 
 def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "culet"
-    return Path(os.environ.get("CULET_CACHE_DIR") or usual)
+    if chosen := os.environ.get("CULET_CACHE_DIR"):
+        return Path(chosen)
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "culet"
+    except RuntimeError:  # A container's user may have no home. In /tmp, another user could plant a kernel.
+        return Path(os.devnull)
 
 
 class DiskEntry:
