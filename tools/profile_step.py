@@ -1,0 +1,96 @@
+"""Divides the GPU's time in a step among its kernels.
+
+python tools/profile_step.py MODEL --streams 8 --context 24576 [--prefill] [engine flags]
+"""
+
+import argparse
+import itertools
+import random
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import closing
+from typing import NamedTuple
+
+import torch
+from torch.autograd.profiler import profile
+
+from culet.cli.flags import add_engine_flags, engine_config
+from culet.engine.engine import Engine
+from culet.kernels.runtime.source import SOURCE_FOLDER
+from culet.request import Request, Sampling
+
+DECODE_STEPS = 20
+REPLY_TOKENS = 1024  # So that no stream ends while the last prompt is still being read.
+OWN_KERNELS = {path.stem for path in SOURCE_FOLDER.glob("*.cu")}
+_request_ids = itertools.count(1 << 20)
+
+
+class Launch(NamedTuple):
+    end_ns: int
+    start_ns: int
+    name: str
+
+
+def divide(launches: Iterable[Launch]) -> Counter[str]:
+    """Kernels start early and wait for their inputs, so each is charged only from the end of the one before it."""
+    ordered, spent_ns = sorted(launches), Counter[str]()
+    now_ns = min(launch.start_ns for launch in ordered)
+    for end_ns, start_ns, name in ordered:
+        spent_ns["idle"] += max(start_ns - now_ns, 0)
+        spent_ns[name if name in OWN_KERNELS else "library and copies"] += end_ns - max(start_ns, now_ns)
+        now_ns = end_ns
+    return spent_ns
+
+
+def add_requests(engine: Engine, streams: int, context: int, max_tokens: int) -> set[int]:
+    ids = set(itertools.islice(_request_ids, streams))
+    for request_id in ids:
+        prompt = random.Random(request_id).choices(range(engine.model_config.vocab_size // 2), k=context)
+        engine.add(Request(request_id, prompt, Sampling(), max_tokens))
+    return ids
+
+
+def run_until_started(engine: Engine, ids: set[int]) -> None:
+    while ids:
+        ids = ids - {update.request_id for update in engine.step()}
+
+
+def report(engine: Engine, streams: int, context: int, prefill: bool) -> None:
+    ids = add_requests(engine, streams, context, 1 if prefill else REPLY_TOKENS)
+    if not prefill:
+        run_until_started(engine, ids)
+    torch.cuda.synchronize()
+    with profile(use_cpu=False, use_device="cuda", use_kineto=True) as recording:
+        if prefill:
+            run_until_started(engine, ids)
+        for _ in range(0 if prefill else DECODE_STEPS):
+            engine.step()
+    for request_id in ids:
+        engine.cancel(request_id)
+    while engine.busy:
+        engine.step()
+
+    events = [event for event in recording.kineto_results.events() if event.device_type().name == "CUDA"]
+    spent_ns = divide(Launch(event.end_ns(), event.start_ns(), event.name()) for event in events)
+    count, total_ns = 1 if prefill else DECODE_STEPS, spent_ns.total()
+    print(f"{'Prompts' if prefill else 'A step'} of {streams} x {context:,} tokens: {total_ns / count / 1e3:,.0f} µs")
+    for name, ns in spent_ns.most_common():
+        print(f"  {name:<22}{ns / count / 1e3:>10,.0f} µs{ns / total_ns:>8.1%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, default=1)
+    parser.add_argument("--context", type=int, default=512, help="tokens in each prompt")
+    parser.add_argument("--prefill", action="store_true", help="profile the prompts, and not the steps after them")
+    add_engine_flags(parser)
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this needs a GPU")
+    with closing(Engine(engine_config(args))) as engine:
+        run_until_started(engine, add_requests(engine, 1, args.context, 1))  # Libraries set themselves up.
+        report(engine, args.streams, args.context, args.prefill)
+
+
+if __name__ == "__main__":
+    main()
