@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from culet.cli import bench, chat, plan, serve
+from culet.cli import bench, chat, plan, serve, verify
 from culet.cli.parser import Parser
 from culet.config.version import VERSION
 from culet.engine.logs import log_to_stderr
@@ -38,6 +38,7 @@ def _build_parser() -> argparse.ArgumentParser:
         ("serve", serve, "serve a model over HTTP with OpenAI's API"),
         ("chat", chat, "talk to a model in the terminal"),
         ("plan", plan, "say what fits on a GPU and how fast it can go, without loading weights"),
+        ("verify", verify, "check the GPU kernels against plain PyTorch on a few prompts, and time one stream"),
         ("bench", bench, "measure speed"),
     ):
         command = commands.add_parser(name, help=summary, description=summary)

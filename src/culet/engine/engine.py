@@ -44,6 +44,7 @@ class Engine:
         self.device_name = self._executor.device_name
         self.weight_format = self._executor.weight_format
         self.speculation = self._executor.speculation
+        self.ceiling = self._executor.ceiling  # In steps a second; zero if unknown.
         self._drafts = DraftControl(self.speculation) if self.speculation else None
         self._scheduler = Scheduler(self.limits, self._executor.memory.arena, config.enable_prefix_caching)
         self._log = RunningLog(
@@ -113,6 +114,15 @@ class Engine:
         if not self.model_config.experts or not self._pending or self._pending.plan.chunks or self._num_ranks > 1:
             return None
         return self._executor.count_experts(self._pending.plan)
+
+    def score_with_twins(self) -> None:
+        """For `culet verify`, with one rank: from now on the twins compute prompt logprobs, on the same weights."""
+        assert self._num_ranks == 1
+        self._executor.score_with_twins()
+
+    def likely_causes(self) -> list[str]:
+        """Of decoding far below the ceiling."""
+        return self._executor.likely_causes()
 
     def check_ranks(self) -> None:
         """Raises `EngineError` if one has been lost, as the next step would."""

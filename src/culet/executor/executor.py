@@ -156,6 +156,9 @@ class Executor:
         chosen = self._runner.repeat_routing(self._shapes.pad(shape) if self._shapes else shape)
         return float(np.mean([len(np.unique(layer[: shape.tokens].cpu().numpy())) for layer in chosen]))
 
+    def score_with_twins(self) -> None:
+        self._runner.score_with_twins()
+
     def close(self) -> None:
         """Frees the device's memory. The executor is of no use afterwards."""
         if not hasattr(self, "_runner"):

@@ -106,6 +106,10 @@ class Runner:
         self._hidden[: shape.outputs] = hidden.index_select(0, step.outputs.sources)
         return self._scorer.launch(hidden, runs)
 
+    def score_with_twins(self) -> None:
+        """From now on `forward_and_score` runs no kernel. Graphs keep theirs, so other steps are a mixture."""
+        self._gpu, self._scorer = None, Scorer(None, self._model.head, self.logits.device)
+
     def repeat_routing(self, shape: Shape) -> list[Tensor]:
         """Each layer's [tokens, chosen] experts in the last step. Running its `forward` again changes nothing."""
         assert isinstance(self._model, Gemma4)

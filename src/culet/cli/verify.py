@@ -1,0 +1,100 @@
+"""`culet verify`: whether the kernels agree with their twins on this model and GPU, and how fast one stream goes."""
+
+import argparse
+import textwrap
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from culet.bench.agreement import LIMIT
+from culet.bench.questions import Question, random_questions, written_questions
+from culet.cli.flags import add_engine_flags, engine_config
+from culet.config.engine import EngineConfig
+from culet.config.generation import read_generation_defaults, read_suppressed_ids
+from culet.config.setup import Setup
+from culet.errors import ConfigError, CuletError
+from culet.text.tokenizer import Tokenizer
+from culet.weights.hub import fetch_metadata, fetch_tokenizer
+
+if TYPE_CHECKING:
+    from culet.bench.verification import Findings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("verify").add_argument
+    add("--max-tokens", type=int, default=128, metavar="N", help="the longest reply (default: %(default)s)")
+    add_engine_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    config = engine_config(args)
+    _check(config, args.max_tokens)
+    files = fetch_metadata(config)
+    tokenizer = None if config.load_format == "dummy" else Tokenizer(fetch_tokenizer(config, files))
+    stop_ids = read_generation_defaults(files).stop_token_ids if tokenizer else frozenset()
+
+    # These bring in torch, which `--help` should not wait for.
+    from culet.bench.verification import verify
+    from culet.engine.engine import Engine
+
+    with closing(Engine(config)) as engine:
+        room, vocab_size = engine.limits.max_model_len - args.max_tokens - 1, engine.model_config.vocab_size
+        questions = written_questions(tokenizer, room) if tokenizer else random_questions(vocab_size, room)
+        findings = verify(engine, questions, args.max_tokens, stop_ids, read_suppressed_ids(files, vocab_size))
+
+    print(f"{config.model} on the {engine.device_name}, with {engine.weight_format} weights\n")
+    if tokenizer:
+        for question, reply in zip(questions, findings.replies, strict=True):
+            print(f"> {question.text}\n{textwrap.indent(tokenizer.decode(reply).strip(), '  ')}\n")
+    else:
+        print("The weights and the prompts are random, so there are no replies to read.\n")
+    print(_describe_agreement(questions, findings), _describe_speed(findings, engine.setup, engine.ceiling), sep="\n\n")
+    _conclude(findings, engine.setup)
+
+
+def _check(config: EngineConfig, max_tokens: int) -> None:
+    if max_tokens < 1:
+        raise ConfigError(f"--max-tokens must be a positive integer, not {max_tokens}.")
+    if config.tensor_parallel_size > 1 or config.has_replicas:
+        raise ConfigError("`culet verify` checks one GPU; leave out the flags for ranks, replicas and Ray.")
+    if config.speculation and config.speculation.synthetic_acceptance_rates:
+        raise ConfigError("Synthetic acceptance keeps drafts that are wrong, so its replies cannot be verified.")
+
+
+def _describe_agreement(questions: list[Question], findings: "Findings") -> str:
+    lines = [f"{'Prompt':<8}{'tokens':>6}  {'served':<9}{'same pick':>12}{'shortfall':>11}{'divergence':>12}"]
+    for served, agreements in ("alone", findings.alone), ("together", findings.together):
+        for question, each in zip(questions, agreements, strict=True):
+            same = f"{each.num_same} of {each.num_tokens}"
+            divergence = "-" if each.divergence is None else f"{each.divergence:.4f}"
+            figures = f"{same:>12}{each.shortfall:>11.4f}{divergence:>12}{'' if each.passes else '  over the limit'}"
+            lines.append(f"{question.name:<8}{len(question.token_ids):>6}  {served:<9}{figures}")
+    lines.append(
+        f"Both figures are in nats a token. The limit is {LIMIT}: rounding gives less, and a gross fault more."
+    )
+    return "\n".join(lines)
+
+
+def _describe_speed(findings: "Findings", setup: Setup, ceiling: float) -> str:
+    speed = findings.tokens_per_s
+    stream = f"{speed:,.1f} tok/s" if speed else "not timed, since no reply had a second token"
+    if speed and ceiling:
+        stream += f", {speed / ceiling:.0%} of the {ceiling:,.0f} that the memory's bandwidth allows without drafts"
+    rates = ", ".join(f"{rate:.0%}" for rate in findings.acceptance)
+    rows = {
+        "One stream": stream,
+        "Drafts": setup.draft_method and f"{setup.draft_method}; accepted by position: {rates or 'none were made'}",
+        "Slowed since": "; ".join(findings.hindrances) if setup.device != "CPU" else None,
+    }
+    return "\n".join(f"{name:<14}{text}" for name, text in rows.items() if text)
+
+
+def _conclude(findings: "Findings", setup: Setup) -> None:
+    agreements = findings.alone + findings.together
+    if setup.device == "CPU":
+        print("\nNo kernel was checked: on the CPU the twins are the only path, so they were compared with themselves.")
+    if num_failed := sum(not each.passes for each in agreements):
+        print("\nFAILED", flush=True)
+        raise CuletError(
+            f"{num_failed} of {len(agreements)} replies differ from the twins'. Please report this output."
+        )
+    print("\nPASSED")
