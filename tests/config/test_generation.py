@@ -14,14 +14,14 @@ def read(folder, config, generation=None):
 
 
 def test_with_nothing_said_sampling_is_plain(tmp_path):
-    assert read(tmp_path, {}) == GenerationDefaults(1.0, 0, 1.0, frozenset(), None)
+    assert read(tmp_path, {}) == GenerationDefaults(1.0, 0, 1.0, frozenset())
 
 
 def test_each_setting_comes_from_the_first_file_that_has_it(tmp_path):
-    config = {"eos_token_id": 9, "top_p": 0.5, "text_config": {"eos_token_id": 8, "bos_token_id": 0}}
+    config = {"eos_token_id": 9, "top_p": 0.5, "text_config": {"eos_token_id": 8, "top_k": 5}}
     generation = {"eos_token_id": [1, 106], "temperature": 0, "top_k": 64, "top_p": None}
-    assert read(tmp_path, config) == GenerationDefaults(1.0, 0, 0.5, frozenset({9}), 0)
-    assert read(tmp_path, config, generation) == GenerationDefaults(0.0, 64, 0.5, frozenset({1, 106}), 0)
+    assert read(tmp_path, config) == GenerationDefaults(1.0, 5, 0.5, frozenset({9}))
+    assert read(tmp_path, config, generation) == GenerationDefaults(0.0, 64, 0.5, frozenset({1, 106}))
 
 
 @pytest.mark.parametrize(("key", "value"), [("temperature", -1), ("top_p", 2), ("top_k", 0.5), ("eos_token_id", ["1"])])

@@ -19,7 +19,6 @@ class GenerationDefaults:
     top_k: int = 0  # Zero keeps every token.
     top_p: float = 1.0
     stop_token_ids: frozenset[int] = frozenset()
-    bos_token_id: int | None = None
 
 
 def read_generation_defaults(
@@ -48,7 +47,6 @@ def read_generation_defaults(
         top_k=max(holder("top_k").integer("top_k", 0, least=-1), 0),  # Some files spell "no limit" as -1.
         top_p=top_p,
         stop_token_ids=frozenset(holder("eos_token_id").token_ids("eos_token_id")),
-        bos_token_id=next(iter(holder("bos_token_id").token_ids("bos_token_id")), None),
     )
 
 

@@ -135,7 +135,6 @@ def _generation(fields: Fields) -> dict[str, Any]:
         stops += _LLAMA3_STOPS
     return {
         "eos_token_id": stops,
-        "bos_token_id": fields.token_ids("tokenizer.ggml.bos_token_id"),
         "suppress_tokens": fields.token_ids("tokenizer.ggml.suppress_tokens"),
         # They are stored as float32, which makes 0.949999988 of 0.95.
         "temperature": round(fields.number("general.sampling.temp", 1.0, may_be_zero=True), 6),
