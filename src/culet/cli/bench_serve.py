@@ -7,8 +7,6 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
-from urllib.parse import urlsplit
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -16,18 +14,17 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from culet.bench.client import Ask, Endpoint, Outcome, run_load
 from culet.bench.prompts import read_prompts
 from culet.bench.summary import summarise, tabulate
+from culet.cli.values import http_url, positive
 from culet.errors import ConfigError, EngineError
-
-_Number = TypeVar("_Number", int, float)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, count = parser.add_argument, _positive(int)
-    add("--base-url", type=_url, default="http://127.0.0.1:8000", metavar="URL", help="(default: %(default)s)")
+    add, count = parser.add_argument, positive(int)
+    add("--base-url", type=http_url, default="http://127.0.0.1:8000", metavar="URL", help="(default: %(default)s)")
     add("--model", required=True, metavar="NAME", help="what the server calls the model")
     add("--dataset", type=Path, required=True, metavar="FILE", help="ShareGPT, JSON Lines, or a prompt on each line")
     add("--num-prompts", type=count, default=1000, metavar="N", help="the most to send (default: %(default)s)")
-    add("--max-seconds", type=_positive(float), metavar="S", help="start no request after this long")
+    add("--max-seconds", type=positive(float), metavar="S", help="start no request after this long")
     add("--concurrency", type=count, default=32, metavar="C", help="requests open at once (default: %(default)s)")
     add("--max-tokens", type=count, default=256, metavar="T", help="the longest reply (default: %(default)s)")
     add("--api-key", metavar="KEY", help="the server's key (default: $OPENAI_API_KEY)")
@@ -89,19 +86,3 @@ def _plotter(path: Path) -> Callable[[Outcome, str, Path], None]:
     if path.suffix[1:].lower() not in plot.FORMATS:
         raise ConfigError(f"--plot takes a file whose name ends in .png, .svg or .pdf, not {path}.")
     return plot.save_plot
-
-
-def _positive(kind: type[_Number]) -> Callable[[str], _Number]:
-    def number(text: str) -> _Number:
-        if not 0 < (value := kind(text)) < 2**31:
-            raise argparse.ArgumentTypeError(f"{text!r} is not between 0 and 2**31")
-        return value
-
-    return number
-
-
-def _url(text: str) -> str:
-    url = text if "://" in text else f"http://{text}"
-    if (parts := urlsplit(url)).scheme not in ("http", "https") or not parts.hostname or parts.username:
-        raise argparse.ArgumentTypeError("give a URL such as http://127.0.0.1:8000, and any key as --api-key")
-    return url

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
-from culet.cli.parser import json_object, seconds, size
+from culet.cli.values import json_object, seconds, size
 from culet.config.engine import EngineConfig
 from culet.config.vllm_flags import add_vllm_flags, settle_vllm_flags
 from culet.config.vllm_table import STAND_INS, SYNONYMS

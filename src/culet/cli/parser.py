@@ -5,11 +5,12 @@ import difflib
 import json
 import re
 from collections.abc import Iterable, Iterator
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import yaml
+
+from culet.cli.values import json_value
 
 
 class Parser(argparse.ArgumentParser):
@@ -98,36 +99,6 @@ class Parser(argparse.ArgumentParser):
         flags = self._option_string_actions
         near = difflib.get_close_matches(flag, flags, n=1, cutoff=0.8) or [it for it in flags if it.startswith(flag)]
         return f"; did you mean {near[0]}?" if near else "; --help lists the flags."
-
-
-def json_value(text: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from error
-
-
-def json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := json_value(text), dict):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
-    return value
-
-
-def size(text: str) -> int:
-    """A count with an optional suffix: k, m, g and t are powers of 1,000, and K, M, G and T of 1,024."""
-    match = re.fullmatch(r"(\d+)|(\d+(?:\.\d+)?)([kmgtKMGT])", text)
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096, 64k or 8G")
-    plain, number, suffix = match.groups()
-    if plain:
-        return int(plain)
-    return int(Decimal(number) * (1024 if suffix.isupper() else 1000) ** ("kmgt".index(suffix.lower()) + 1))
-
-
-def seconds(text: str) -> float:
-    if not re.fullmatch(r"\d{1,9}(\.\d+)?", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count of seconds, such as 30 or 0.5")
-    return float(text)
 
 
 def _json_or_text(text: str) -> object:

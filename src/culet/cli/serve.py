@@ -7,7 +7,7 @@ import os
 from functools import partial
 
 from culet.cli.flags import add_engine_flags, engine_config
-from culet.cli.parser import json_object, json_value, seconds, size
+from culet.cli.values import json_object, json_strings, port, seconds, size, some_seconds, up_to
 from culet.engine.logs import running_logger
 from culet.request import MAX_LOGPROBS
 from culet.server.config import ServerConfig
@@ -20,13 +20,13 @@ _DEEPEST_JSON = 200  # Templates and schemas are walked by recursion.
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    add("--port", type=_port, default=8000, help="0 takes any free port (default: %(default)s)")
+    add("--port", type=port, default=8000, help="0 takes any free port (default: %(default)s)")
     add("--served-model-name", nargs="+", metavar="NAME", help="what clients call the model (default: MODEL)")
     add("--api-key", nargs="+", metavar="KEY", help="require one of these keys of clients (default: $VLLM_API_KEY)")
     add("--chat-template", metavar="FILE", help="a Jinja file, or its text, in place of the checkpoint's template")
     add("--default-chat-template-kwargs", type=json_object, metavar="JSON", help='such as {"enable_thinking": true}')
     for what in ("origins", "methods", "headers"):
-        add(f"--allowed-{what}", type=_names, default=("*",), metavar="JSON", help='for CORS (default: ["*"])')
+        add(f"--allowed-{what}", type=json_strings, default=("*",), metavar="JSON", help='for CORS (default: ["*"])')
     add("--allow-credentials", action=argparse.BooleanOptionalAction, default=False, help="for CORS")
     add("--disable-log-stats", action="store_true", help="leave the lines on load and speed out of the log")
     add("--shutdown-timeout", type=seconds, default=25, metavar="SECONDS", help="to drain on SIGTERM (default: 25)")
@@ -58,41 +58,16 @@ def _add_limits(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("limits").add_argument
     for name, metavar, kind, meaning in (
         ("max-body-bytes", "BYTES", size, "a request's body, once unpacked"),
-        ("max-json-depth", "N", partial(_up_to, _DEEPEST_JSON), "the nesting of a body"),
+        ("max-json-depth", "N", partial(up_to, _DEEPEST_JSON), "the nesting of a body"),
         ("max-messages", "N", size, "messages in a request"),
         ("max-tools", "N", size, "tools in a request"),
         ("max-schema-bytes", "BYTES", size, "a request's tools, or the schema or grammar of its answer"),
         ("max-n", "N", size, "replies to each prompt"),
         ("max-stop-strings", "N", size, "stop strings in a request"),
-        ("max-logprobs", "N", partial(_up_to, MAX_LOGPROBS), "alternatives for each token"),
+        ("max-logprobs", "N", partial(up_to, MAX_LOGPROBS), "alternatives for each token"),
         ("max-queue-length", "N", size, "replies that wait, beyond --max-num-seqs"),
         ("max-queue-bytes", "BYTES", size, "host memory for the bodies and prompts of open requests"),
-        ("client-timeout", "SECONDS", _some_seconds, "to send a body, and to catch up with an answer"),
+        ("client-timeout", "SECONDS", some_seconds, "to send a body, and to catch up with an answer"),
     ):
         add(f"--{name}", type=kind, metavar=metavar, help=f"{meaning} (default: %(default)s)")
     parser.set_defaults(**dataclasses.asdict(RequestLimits()))
-
-
-def _up_to(most: int, text: str) -> int:
-    if not text.isdecimal() or int(text) > most:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count of up to {most}")
-    return int(text)
-
-
-def _some_seconds(text: str) -> float:
-    if not (value := seconds(text)):
-        raise argparse.ArgumentTypeError("0 leaves a client no time")
-    return value
-
-
-def _names(text: str) -> tuple[str, ...]:
-    names = json_value(text)
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise argparse.ArgumentTypeError(f'{text!r} is not a JSON list of strings, such as ["*"]')
-    return tuple(names)
-
-
-def _port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
-    return int(text)
