@@ -12,6 +12,8 @@ import aiohttp
 import msgspec
 import uvloop
 
+from culet.errors import EngineError
+
 _PATIENCE = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=600)
 _MAX_ERROR_CHARS = 200
 
@@ -48,6 +50,10 @@ class Outcome(NamedTuple):
     duration_s: float
     replies: list[Reply]
     errors: list[str]
+
+    def check_no_errors(self, workload: str) -> None:
+        if self.errors:
+            raise EngineError(f"{len(self.errors)} requests of {workload} failed, the first on {self.errors[0]}")
 
 
 class _Delta(msgspec.Struct, gc=False):

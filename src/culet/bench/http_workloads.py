@@ -68,8 +68,7 @@ class HttpWorkload:
 
     def _check(self, outcome: Outcome, load: Load) -> None:
         """A figure counts only if the server did all the work that was asked of it."""
-        if outcome.errors:
-            raise EngineError(f"{len(outcome.errors)} requests of {self.name} failed, the first on {outcome.errors[0]}")
+        outcome.check_no_errors(self.name)
         asked = sum(output_tokens for _, output_tokens in load.lengths)
         if (got := sum(reply.completion_tokens for reply in outcome.replies)) < (1 - _LENGTH_TOLERANCE) * asked:
             raise EngineError(f"The replies of {self.name} ended early, with {got} tokens of {asked}.")

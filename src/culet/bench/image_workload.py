@@ -7,7 +7,6 @@ import statistics
 
 from culet.bench.client import Ask, Endpoint, run_load
 from culet.bench.workloads import Figures
-from culet.errors import EngineError
 
 IMAGE = "image"
 
@@ -22,8 +21,7 @@ def measure_image(endpoint: Endpoint, rng: random.Random) -> Figures:
     # A reply of one token is timed by its end, even if random weights pick a token that has no text.
     asks = [Ask(_content(_photograph(rng)), max_tokens=1) for _ in range(_NUM_WARM_UPS + _NUM_TIMED)]
     outcome = run_load(endpoint, asks, concurrency=1)
-    if outcome.errors:
-        raise EngineError(f"{len(outcome.errors)} requests of {IMAGE} failed, the first on {outcome.errors[0]}")
+    outcome.check_no_errors(IMAGE)
     replies = outcome.replies[_NUM_WARM_UPS:]
     return {
         "image_ttft_ms": round(1000 * statistics.median(reply.first_token_s - reply.sent_s for reply in replies), 1),
