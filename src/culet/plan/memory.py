@@ -14,7 +14,7 @@ from culet.pages.geometry import PAGE_TOKENS, ArenaGeometry, PageKind
 from culet.plan.hardware import Hardware
 from culet.plan.sizes import WeightSizes
 from culet.plan.towers import tower_buffer_bytes, tower_passing_bytes
-from culet.scheduler.step import Limits
+from culet.scheduler.step import MAX_STEPS_IN_FLIGHT, Limits
 
 _LARGE_GPU_BYTES = 40 * 10**9
 _CUDA_BYTES = 900 * 10**6  # What no tensor accounts for: the context, the libraries' code and the graphs' nodes.
@@ -25,7 +25,7 @@ _UNIFIED_SHARE = 0.25  # Nor is it where the GPU shares it. Of what is free, the
 # Of the KV cache: the most that is given up for a screened head, and for the per-layer table's place on the GPU.
 _SCREEN_SHARE, _TABLE_SHARE = 0.2, 0.6
 _CACHED_SEQUENCES = 64  # Room for prefixes beyond the limits, on the CPU, where pages cost nothing until they are used.
-STEPS_IN_FLIGHT = 2
+STEPS_IN_FLIGHT = MAX_STEPS_IN_FLIGHT  # Buffers and pages are sized for as many as the scheduler may plan.
 SCORED_ROWS = 128  # Of a prompt, whose logits are held at one time for its logprobs.
 
 
