@@ -44,7 +44,7 @@ class Metronome:
 def run_bench(*words):
     parser = argparse.ArgumentParser()
     bench.add_arguments(parser)
-    return bench.run(parser.parse_args(["engine", *map(str, words)]))
+    bench.run(parser.parse_args(["engine", *map(str, words)]))
 
 
 def test_a_finished_request_is_replaced_at_once():
@@ -118,7 +118,7 @@ def test_the_command_merges_its_figures_into_the_file(monkeypatch, tmp_path, cap
     earlier = {"fp8": {"stream": 1}, "tiny+bf16": {"stream": -1, "long": 2}}
     path.write_text(json.dumps({"gpu": "Simulator", "note": "kept", "figures": earlier}))
     flags = ["--json", path, "--commit", "abc", "--load-format", "dummy"]
-    assert run_bench("org/Tiny", "--workload", "stream", "prefill256", *flags) == 0
+    run_bench("org/Tiny", "--workload", "stream", "prefill256", *flags)
 
     results = json.loads(path.read_text())
     figures = results["figures"]["tiny+bf16"]

@@ -44,10 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_flags(engine)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     if args.target == "serve":
         bench_serve.run(args)
-        return 0
+        return
     config, names = engine_config(args), dict.fromkeys(args.workload)
     # The server goes first, while this process holds nothing on the GPU.
     if START in names:
@@ -57,7 +57,6 @@ def run(args: argparse.Namespace) -> int:
         _measure_over_http(args, config, over_http)
     if direct := select_workloads(name for name in names if name in WORKLOAD_NAMES):
         _measure_directly(args, config, direct)
-    return 0
 
 
 def _measure_over_http(args: argparse.Namespace, config: EngineConfig, workloads: list[HttpWorkload]) -> None:
