@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import pytest
 
@@ -47,6 +48,15 @@ ANSWERS = [
     (Structured(grammar='root ::= "a" digit+\ndigit ::= [0-9]'), ["a12"], ["a"]),
     (Structured(grammar='  ?start: "a::=" letter\n  ?letter: "b" | "c"'), ["a::=c"], ["a::="]),
     (Structured(grammar='start: "(" start? ")"'), ["(())"], ["(()"]),
+    (Structured(grammar=r'root ::= "\u0041\U0001F980\xe9\[\]\"\\\n" "	"'), ['A🦀é[]"\\\n\t'], ["A"]),
+    (Structured(grammar=r"root ::= [^\u0000-\u001f\]] [a&&b~~/-] ."), ["é&\n", "^-a", "a/b"], ["\t&a", "]&a", "aca"]),
+    (
+        Structured(grammar='\ufeffroot ::= start A a 1-a\r\nstart ::= "s" A ::= "A" a ::= "a" 1-a ::= |"1"'),
+        ["sAa"],
+        ["sa"],
+    ),
+    (Structured(grammar='root ::= word " " word # Two.\nword ::= [a-z ]{1, 9}'), ["a b", "a b c"], ["ab"]),
+    (Structured(grammar='root ::= item\nitem ::= n | "(" (item |) ")"\nn ::= [0-9]+'), ["((12))", "()"], ["(1"]),
 ]
 
 
@@ -58,6 +68,13 @@ def test_answers(accepts, structured, good, bad):
 def test_an_enum_of_20000_values(accepts):
     structured = Structured(json={"enum": [f"value {7 * index}" for index in range(20_000)]})
     assert accepts('"value 77777"', structured) and not accepts('"value 77778"', structured)
+
+
+def test_a_long_chain_of_ebnf_rules_is_written_at_once():
+    chain = "".join(f'r{index} ::= "a" r{index + 1}\n' for index in range(10_000))
+    started_s = time.process_time()
+    build_grammar(Structured(grammar=f'root ::= r0\n{chain}r10000 ::= "b"'), None)
+    assert time.process_time() - started_s < 5
 
 
 NODE = {"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}}}
@@ -130,6 +147,7 @@ def test_tool_choices(accepts, tokenizer):
         {"regex": "("},
         {"regex": "\ud800"},
         {"grammar": "root ::= missing"},
+        *({"grammar": f"root ::= {body}"} for body in ('"a', "[a", '("a"', r'"\q"', r'"\UFFFFFFFF"', r"[\ud800]")),
         {"json": {"$ref": "#"}},  # llguidance finds fault with this one only at the first mask.
     ],
 )

@@ -128,7 +128,7 @@ def test_drafts_and_preemption_change_nothing(folder, tokenizer, undrafted, monk
         for slot in words.view(-1, ROW_WIDTH)[:num_sequences, SLOT].tolist():
             text, spoiled = texts[int(history[slot, 0])] + [0] * 8, next(patterns)
             for index in range(num_drafts):
-                history[slot, lengths[slot] + 1 + index] = text[lengths[slot] + 1 + index] + (index == spoiled)
+                history[slot, lengths[slot] + 1 + index] = text[lengths[slot] + 1 + index] ^ (index == spoiled)
 
     monkeypatch.setattr(Drafting, "propose", propose)
     monkeypatch.setattr(matching, "_SHORTEST_WAIT_S", 30)  # So that no draft is lost to a busy machine.
@@ -185,9 +185,10 @@ def test_a_failing_grammar_is_the_requests_fault_and_harms_no_other(engine):
 
 
 def test_a_trial_that_cannot_start_fails_only_its_request(engine, monkeypatch):
+    run(engine, [request(structured_outputs=DIGITS)])
+    monkeypatch.setattr(engine._guidance.compiler._trials, "_idle", [])
     monkeypatch.setattr(sys, "executable", "/missing/python")
-    large = Structured(choice=[str(number) for number in range(5000)])
-    failed, good = run(engine, [request(structured_outputs=form) for form in (large, DIGITS)])
+    failed, good = run(engine, [request(structured_outputs=form) for form in (Structured(choice=["new"]), DIGITS)])
     assert (failed.finish_reason, failed.updates[0].faulty_param, good.finish_reason) == ("error", None, "stop")
 
 

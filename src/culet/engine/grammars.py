@@ -3,6 +3,7 @@
 import functools
 import itertools
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -16,7 +17,7 @@ from culet.config.engine import EngineConfig
 from culet.config.generation import read_generation_defaults
 from culet.config.parse import read_model_config
 from culet.config.vocabulary import read_spellings
-from culet.engine.grammar_trial import SAFE_STACK_BYTES, passes_trial
+from culet.engine.grammar_trial import SAFE_STACK_BYTES, Trials
 from culet.errors import CheckpointError, CuletError, InvalidRequestError
 from culet.kernels.adjustments import mask_words
 from culet.kernels.attention_work import Ints
@@ -53,7 +54,9 @@ class Compiler:
         self._threads = ThreadPoolExecutor(_NUM_THREADS, "culet-grammar")
         self._one_at_a_time = threading.Lock()
         self._read_tokenizer = functools.cache(lambda: _read_tokenizer(config))
-        self._check_size = functools.lru_cache(_NUM_REMEMBERED)(_check_size)
+        self._trials = Trials()
+        self._passes_trial = functools.lru_cache(_NUM_REMEMBERED)(self._trials.passes)
+        weakref.finalize(self, self._trials.close)
 
     def preload(self) -> Future[None]:
         """Builds llguidance's tokenizer ahead of need. That holds the GIL, for over a second with Gemma's."""
@@ -65,6 +68,7 @@ class Compiler:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        self._trials.close()
 
     def _submit(self, work: Callable[[], _Result]) -> Future[_Result]:
         usual_bytes = threading.stack_size(SAFE_STACK_BYTES)  # The pool starts its threads here.
@@ -84,7 +88,9 @@ class Compiler:
                 tokenizer = self._read_tokenizer()
         except CuletError as error:
             raise InvalidRequestError(f"This model cannot follow {grammar.param}. {error}", grammar.param) from None
-        self._check_size(grammar)
+        if not self._passes_trial(grammar.source):
+            param = grammar.param
+            raise InvalidRequestError(f"{param} is too deep or too large to compile; simplify it.", param)
         return _new_matcher(tokenizer, grammar)
 
 
@@ -93,11 +99,6 @@ def refusal(grammar: Grammar, matcher: LLMatcher) -> InvalidRequestError:
     error = matcher.get_error().removesuffix("<non-verbose/>").replace("NoExtensionBias", "no text satisfies it.")
     reason = " ".join(error[:_MAX_ERROR_CHARS].split())
     return InvalidRequestError(f"{grammar.param} cannot be enforced: {reason}", grammar.param)
-
-
-def _check_size(grammar: Grammar) -> None:
-    if not passes_trial(grammar.source):
-        raise InvalidRequestError(f"{grammar.param} is too deep or too large to compile; simplify it.", grammar.param)
 
 
 def _new_matcher(tokenizer: LLTokenizer, grammar: Grammar) -> Compiled:

@@ -1,20 +1,18 @@
 """The forms that a caller can give an answer, and each as a grammar of llguidance's."""
 
 import json
-import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from culet.errors import InvalidRequestError
+from culet.text.ebnf import ebnf_to_lark, is_ebnf
 
 # Between two tokens of JSON: enough for any usual layout, and too little to idle in.
 _WHITESPACE = r"[ ]|\n[ \t]{0,32}"
-_EBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -61,10 +59,10 @@ def answer_grammar(params: StructuredOutputsParams) -> dict[str, Any]:
             # As one lexeme, since the parser takes at most 2,000 alternatives.
             return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, params.choice))}"}
         if params.grammar is not None:
-            is_ebnf = _EBNF_RULE.search(params.grammar)
-            return {"lark_grammar": gbnf_to_lark(params.grammar) if is_ebnf else params.grammar}
+            grammar = params.grammar.removeprefix("\ufeff")
+            return {"lark_grammar": ebnf_to_lark(grammar) if is_ebnf(grammar) else grammar}
         schema = json.loads(params.json) if isinstance(params.json, str) else params.json
-    except Exception as error:  # The converter of EBNF raises nothing more specific.
+    except (ValueError, OverflowError, RecursionError) as error:
         raise params.refusal(str(error)[:500].rstrip(".")) from None
     if params.json_object:
         schema = {"type": "object"}
