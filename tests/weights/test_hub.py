@@ -1,5 +1,6 @@
 """The real hub client, against a small hub on the loopback interface."""
 
+import asyncio
 import errno
 import hashlib
 import json
@@ -20,10 +21,11 @@ from culet.cli.main import main
 from culet.config.engine import EngineConfig
 from culet.config.gguf_file import ROPE_DIVISORS
 from culet.config.parse import read_model_config
+from culet.engine import placement
 from culet.errors import CheckpointError, ConfigError
 from culet.kernels.runtime.disk import DiskEntry
 from culet.weights import outline
-from culet.weights.hub import fetch_metadata, fetch_tokenizer, fetch_weights
+from culet.weights.hub import fetch_metadata, fetch_tokenizer, fetch_weights, fill_outline, pin_revision
 from tests.checkpoints import tiny_llama
 from tests.gguf_files import write_gguf
 
@@ -42,7 +44,10 @@ FILES |= {name: name.encode() for name in GGUFS}
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
-        if self.server.is_down:
+        if not self.server.is_answering.is_set():
+            self.server.num_ignored += 1
+            self.server.is_answering.wait(20)
+        elif self.server.is_down:
             self.close_connection = True
         elif "/org/open/" not in f"{path}/" and "/org/gated/" not in f"{path}/":
             self.reply(404, error="RepoNotFound")
@@ -55,7 +60,8 @@ class Hub(BaseHTTPRequestHandler):
             self.reply(200, json.dumps(tree).encode())
         elif path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in FILES]
-            self.reply(200, json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode())
+            commit = path.rpartition("/")[2] if path.endswith(COMMIT) else self.server.head
+            self.reply(200, json.dumps({"id": "org/model", "sha": commit, "siblings": siblings}).encode())
         elif "/gated/" in path and self.headers["Authorization"] != "Bearer accepted":
             self.reply(401, error="GatedRepo")
         else:
@@ -89,6 +95,9 @@ def digest(data):
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.is_down, server.serves_ranges, server.sent_bytes = False, False, 0
+        server.is_answering, server.num_ignored, server.head = threading.Event(), 0, COMMIT
+        server.is_answering.set()
+        monkeypatch.setattr("culet.weights.hub._is_silent", {})
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -100,6 +109,7 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setenv("HF_TOKEN", "stranger")
         monkeypatch.setenv("CULET_CACHE_DIR", str(tmp_path / "culet"))
         yield server
+        server.is_answering.set()
         server.shutdown()
 
 
@@ -220,6 +230,37 @@ def test_without_the_hub_the_cache_serves_what_it_has(hub, monkeypatch, offline_
     assert fetch_metadata(config) == folder
     with pytest.raises(CheckpointError, match=message):
         fetch_weights(config)
+
+
+def test_a_hub_that_never_answers_is_waited_for_once(hub, monkeypatch):
+    config, gguf = EngineConfig("org/open"), EngineConfig("org/open:F16")
+    folder, file = fetch_weights(config), fetch_metadata(gguf)
+    fetch_metadata(config)
+    monkeypatch.setattr("culet.weights.hub._is_silent", {})
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.3)
+    hub.is_answering.clear()
+    assert (fetch_metadata(config), fetch_weights(config), fetch_metadata(gguf)) == (folder, folder, file)
+    with pytest.raises(CheckpointError, match=r"no answer in 0\.3 s"):
+        fetch_metadata(EngineConfig("org/open:Q4_K_M"))
+    assert hub.num_ignored == 1
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 20)
+    hub.is_answering.set()
+    assert fetch_metadata(EngineConfig("org/open:Q4_K_M")).is_file()
+
+
+def test_a_replica_restarts_on_the_commit_that_it_began_with(hub, monkeypatch):
+    monkeypatch.setattr(placement.EngineProcess, "spawn", lambda config, *_: fetch_weights(config).name)
+    launch = asyncio.run(placement.choose_launcher(EngineConfig("org/open", device="cpu", data_parallel_size=2)))
+    assert launch(0) == COMMIT
+    hub.head = "d" * 40
+    assert launch(0) == COMMIT
+
+
+def test_a_gguf_that_replicas_downloaded_is_found_without_the_hub(hub, publish):
+    publish()
+    pinned = pin_revision(config := EngineConfig("org/open:F32"))
+    file, hub.is_down = fill_outline(pinned, fetch_metadata(pinned)), True
+    assert (pinned.revision, fetch_metadata(config)) == (COMMIT, file)
 
 
 @pytest.mark.parametrize("number", [errno.EROFS, errno.ENOSPC])

@@ -1,30 +1,38 @@
 """Where replicas run: on this machine, each with GPUs of its own, or wherever Ray puts them."""
 
+import asyncio
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 from culet.config.engine import EngineConfig
 from culet.engine.process import EngineProcess
 from culet.errors import ConfigError
 from culet.executor import nvml
+from culet.weights.hub import pin_revision
 
 # Starts the replica of a given number, at first and after each death.
 Launcher = Callable[[int], Awaitable[EngineProcess]]
 
 
 async def choose_launcher(config: EngineConfig) -> Launcher:
-    of_one = replace(config, data_parallel_size=1, distributed_executor_backend="mp")
+    spawn = await _choose_spawner(config)
+    pinned = await asyncio.to_thread(pin_revision, config)
+    return partial(spawn, replace(pinned, data_parallel_size=1, distributed_executor_backend="mp"))
+
+
+async def _choose_spawner(config: EngineConfig) -> Callable[[EngineConfig, int], Awaitable[EngineProcess]]:
     if config.distributed_executor_backend == "mp":
         environments = local_environments(config)
-        return lambda index: EngineProcess.spawn(of_one, replica_name(index), environments[index])
+        return lambda of_one, index: EngineProcess.spawn(of_one, replica_name(index), environments[index])
     if find_spec("ray") is None:
         raise ConfigError("--distributed-executor-backend ray needs Ray: pip install 'culet[ray]'.")
     from culet.engine.ray_cluster import RayCluster
 
     cluster = await RayCluster.join(config)
-    return lambda index: cluster.spawn(of_one, replica_name(index))
+    return lambda of_one, index: cluster.spawn(of_one, replica_name(index))
 
 
 def replica_name(index: int) -> str:

@@ -3,6 +3,9 @@
 import glob
 import logging
 import os
+import re
+import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +31,7 @@ from culet.weights.shards import INDEX_FILE, SINGLE_FILE, choose_gguf, shard_nam
 
 logger = logging.getLogger(__name__)
 
+_COMMIT = re.compile("[0-9a-f]{40}")
 _METADATA_FILES = [
     "config.json",
     "generation_config.json",
@@ -40,6 +44,8 @@ _METADATA_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
+
+_is_silent: dict[str, bool] = {}  # By the hub's address. A start asks it many times, and should wait for it once.
 
 
 def fetch_metadata(config: EngineConfig) -> Path:
@@ -88,8 +94,21 @@ def fill_outline(config: EngineConfig, path: Path) -> Path:
     return _fetch_gguf(replace(config, model=repository), tag, needs_weights=True)
 
 
+def pin_revision(config: EngineConfig) -> EngineConfig:
+    """Names the commit that the config means today, so that an engine which starts weeks later has the same files."""
+    repository = config.model.rpartition(":")[0] or config.model
+    if existing_path(config.model) or existing_path(repository):
+        return config
+    path = fetch_metadata(config)
+    if is_outline(path):
+        with suppress(Exception):  # A download by commit leaves no note of its branch, which an offline start needs.
+            _snapshot(replace(config, model=repository), [], tqdm_class=_NoBar)
+    commits = (part for part in reversed(path.parts) if _COMMIT.fullmatch(part))
+    return replace(config, revision=next(commits, config.revision))
+
+
 def _fetch_gguf(config: EngineConfig, tag: str, needs_weights: bool) -> Path:
-    files = _file_names(config)
+    files = _file_names(config, tag)
     names = split_names(choose_gguf(config.model, files, tag))
     if config.media_limit("image") or config.media_limit("audio"):
         names = [*names, *rank_mmproj(files, names[0])[:1]]
@@ -104,15 +123,22 @@ def _fetch_gguf(config: EngineConfig, tag: str, needs_weights: bool) -> Path:
     return _fetch(config, names) / names[0]
 
 
-def _file_names(config: EngineConfig) -> list[str]:
-    if not (folder := existing_path(config.model)):
+def _file_names(config: EngineConfig, tag: str) -> list[str]:
+    if folder := existing_path(config.model):
+        return _gguf_names(folder)
+    try:
+        _expect_answer(config)
+        return HfApi().list_repo_files(config.model, revision=config.revision)
+    except Exception as error:  # As in `_fetch`.
         try:
-            return HfApi().list_repo_files(config.model, revision=config.revision)
-        except Exception as error:  # As in `_fetch`.
-            try:
-                folder = _snapshot(config, [], local_files_only=True)
-            except (OSError, ValueError):
-                raise CheckpointError(_explain(error, config)) from error
+            names = _gguf_names(_snapshot(config, [], local_files_only=True))
+            choose_gguf(config.model, names, tag)  # What the cache lacks, the hub may yet have.
+            return names
+        except (OSError, ValueError, CheckpointError):
+            raise _give_up(error, config) from error
+
+
+def _gguf_names(folder: Path) -> list[str]:
     return [str(file.relative_to(folder)) for file in folder.rglob("*.gguf")]
 
 
@@ -126,11 +152,31 @@ def _fetch(config: EngineConfig, names: list[str]) -> Path:
         return folder
     cached = _cached(config, names)
     try:
+        _expect_answer(config)
         return _snapshot(config, names, tqdm_class=_NoBar if cached else None)
     except Exception as error:  # The client lets the errors of its HTTP and transfer libraries through as they are.
         if cached is None:
-            raise CheckpointError(_explain(error, config)) from error
+            raise _give_up(error, config) from error
         return cached  # The client does this for some failures, but not for a bad proxy or a dropped connection.
+
+
+def _expect_answer(config: EngineConfig) -> None:
+    """The client's own questions have no deadline, so a firewall that drops them would hang even a cached model."""
+    hub, timeout_s = constants.ENDPOINT, constants.HF_HUB_ETAG_TIMEOUT
+    if hub not in _is_silent:
+        asked_at = time.monotonic()
+        try:
+            HfApi().model_info(config.model, revision=config.revision, timeout=timeout_s)
+            _is_silent[hub] = False
+        except Exception:  # Any fault but silence will come again, and be explained then.
+            _is_silent[hub] = time.monotonic() - asked_at >= timeout_s
+    if _is_silent.get(hub):
+        raise TimeoutError(f"{hub} gave no answer in {timeout_s:g} s, which is HF_HUB_ETAG_TIMEOUT")
+
+
+def _give_up(error: Exception, config: EngineConfig) -> CheckpointError:
+    _is_silent.clear()  # The caller may try again.
+    return CheckpointError(_explain(error, config))
 
 
 def _cached(config: EngineConfig, names: list[str]) -> Path | None:
