@@ -13,7 +13,9 @@ from culet.errors import ConfigError
 from culet.executor.device import check_kernel_sizes
 from culet.model.gemma4 import Gemma4
 from culet.model.projections import load_projections
+from culet.plan.hardware import known_gpu
 from culet.plan.sizes import size_weights
+from culet.plan.start import fits_one_gpu, plan_start
 from culet.weights import stack
 from culet.weights.cutting import cut_columns
 from culet.weights.load import open_weights
@@ -122,3 +124,11 @@ def test_31b_is_planned_on_two_cards_that_it_fits_only_together(shared, capsys):
     assert not one["fits"] and two["fits"]
     embedding_bytes = 262144 * 5376 * 2  # Each rank has them whole.
     assert 2 * two["gpu_weight_bytes"] == pytest.approx(one["gpu_weight_bytes"] + embedding_bytes, rel=1e-3)
+
+
+@pytest.mark.parametrize(("name", "fits"), [("gemma-4-E4B-it", True), ("gemma-4-31B-it", False)])
+def test_replicas_are_advised_only_for_a_model_that_fits_one_card(shared, name, fits):
+    folder = shared / "gemma4/configs" / name
+    config, model = EngineConfig(folder, tensor_parallel_size=2, max_model_len=4096), read_model_config(folder)
+    facts = folder, model, known_gpu("L40S"), torch.bfloat16
+    assert fits_one_gpu(plan_start(config, *facts), *facts) == fits

@@ -59,6 +59,17 @@ def test_stop_reasons(scripted, ask):
     assert stopped.content[0].text == "One, two,"
 
 
+def test_the_contexts_end_is_told_from_max_tokens(scripted, ask):
+    scripted.say("One" + ", two" * script.CONTEXT_TOKENS)
+    assert ask(max_tokens=script.CONTEXT_TOKENS).stop_reason == "model_context_window_exceeded"
+
+
+def test_no_tokens_warms_the_cache(scripted, ask):
+    reply = ask(max_tokens=0)
+    assert (reply.content, reply.stop_reason, reply.usage.output_tokens) == ([], "max_tokens", 0)
+    assert scripted.request.max_tokens == 1
+
+
 def test_a_prefilled_turn_is_continued(scripted, ask):
     scripted.say(" noon.<turn|>")
     assert ask([*ASKED, {"role": "assistant", "content": "At"}]).content[0].text == " noon."

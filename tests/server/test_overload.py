@@ -68,8 +68,15 @@ def test_ordinary_oddities_give_the_clean_answer(toy_server):
     odd = json.dumps(fields | {"temperature": 1e-40, "n": None, "other": 1}, indent=1, ensure_ascii=False)
     assert answer(odd.replace("\n", "\r\n").encode("utf-8-sig")) == answer(plain)
     assert answer(plain, **{"Content-Type": "application/json; charset=UTF-8"}) == answer(plain)
+    assert answer(plain, Cookie="a" * 20_000) == answer(plain)
     assert answer(gzip.compress(plain), **{"Content-Encoding": "gzip"}) == answer(plain)
     assert toy_server.post(CHAT, messages=[{"role": "user", "content": ""}], max_tokens=1)[0] == 200
+
+
+def test_an_offer_of_http_2_as_javas_client_makes_is_passed_over(toy_server):
+    offer = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEAAEAA\r\n"
+    with toy_server.send(COMPLETIONS, b'{"prompt": "Hi", "max_tokens": 1}', headers=offer) as client:
+        assert client.recv(12) == b"HTTP/1.1 200"
 
 
 def test_a_large_body_is_refused_before_it_is_sent_or_unpacked(toy_server):

@@ -4,7 +4,7 @@ from culet.server.anthropic_request import MessagesBody
 from culet.server.body import Json
 from culet.server.exchange import BlockExchange, new_id
 from culet.text.calls import ToolCall
-from culet.text.parser import Text
+from culet.text.parser import Part, Text
 from culet.text.reply import Delta
 from culet.text.tokenizer import Tokenizer
 
@@ -25,6 +25,7 @@ class MessagesExchange(BlockExchange):
         self.job, self.model, self.is_streamed = body.job(), body.model or default_model, body.stream
         self._id = new_id("msg_")
         self._blocks: list[Json] = []
+        self._max_tokens = body.max_tokens  # Zero asks only that the prompt be cached.
 
     def failure(self, status: int, message: str) -> bytes:
         self._send("error", error=error_body(status, message)["error"])
@@ -32,6 +33,10 @@ class MessagesExchange(BlockExchange):
 
     def _begin(self) -> None:
         self._send("message_start", message=self._message({"stop_reason": None, "stop_sequence": None}))
+
+    def _add(self, parts: list[Part]) -> None:
+        if self._max_tokens != 0:
+            super()._add(parts)
 
     def _add_call(self, call: ToolCall) -> None:
         self._start_block({"type": "tool_use", "id": new_id("toolu_"), "name": call.name, "input": {}})
@@ -56,8 +61,11 @@ class MessagesExchange(BlockExchange):
             self._stop_block(thinking=whole_text, signature=_SIGNATURE)
 
     def _end(self, last: Delta) -> Json:
-        if self._is_cut_short:
-            reason = "max_tokens"
+        if self._max_tokens == 0:
+            reason, last = "max_tokens", last._replace(stop_string=None)
+        elif self._is_cut_short:
+            is_as_asked = self.generation.requests[0].max_tokens == self._max_tokens
+            reason = "max_tokens" if is_as_asked else "model_context_window_exceeded"
         elif last.stop_string:
             reason = "stop_sequence"
         else:
@@ -81,7 +89,7 @@ class MessagesExchange(BlockExchange):
                 "input_tokens": usage.prompt_tokens - usage.cached_tokens,  # This API adds the two up.
                 "cache_read_input_tokens": usage.cached_tokens,
                 "cache_creation_input_tokens": 0,
-                "output_tokens": usage.reply_tokens,
+                "output_tokens": 0 if self._max_tokens == 0 else usage.reply_tokens,
             },
         }
 

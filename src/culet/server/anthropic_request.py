@@ -105,7 +105,7 @@ class MessagesBody(msgspec.Struct, kw_only=True):
     output_config: _OutputConfig = msgspec.field(default_factory=_OutputConfig)
     output_format: ResponseFormat | None = None  # The older place of `output_config.format`.
     stream: bool = False
-    max_tokens: int | None = None
+    max_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -122,7 +122,7 @@ class MessagesBody(msgspec.Struct, kw_only=True):
         form = self.output_config.format or self.output_format
         param = "output_config.format" if self.output_config.format else "output_format"
         params = SamplingParams(
-            max_tokens=self.max_tokens,
+            max_tokens=1 if self.max_tokens == 0 else self.max_tokens,  # The engine always yields a token.
             temperature=self.temperature,
             top_k=self.top_k,
             top_p=self.top_p,

@@ -33,6 +33,9 @@ async def shape_errors(request: web.Request, handler: Handler) -> web.StreamResp
         return _error(request, 500, str(error))
     except web.RequestPayloadError:
         return _error(request, 400, "The request body does not match its Content-Encoding or Transfer-Encoding.")
+    except web.HTTPNotFound:
+        hint = "OpenAI's clients need a base URL that ends in /v1, and Anthropic's one that does not"
+        return _error(request, 404, f"There is no route {request.path[:200]!r}; {hint}.")
     except web.HTTPError as error:
         response = _error(request, error.status, error.text or error.reason, code=_CODES.get(error.status))
         if allowed := error.headers.get("Allow"):

@@ -19,6 +19,7 @@ from culet.text.tokenizer import Tokenizer
 
 UNSUPPORTED: Unsupported = {
     "best_of": (1,),
+    "moderation": (),
     # vLLM's additions.
     "length_penalty": (1,),
     "use_beam_search": (False,),
@@ -113,12 +114,14 @@ class ChoicesExchange(Exchange):
         self.is_streamed = body.stream
         self._options = body.stream_options
         self._tokenizer = tokenizer
-        self._envelope = {
+        self._envelope: Json = {
             "id": new_id(self.id_prefix),
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": self.model,
         }
+        if body.stream and self._options.include_usage:
+            self._envelope["usage"] = None  # Until the last chunk.
 
     @abstractmethod
     def _whole_choice(self, index: int, reply: Delta) -> Json: ...

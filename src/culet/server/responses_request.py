@@ -41,8 +41,8 @@ class _Part(msgspec.Struct):
     type: Literal[
         "input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal", "input_image", "input_audio"
     ]
-    text: str = ""
-    refusal: str = ""
+    text: str | None = None
+    refusal: str | None = None
     image_url: str | None = None
     detail: str | None = None
     input_audio: Json | None = None
@@ -64,11 +64,11 @@ class _Call(msgspec.Struct, tag="function_call"):
     call_id: str
     name: str
     namespace: str | None = None
-    arguments: str = ""
+    arguments: str | None = None
 
 
 class _CustomCall(_Call, tag="custom_tool_call"):
-    input: str = ""
+    input: str | None = None
 
 
 class _Output(msgspec.Struct, tag="function_call_output"):
@@ -89,7 +89,7 @@ _Item = _Message | _Reasoning | _Call | _CustomCall | _Output | _CustomOutput | 
 
 class _Tool(msgspec.Struct):
     type: str
-    name: str = ""
+    name: str | None = None
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -99,9 +99,9 @@ class _Tool(msgspec.Struct):
 
 class _NamedTool(msgspec.Struct):
     type: Literal["function", "custom", "allowed_tools"]
-    name: str = ""
+    name: str | None = None
     namespace: str | None = None
-    mode: Literal["auto", "required"] = "auto"
+    mode: Literal["auto", "required"] | None = None
     tools: "list[_NamedTool] | None" = None
 
 
@@ -138,6 +138,7 @@ class ResponsesBody(SamplingFields, kw_only=True):
     chat_template_kwargs: Json = msgspec.field(default_factory=dict)
     mm_processor_kwargs: Json | None = None
     cache_salt: str | None = None
+    prompt_cache_options: Json = msgspec.field(default_factory=dict)
 
     @staticmethod
     def decode(fields: Json) -> "ResponsesBody":
@@ -147,6 +148,9 @@ class ResponsesBody(SamplingFields, kw_only=True):
         """Also the client's name for each tool, by the name that the model sees."""
         if "message.output_text.logprobs" in self.include:
             raise InvalidRequestError("include cannot ask for logprobs; /v1/chat/completions has them.", "include")
+        if self.prompt_cache_options.get("prewarm"):
+            param = "prompt_cache_options.prewarm"
+            raise InvalidRequestError(f"{param} is not supported; set max_output_tokens to 1 instead.", param)
         form = convert(self.text, _TextConfig, "text").format
         params = self.params(max_tokens=self.max_output_tokens, structured_outputs=form and form.form("text.format"))
         items = self._items()
@@ -177,10 +181,10 @@ class ResponsesBody(SamplingFields, kw_only=True):
         if isinstance(self.tool_choice, str):
             return self.tool_choice
         choice: _NamedTool = convert(self.tool_choice, _NamedTool, "tool_choice")
-        named = [_function(_flat_name(tool.name, tool.namespace)) for tool in choice.tools or [choice]]
+        named = [_function(_flat_name(tool.name or "", tool.namespace)) for tool in choice.tools or [choice]]
         if choice.type != "allowed_tools":
             return named[0]
-        return {"type": choice.type, choice.type: {"mode": choice.mode, "tools": named}}
+        return {"type": choice.type, choice.type: {"mode": choice.mode or "auto", "tools": named}}
 
 
 def seal(thought: str) -> str:
@@ -217,7 +221,7 @@ def _messages(items: list[_Item], instructions: str | None) -> list[Json]:
                     _text(item.content) or _unseal(item.encrypted_content) or _text(item.summary)
                 )
             case _Call():
-                arguments = {"input": item.input} if isinstance(item, _CustomCall) else item.arguments
+                arguments = {"input": item.input or ""} if isinstance(item, _CustomCall) else item.arguments
                 function = _function(_flat_name(item.name, item.namespace), arguments=arguments)
                 turn()["tool_calls"].append({"id": item.call_id, **function})
                 call_ids.add(item.call_id)
@@ -242,13 +246,13 @@ def _flatten_tools(given: list[_Tool]) -> tuple[list[Json], dict[str, ToolName]]
             if tool.type not in ("function", "custom"):
                 _note_skipped(tool.type[:40])
                 continue
-            flat_name, is_custom = _flat_name(tool.name, namespace), tool.type == "custom"
+            flat_name, is_custom = _flat_name(tool.name or "", namespace), tool.type == "custom"
             definition = (tool.format or {}).get("definition")
             words = [preface, tool.description, definition and f"The input follows this grammar:\n{definition}"]
             description, preface = "\n\n".join(filter(None, words)), None
             parameters = _CUSTOM_SCHEMA if is_custom else tool.parameters
             tools.append(_function(flat_name, description=description, parameters=parameters, strict=tool.strict))
-            names[flat_name] = ToolName(tool.name, namespace, is_custom)
+            names[flat_name] = ToolName(tool.name or "", namespace, is_custom)
     return tools, names
 
 
@@ -275,11 +279,13 @@ def _piece(part: _Part, where: str) -> str | Json:
     if part.type == "input_audio":
         return {"type": "input_audio", "input_audio": part.input_audio, "field": Field(where)}
     if part.type != "input_image":
-        return part.text or part.refusal
+        return _text([part])
     if part.image_url is None:
         raise InvalidRequestError(f"{where} needs an image_url; this server stores no files.", where)
     return {"type": "image_url", "image_url": {"url": part.image_url, "detail": part.detail}, "field": Field(where)}
 
 
 def _text(content: str | list[_Part] | None) -> str:
-    return content if isinstance(content, str) else "\n\n".join(part.text or part.refusal for part in content or ())
+    if isinstance(content, str):
+        return content
+    return "\n\n".join(part.text or part.refusal or "" for part in content or ())

@@ -72,6 +72,7 @@ class Api:
         app.router.add_get("/version", _version)
         app.router.add_get("/metrics", self._show_metrics)
         app.router.add_get("/v1/models", self._list_models)
+        app.router.add_get("/v1/models/{name:.+}", self._show_model)
         for path, dialect in _DIALECTS.items():
             app.router.add_post(path, partial(self._generate, dialect))
         app.router.add_post("/v1/audio/transcriptions", self._transcribe)
@@ -103,7 +104,15 @@ class Api:
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _list_models(self, request: web.Request) -> web.Response:
-        card = {
+        return json_response({"object": "list", "data": list(map(self._model_card, self._model_names))})
+
+    async def _show_model(self, request: web.Request) -> web.Response:
+        self._check_served(name := request.match_info["name"])
+        return json_response(self._model_card(name))
+
+    def _model_card(self, name: str) -> Json:
+        return {
+            "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "culet",
@@ -111,7 +120,10 @@ class Api:
             "max_model_len": self._running_service().limits.max_model_len,
             "meta": self._running_service().setup,
         }
-        return json_response({"object": "list", "data": [{"id": name, **card} for name in self._model_names]})
+
+    def _check_served(self, name: str) -> None:
+        if name not in self._model_names:
+            raise UnknownModelError(f"The model {name[:200]!r} is not served here; ask for {self._model_names[0]!r}.")
 
     async def _use_tokenizer(
         self, read: Callable[[Service, Json], tokens.Tokens], request: web.Request
@@ -160,10 +172,7 @@ class Api:
 
     def _read(self, dialect: type[_Exchange], service: Service, fields: Json) -> _Exchange:
         exchange = dialect(fields, service.tokenizer, self._model_names[0])
-        if exchange.model not in self._model_names:
-            raise UnknownModelError(
-                f"The model {exchange.model[:200]!r} is not served here; ask for {self._model_names[0]!r}."
-            )
+        self._check_served(exchange.model)
         return exchange
 
 

@@ -23,6 +23,7 @@ _log = logging.getLogger(__name__)
 
 _BACKLOG_CONNECTIONS = 2048  # Load generators open all their connections at once.
 _LAST_WRITES_SECONDS = 1.0
+_MAX_HEADER_BYTES = 1 << 16  # A browser sends the cookies of every program on this host, which can pass aiohttp's 8 KB.
 # A step of a thousand streams makes thousands of objects and no cycle. At Python's 700, a third of the server's time
 # goes on looking for one. The other two are lowered, so that old garbage waits about as long as it would.
 _GC_THRESHOLDS = (20_000, 1, 1)
@@ -51,6 +52,7 @@ async def _serve(engine_config: EngineConfig, config: ServerConfig) -> None:
         access_log=None,
         logger=http_logger(),
         keepalive_timeout=_IDLE_CONNECTION_SECONDS,
+        max_field_size=_MAX_HEADER_BYTES,
         shutdown_timeout=_LAST_WRITES_SECONDS,
     )
     await runner.setup()

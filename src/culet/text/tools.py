@@ -29,7 +29,7 @@ def declare_tools(tools: Sequence[Tool]) -> list[Tool]:
     for index, tool in enumerate(tools):
         where = f"tools[{index}]"
         function = tool.get("function") if isinstance(tool, Mapping) else None
-        if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
+        if not isinstance(function, Mapping) or tool.get("type") not in (None, "function"):
             raise InvalidRequestError(f'{where} must be {{"type": "function", "function": {{...}}}}.', where)
         name, description, schema = function.get("name"), function.get("description"), function.get("parameters")
         if not isinstance(name, str) or not _NAME.fullmatch(name):
