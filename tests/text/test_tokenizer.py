@@ -144,3 +144,20 @@ def test_a_users_template_and_its_defaults_replace_the_checkpoints(smollm2, tmp_
     assert tokenizer.decode(encode(tokenizer, HI, template_variables={"mood": "sad"})) == "sad: Hi"
     with pytest.raises(ConfigError, match="chat_template"):
         Tokenizer(smollm2, str(tmp_path / "absent.jinja"))
+
+
+def with_model_settings(folder, **settings):
+    file = json.loads(tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")])).to_str())
+    file["model"] |= settings
+    (folder / "tokenizer.json").write_text(json.dumps(file))
+    return folder
+
+
+@pytest.mark.parametrize("settings", [{"continuing_subword_prefix": "####"}, {"unk_token": "absent"}])
+def test_a_file_that_makes_the_library_panic_or_fail_later_is_refused_at_once(tmp_path, settings):
+    with pytest.raises(CheckpointError, match="Cannot read the tokenizer"):
+        Tokenizer(with_model_settings(tmp_path, **settings))
+
+
+def test_dropout_left_from_training_is_ignored(tmp_path):
+    assert Tokenizer(with_model_settings(tmp_path, dropout=1.0)).encode_prompt("ab") == [2]

@@ -9,7 +9,6 @@ from culet.config.fields import Fields
 from culet.config.gguf_config import LLAMA3_SPLITTERS
 from culet.config.gguf_file import GgufFile
 from culet.config.vocabulary import GGUF_WHOLE_TYPES, is_special_in_gguf
-from culet.errors import CheckpointError
 
 _LLAMA3_PIECES = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
@@ -32,10 +31,7 @@ def read_vocabulary(path: Path) -> tuple[Tokenizer, dict[str, Any]]:
     tokens = file.strings("tokenizer.ggml.tokens")
     merges = [merge.partition(" ")[::2] for merge in file.strings("tokenizer.ggml.merges")]
     vocabulary = {token: token_id for token_id, token in enumerate(tokens)}
-    try:
-        model = models.BPE(vocabulary, merges, byte_fallback=is_gemma, ignore_merges=splitter in LLAMA3_SPLITTERS)
-    except Exception as error:  # The library raises nothing more specific.
-        raise CheckpointError(f"Cannot read the tokenizer in {path}: {error}") from error
+    model = models.BPE(vocabulary, merges, byte_fallback=is_gemma, ignore_merges=splitter in LLAMA3_SPLITTERS)
     tokenizer = Tokenizer(model)
     if splitter is None:
         tokenizer.normalizer = normalizers.Replace(" ", "▁")

@@ -12,7 +12,7 @@ import tokenizers
 
 from culet.config.fields import Fields
 from culet.config.vocabulary import spell
-from culet.errors import CheckpointError, ConfigError, InvalidRequestError
+from culet.errors import CheckpointError, ConfigError, CuletError, InvalidRequestError
 from culet.text.conversation import Conversation, tidy_messages
 from culet.text.gguf_vocabulary import read_vocabulary
 from culet.text.markers import MARKERS, OPEN_THOUGHT, THINK
@@ -35,11 +35,7 @@ class Tokenizer:
         template_defaults: Mapping[str, Any] | None = None,
     ) -> None:
         """From a model's folder or GGUF file. `template` is Jinja source or a file of it, in place of the model's."""
-        if path.is_file():
-            self._backend, settings = read_vocabulary(path)
-        else:
-            self._backend = _load_backend(path / "tokenizer.json")
-            settings = _read_settings(path / "tokenizer_config.json")
+        self._backend, settings = _load(path)
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._bytes_by_id: dict[int, bytes] = {token_id: token.content.encode() for token_id, token in added.items()}
@@ -181,15 +177,26 @@ def _texts_in(value: object) -> Iterator[str]:
             yield from _texts_in(item)
 
 
-def _load_backend(path: Path) -> tokenizers.Tokenizer:
+def _load(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    """The backend and its settings."""
+    file = path if path.is_file() else path / "tokenizer.json"
     try:
-        backend = tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(codecs.BOM_UTF8))
-    except Exception as error:  # The library raises nothing more specific.
-        raise CheckpointError(f"Cannot read the tokenizer {path}: {error}") from error
-    # Some exports keep the settings of their calibration run, which would cut prompts short.
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
+        if file == path:
+            backend, settings = read_vocabulary(file)
+        else:
+            backend = tokenizers.Tokenizer.from_buffer(file.read_bytes().removeprefix(codecs.BOM_UTF8))
+            settings = _read_settings(path / "tokenizer_config.json")
+        # Some exports keep the settings of a calibration or a training run, which would cut prompts short or vary them.
+        backend.no_truncation()
+        backend.no_padding()
+        if isinstance(backend.model, tokenizers.models.BPE):
+            backend.model.dropout = None
+        backend.decode(backend.encode("a \U0010ffff").ids)  # Some faults show only in use.
+    except (CuletError, KeyboardInterrupt):
+        raise
+    except BaseException as error:  # The library raises a bare `Exception`, or a panic, which is not even that.
+        raise CheckpointError(f"Cannot read the tokenizer {file}: {error}") from error
+    return backend, settings
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
