@@ -161,3 +161,19 @@ def test_a_file_that_makes_the_library_panic_or_fail_later_is_refused_at_once(tm
 
 def test_dropout_left_from_training_is_ignored(tmp_path):
     assert Tokenizer(with_model_settings(tmp_path, dropout=1.0)).encode_prompt("ab") == [2]
+
+
+def test_no_word_of_a_prompt_is_kept(tmp_path):
+    tokenizer = Tokenizer(with_model_settings(tmp_path))
+    backend = tokenizer._backend
+    assert backend.encode("ab").ids == [2]
+    # The library does not show its cache. But with a suffix that no token has, only a kept word could still merge.
+    backend.model.end_of_word_suffix = "!"
+    assert backend.encode("ab").ids == [0]
+
+
+def test_only_so_many_spellings_are_kept(gemma_tokenizer):
+    token_ids = range(50_000)
+    first = list(map(gemma_tokenizer.token_bytes, token_ids))
+    assert gemma_tokenizer._spell.cache_info().currsize == 16_384
+    assert list(map(gemma_tokenizer.token_bytes, token_ids)) == first

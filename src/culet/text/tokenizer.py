@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ _SLICE_CHARS = 1 << 16
 _SLACK_TOKENS = 64  # More than a slice can gain by being cut in the middle of a word or a mark.
 _BULK_CHARS = 1 << 22  # Several times the longest context's.
 _CHARS_PER_TOKEN = 6  # More than usual text has.
+_REMEMBERED_TOKENS = 1 << 14  # A few MiB. All of Gemma's would take 30, and creep up to that for as long as it serves.
 
 
 class Tokenizer:
@@ -38,8 +40,9 @@ class Tokenizer:
         self._backend, settings = _load(path)
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        self._bytes_by_id: dict[int, bytes] = {token_id: token.content.encode() for token_id, token in added.items()}
-        self._is_byte_level = self._backend.decoder is not None and self._backend.decoder.decode(["aĠb"]) == "a b"
+        added_bytes = {token_id: token.content.encode() for token_id, token in added.items()}
+        is_byte_level = self._backend.decoder is not None and self._backend.decoder.decode(["aĠb"]) == "a b"
+        self._spell = lru_cache(_REMEMBERED_TOKENS)(partial(_spell_id, self._backend, added_bytes, is_byte_level))
 
         # Special tokens are matched here and never by the backend, which cannot tell who wrote one.
         self._backend.encode_special_tokens = True
@@ -108,10 +111,7 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to the UTF-8 text. Nothing, for the rows that pad a model's vocabulary."""
-        data = self._bytes_by_id.get(token_id)
-        if data is None:
-            data = self._bytes_by_id[token_id] = spell(self._backend.id_to_token(token_id) or "", self._is_byte_level)
-        return data
+        return self._spell(token_id)
 
     def token_text(self, token_id: int) -> str:
         """A token on its own, for display. Part of a character reads as U+FFFD."""
@@ -169,6 +169,10 @@ class Tokenizer:
         return bos_id if is_used else None
 
 
+def _spell_id(backend: tokenizers.Tokenizer, added: Mapping[int, bytes], is_byte_level: bool, token_id: int) -> bytes:
+    return added[token_id] if token_id in added else spell(backend.id_to_token(token_id) or "", is_byte_level)
+
+
 def _texts_in(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
@@ -191,6 +195,9 @@ def _load(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
         backend.no_padding()
         if isinstance(backend.model, tokenizers.models.BPE):
             backend.model.dropout = None
+            # Each thread would keep the first 10,000 words that it meets, for good. To Gemma all the text between two
+            # special tokens is one word, so that is 30 MiB a thread of prompts that seldom come again.
+            backend.model._resize_cache(0)
         backend.decode(backend.encode("a \U0010ffff").ids)  # Some faults show only in use.
     except (CuletError, KeyboardInterrupt):
         raise
