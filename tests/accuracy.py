@@ -131,11 +131,14 @@ def measure(model, sequences, *, fp8_weights=False, fp8_activations=False):
         for name in weights:
             if name.endswith(("_proj.weight", "_proj")):
                 weights[name] = Fp8.quantize(weights[name].flatten(0, -2)).widen(torch.float32).view_as(weights[name])
-    rounded = {name: weight.bfloat16() for name, weight in weights.items()}
+    batches = sequences[:NUM_LONG], sequences[NUM_LONG:]  # Apart, so that short ones are not padded to long.
+    exacts = [_teacher_force(model, weights, batch, fp8_activations) for batch in batches]
+    for name in weights:  # One at a time, so that a third copy is never held whole.
+        weights[name] = weights[name].bfloat16()
 
     rows = defaultdict(list)
-    for batch in sequences[:NUM_LONG], sequences[NUM_LONG:]:  # Apart, so that short ones are not padded to long.
-        exact, baseline = (_teacher_force(model, given, batch, fp8_activations) for given in (weights, rounded))
+    for batch, exact in zip(batches, exacts, strict=True):
+        baseline = _teacher_force(model, weights, batch, fp8_activations)
         for index, sequence in enumerate(batch):
             for phase, position, logits in sequence.rows:
                 rows[phase].append(torch.stack([exact[index, position], logits, baseline[index, position].float()]))

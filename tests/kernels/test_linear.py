@@ -49,7 +49,13 @@ def test_product_on_ragged_edges(gpu, tokens, fp8):
 def test_any_tiles_give_the_same_product(gpu, monkeypatch, tiles, fp8):
     if (tiles.warpgroups or tiles.bulk) and not gpu.target.has_warpgroup_products:
         pytest.skip("these tiles need Hopper")
-    monkeypatch.setattr(product, "choose_tiles", lambda *_: tiles)
+
+    def choose_tiles(problem, target):
+        if tiles.shared_bytes(problem) > target.dynamic_shared_bytes:
+            pytest.skip("these tiles need more shared memory")
+        return tiles
+
+    monkeypatch.setattr(product, "choose_tiles", choose_tiles)
     x, matrix = noise(5, 2560), random_matrix(168, 2560, fp8)
     assert_matches(total(linear_sums(gpu, x, matrix)), multiply_twin(x, matrix))
 

@@ -148,7 +148,8 @@ def test_draws_follow_the_distribution(gpu, sampling, varying):
     settings = [replace(sampling, seed=index if varying == "seed" else 0) for index in range(num_draws)]
     positions = [index if varying == "position" else 0 for index in range(num_draws)]
 
-    picks = run(None, logits, settings, positions)
+    with torch.device("cpu"):  # The twin would wait for a GPU several times in every row.
+        picks = run(None, logits.cpu(), settings, positions)
     head = slice(num_kernel_draws)
     assert run(gpu, logits[head], settings[head], positions[head]) == picks[head]
 
