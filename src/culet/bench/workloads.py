@@ -110,11 +110,12 @@ def _prefill(num_tokens: int) -> Workload:
 
 
 _CHAT = [(prompt, output) for prompt, output in json.loads((files("culet.bench") / "chat_lengths.json").read_bytes())]
+_WARM_UP = [(prompt, min(output, 16)) for prompt, output in _CHAT[:128]]  # Later tokens would warm nothing more.
 _PREFILLS = [_prefill(256), _prefill(8192), _prefill(32768)]
 _WORKLOADS = [
     Workload("stream", Load([(256, 32)], 1), Load([(256, 512)], 1), _report_stream, repeats=3),
-    Workload("chat32", Load(_CHAT[:64], 32), Load(_CHAT[:320], 32), _report_chat),
-    Workload("chat128", Load(_CHAT[:128], 128), Load(_CHAT[:640], 128), _report_chat),
+    Workload("chat32", Load(_WARM_UP[:64], 32), Load(_CHAT[:320], 32), _report_chat),
+    Workload("chat128", Load(_WARM_UP, 128), Load(_CHAT[:640], 128), _report_chat),
     *_PREFILLS,
     Workload("long", Load([(8192, 8)] * 8, 8), Load([(24576, 384)] * 8, 8), _report_long),
     Workload(
