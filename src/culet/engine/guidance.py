@@ -90,7 +90,7 @@ class Guidance:
         unknown, bits = [rows for rows in guided if rows.guide.needs_matcher], masks.bits.numpy()
         num_taken = self._matching.start([(rows.guide, rows.drafts) for rows in unknown], bits)
         needed = [rows.guide for rows in unknown if not rows.is_decode]
-        over = self._matching.finish(needed, others_wait=len(plan.sampled_slots) > 1 or bool(plan.chunks))
+        over = self._matching.finish(needed, num_requests=len(plan.decodes) + len(plan.chunks))
         for match in over:
             if match.masks is not bits:  # It was late, and the drafts that it saw are gone.
                 match.guide.next_mask = match.masks[match.first_mask]

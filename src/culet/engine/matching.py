@@ -1,13 +1,17 @@
-"""Runs a step's matchers on a few threads, and waits for them only as long as the forward pass hides it.
+"""Computes a step's masks on a few threads, and waits for them only as long as the forward pass hides it.
 
 Most masks take tens of microseconds, but some take milliseconds, such as those near a string's `maxLength`. So they
 are not computed as one batch, which would end with its slowest. A request whose mask is late sits the step out.
+
+The threads run next to no Python. Each time that one waits for the GIL, it loses as long as a mask takes.
 """
 
 import collections
 import functools
+import queue
+import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from llguidance import LLExecutor, LLMatcher
@@ -15,10 +19,12 @@ from llguidance import LLExecutor, LLMatcher
 from culet.engine.guide import Guide
 from culet.kernels.attention_work import Ints
 
-_NUM_THREADS = 16  # More than a step starts, since late matchers keep theirs.
-_THREADS_PER_STEP = 6
-_SHARE_OF_STEP = 0.4  # That may be spent waiting. The rest is for collecting, for sampling and for the next launch.
-_SHORTEST_WAIT_S, _LONGEST_WAIT_S = 0.0015, 0.02
+_NUM_THREADS = 8
+# Of a step's time, how much may go to waiting. The rest is for collecting, for sampling and for the next launch.
+_SHARE_FOR_MANY, _SHARE_FOR_FEW = 0.6, 0.3
+_FEW = 0.1  # Of a step's requests. It costs less for these to sit it out than for all to wait.
+_SHORTEST_WAIT_S, _LONGEST_WAIT_S = 0.001, 0.02
+_POLL_S = 0.00005
 
 
 @dataclass(slots=True, eq=False)
@@ -27,78 +33,102 @@ class Match:
 
     guide: Guide
     matcher: LLMatcher
-    token_ids: list[int]  # To consume first.
     drafts: list[int]  # Cut short at the first that the grammar forbids.
     masks: Ints  # The step's.
     first_mask: int  # Its place in them, where the masks after each draft follow.
-    is_over: bool = False
+    compute: Callable[[], None]  # Writes those, without the GIL.
 
 
 class Matching:
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_NUM_THREADS, "culet-masks")
-        self._running: list[Future[None]] = []
-        self._open: dict[Guide, Match] = {}
+        self._untaken = collections.deque[Match]()
+        self._unfinished: set[Match] = set()
+        self._open: dict[Guide, Match] = {}  # Not yet returned by `finish`.
+        # One for each thread. From a shared queue they would wake each other in turn.
+        self._bells: list[queue.SimpleQueue[bool]] = []
+        self._fault: BaseException | None = None
         self._step_times_s = collections.deque([0.0], maxlen=4)
-        self._last_start_s = 0.0
+        self._start_s = 0.0
 
     def start(self, wanted: list[tuple[Guide, list[int]]], masks: Ints) -> int:
         """Starts on each guide that is not at work already, with its drafts. Returns how many `masks` they take."""
         now_s = time.perf_counter()
-        self._step_times_s.append(now_s - self._last_start_s)
-        self._last_start_s = now_s
-        queue, num_masks = collections.deque[Match](), 0
+        self._step_times_s.append(now_s - self._start_s)
+        self._start_s = now_s
+        address, num_masks = masks.ctypes.data, 0
         for guide, drafts in wanted:
-            if guide.compiled and guide not in self._open:
-                checkable = guide.compiled.checkable(drafts)
-                match = Match(guide, guide.compiled.matcher, guide.take_unconsumed(), checkable, masks, num_masks)
-                self._open[guide], num_masks = match, num_masks + 1 + len(checkable)
-                queue.append(match)
-        self._running += [self._threads.submit(self._drain, queue) for _ in range(min(len(queue), _THREADS_PER_STEP))]
+            if guide not in self._open:
+                self._open[guide] = match = self._advance(guide, drafts, masks, address, num_masks)
+                num_masks += 1 + len(match.drafts)
+                self._unfinished.add(match)
+                self._untaken.append(match)
+        while len(self._bells) < min(len(self._unfinished), _NUM_THREADS):
+            self._bells.append(bell := queue.SimpleQueue[bool]())
+            threading.Thread(target=self._serve, args=[bell], name="culet-masks", daemon=True).start()
+        for bell in self._bells:
+            if bell.empty():
+                bell.put(True)
         return num_masks
 
-    def finish(self, needed: list[Guide], others_wait: bool) -> list[Match]:
+    def finish(self, needed: list[Guide], num_requests: int) -> list[Match]:
         """The matches of this step and of earlier ones that are over in good time. The `needed` guides' always are."""
-        patience_s = _SHARE_OF_STEP * min(self._step_times_s) if others_wait else _LONGEST_WAIT_S
-        self._wait(max(min(patience_s, _LONGEST_WAIT_S), _SHORTEST_WAIT_S))
-        while not all(self._open[guide].is_over for guide in needed):
-            self._wait(_SHORTEST_WAIT_S)
-        return [self._open.pop(match.guide) for match in list(self._open.values()) if match.is_over]
+        step_s = min(self._step_times_s)
+        self._wait(_SHARE_FOR_FEW * step_s, most_left=0)
+        self._wait(_SHARE_FOR_MANY * step_s if num_requests > 1 else _LONGEST_WAIT_S, int(_FEW * num_requests))
+        while any(self._open[guide] in self._unfinished for guide in needed):
+            time.sleep(_POLL_S)
+        over = [match for match in self._open.values() if match not in self._unfinished]
+        if self._fault:
+            raise self._fault
+        return [self._open.pop(match.guide) for match in over]
 
     def forget(self, guide: Guide) -> None:
-        self._open.pop(guide, None)
+        if match := self._open.pop(guide, None):
+            self._unfinished.discard(match)
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._untaken.clear()
+        for bell in self._bells:
+            bell.put(False)
 
-    def _wait(self, timeout_s: float) -> None:
-        done, running = wait(self._running, timeout_s)
-        self._running = list(running)
-        for future in done:
-            future.result()
+    def _advance(self, guide: Guide, drafts: list[int], masks: Ints, address: int, first_mask: int) -> Match:
+        """All that llguidance does with the GIL held."""
+        assert guide.compiled
+        matcher, mask_bytes = guide.compiled.matcher, masks.strides[0]
+        matcher.consume_tokens(guide.take_unconsumed())
+        if drafts and (drafts := guide.compiled.checkable(drafts)):
+            drafts = drafts[: matcher.validate_tokens(drafts)]
+        if drafts:
+            with_drafts = self._executor.unsafe_compute_mask_ptr_with_draft_token
+            compute = functools.partial(with_drafts, [(matcher, first_mask, drafts)], address, mask_bytes, len(masks))
+        else:
+            compute = functools.partial(matcher.unsafe_compute_mask_ptr, address + first_mask * mask_bytes, mask_bytes)
+        return Match(guide, matcher, drafts, masks, first_mask, compute)
+
+    def _wait(self, patience_s: float, most_left: int) -> None:
+        deadline_s = self._start_s + max(min(patience_s, _LONGEST_WAIT_S), _SHORTEST_WAIT_S)
+        while len(self._unfinished) > most_left and time.perf_counter() < deadline_s:
+            time.sleep(_POLL_S)
 
     @functools.cached_property
     def _executor(self) -> LLExecutor:
         return LLExecutor(1)  # Given one matcher at a time, it works on the caller's thread.
 
-    def _drain(self, queue: collections.deque[Match]) -> None:
-        while queue:
+    def _serve(self, bell: queue.SimpleQueue[bool]) -> None:
+        while bell.get():
+            self._drain()
+
+    def _drain(self) -> None:
+        while self._untaken:
             try:
-                match = queue.popleft()
+                match = self._untaken.popleft()
             except IndexError:  # Another thread took the last.
                 return
-            self._run(match)
+            try:
+                self._run(match)
+            except BaseException as error:  # A panic in llguidance is no `Exception`.
+                self._fault = error
+            self._unfinished.discard(match)
 
     def _run(self, match: Match) -> None:
-        """llguidance releases the GIL for the masks."""
-        matcher, masks, drafts = match.matcher, match.masks, match.drafts
-        matcher.consume_tokens(match.token_ids)
-        if drafts:
-            del drafts[matcher.validate_tokens(drafts) :]
-        address, mask_bytes = masks.ctypes.data, masks.strides[0]
-        if drafts:
-            work = [(matcher, match.first_mask, drafts)]
-            self._executor.unsafe_compute_mask_ptr_with_draft_token(work, address, mask_bytes, len(masks))
-        else:
-            matcher.unsafe_compute_mask_ptr(address + match.first_mask * mask_bytes, mask_bytes)
-        match.is_over = True
+        match.compute()
