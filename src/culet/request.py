@@ -56,6 +56,10 @@ class Thinking:
     budget: int | None = None  # After this many tokens of thought, the next is `close_id`.
 
 
+# An image of more pixels than this, for each that it will have, is resized before it is sent to the engine.
+MAX_STORED_PIXELS = 2
+
+
 @dataclass(frozen=True, slots=True)
 class MediaItem:
     """An image or a clip, ready for its tower, whose tokens stand in for a run of placeholders in the prompt."""
@@ -68,6 +72,7 @@ class MediaItem:
     # [frames, AudioConfig.frame_width] float32, with no frames of padding.
     shape: tuple[int, ...]
     data: bytes
+    stored_size: tuple[int, int] | None = None  # The height and width of `data`, if the engine is to resize it.
 
     @property
     def stop(self) -> int:

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from culet.kernels.patches import prepare_patch_heads
-from tests.kernels.checks import assert_matches, noise, norm_weight
+from culet.kernels.resize import resize
+from tests.kernels.checks import assert_matches, noise, norm_weight, real_gpu
 
 
 @pytest.mark.parametrize(("num_heads", "head_dim"), [(12, 64), (16, 72)])
@@ -12,3 +13,21 @@ def test_patch_heads(gpu, num_heads, head_dim, is_turned):
     turns = torch.stack([angles.cos(), angles.sin()], dim=-1)
     arguments = noise(9, num_heads, head_dim, scale=3.0), norm_weight(head_dim) if is_turned else None, turns, 1e-6
     assert_matches(prepare_patch_heads(gpu, *arguments), prepare_patch_heads(None, *arguments))
+
+
+@pytest.mark.parametrize(
+    ("stored", "wanted"),
+    [
+        ((1, 1), (48, 48)),
+        ((50, 90), (96, 144)),
+        ((131, 67), (96, 48)),
+        ((48, 96), (48, 96)),
+        ((2, 1500), (48, 240)),
+        ((72, 144), (48, 96)),
+        pytest.param((768, 1024), (672, 912), marks=real_gpu),
+        pytest.param((333, 1001), (912, 2784), marks=real_gpu),
+    ],
+)
+def test_resized_pixels_are_pillows(gpu, stored, wanted):
+    pixels = torch.randint(256, (*stored, 3), dtype=torch.uint8)
+    assert torch.equal(resize(gpu, pixels, *wanted), resize(None, pixels, *wanted))

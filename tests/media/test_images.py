@@ -2,9 +2,11 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from culet.config.media import IMAGE_BUDGETS
+from culet.kernels.resize import resize_twin
 from culet.text.media.attachments import MediaError
 from culet.text.media.images import fit_to_budget, image_item, open_image
 from tests.media.files import noise, saved
@@ -38,14 +40,28 @@ def test_sizes_are_the_references(reference):
         ((768, 1024), 280),
         ((912, 672), 280),
         ((1001, 333), 1120),
-        *((size, 70) for size in [(1, 1), (3, 2000), (2000, 3), (30, 9000), (500, 2500), (333, 77), (1999, 1501)]),
+        *(
+            (size, 70)
+            for size in [
+                (1, 1),
+                (3, 2000),
+                (2000, 3),
+                (30, 9000),
+                (500, 2500),
+                (190, 1050),
+                (520, 540),
+                (333, 77),
+                (1999, 1501),
+            ]
+        ),
     ],
 )
 def test_pixels_are_the_references(size, budget, reference):
     image = noise(*size)
     wanted = reference.Gemma4ImageProcessorPil()(image, max_soft_tokens=budget, return_tensors="np")
     item = image_item(open_image(saved(image, "BMP"), MANY), budget, 48)
-    planes = np.frombuffer(item.data, np.uint8).reshape(item.shape).transpose(2, 0, 1)
+    stored = np.frombuffer(bytearray(item.data), np.uint8).reshape(*item.stored_size or item.shape[:2], 3)
+    planes = resize_twin(torch.from_numpy(stored), *item.shape[:2]).numpy().transpose(2, 0, 1)
     assert item.length == wanted["num_soft_tokens_per_image"][0]
     assert np.array_equal(
         reference.convert_image_to_patches(planes, 16), np.rint(255 * wanted["pixel_values"][0, : 9 * item.length])
@@ -54,13 +70,22 @@ def test_pixels_are_the_references(size, budget, reference):
 
 def test_the_digest_follows_the_pixels_and_their_shape():
     def digest(source, budget=70):
-        return image_item(open_image(source, MANY), budget, 48).digest
+        return image_item(open_image(source, MANY), budget, 48, source).digest
 
     image, touched = noise(60, 40), noise(60, 40)
     touched.putpixel((59, 39), (0, 0, 0))
     assert digest(saved(image)) == digest(saved(image, "BMP")) == digest(image) == digest(np.asarray(image))
     black = [Image.new("RGB", size) for size in [(60, 40), (40, 60)]]
     assert len({digest(image), digest(image, 140), digest(touched), *map(digest, black)}) == 5
+
+
+def test_a_jpeg_stands_for_its_pixels_in_the_digest():
+    def digest(file, budget=70):
+        return image_item(open_image(file, MANY), budget, 48, file).digest
+
+    files = [saved(noise(*size), "JPEG") for size in [(60, 40), (61, 40), (900, 700)]]
+    assert digest(files[0]) == digest(bytes(bytearray(files[0])))
+    assert len({digest(file, budget) for file in files for budget in (70, 140)}) == 6
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])

@@ -60,9 +60,11 @@ _encoder = msgspec.msgpack.Encoder()
 _Received = TypeVar("_Received")
 
 
-def frame(message: Message) -> bytes:
-    payload = _encoder.encode(message)
-    return _LENGTH.pack(len(payload)) + payload
+def frame(message: Message) -> bytearray:
+    framed = bytearray(_LENGTH.size)
+    _encoder.encode_into(message, framed, _LENGTH.size)
+    _LENGTH.pack_into(framed, 0, len(framed) - _LENGTH.size)
+    return framed
 
 
 class FrameReader(Generic[_Received]):
@@ -74,7 +76,7 @@ class FrameReader(Generic[_Received]):
         self._buffer = bytearray()
         self._num_held = 0
 
-    def feed(self, data: bytes) -> list[_Received]:
+    def feed(self, data: bytes | memoryview) -> list[_Received]:
         stop = self._num_held + len(data)
         self._buffer[self._num_held : stop] = data
         messages, start = [], 0

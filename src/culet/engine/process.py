@@ -146,7 +146,7 @@ class EngineProcess(asyncio.Protocol):
         if self.end_reason is not None:
             raise EngineError(self.end_reason)
         # One to a message, so that the engine can take a step between two of them.
-        self._transport.write(b"".join(frame(Add([request])) for request in requests))
+        self._transport.writelines([frame(Add([request])) for request in requests])
         self._inboxes.update((request.id, inbox) for request in requests)
 
     def cancel(self, request_ids: Iterable[int]) -> None:

@@ -8,6 +8,7 @@ from culet.config.media import IMAGE_BUDGETS
 from culet.executor.graphs import Graphs
 from culet.executor.loading import Models
 from culet.kernels.embedding import SoftTokens
+from culet.kernels.resize import resize
 from culet.kernels.runtime.gpu import Gpu
 from culet.request import MediaItem
 from culet.scheduler.step import StepPlan
@@ -48,8 +49,11 @@ class MediaEncoder:
     def _see(self, item: MediaItem, graphs: Graphs) -> Tensor:
         side = self._squares.shape[1]
         rows, columns = item.shape[0] // side, item.shape[1] // side
-        pixels = self._upload(item.data).view(rows, side, columns, side * 3)
-        self._squares[: item.length].view(rows, columns, side, side * 3).copy_(pixels.transpose(1, 2))
+        pixels = self._upload(item.data)
+        if item.stored_size:
+            pixels = resize(self._gpu, pixels.view(*item.stored_size, 3), rows * side, columns * side)
+        squares = pixels.view(rows, side, columns, side * 3).transpose(1, 2)
+        self._squares[: item.length].view(rows, columns, side, side * 3).copy_(squares)
         self._num_columns.fill_(columns)
         if item.length <= _MAX_GRAPH_TOKENS:
             graphs.run_and_keep(self._run_image_tower, item.length)

@@ -4,7 +4,7 @@ import math
 
 from culet.config.media import IMAGE_BUDGETS, AudioConfig, ImageConfig, MediaConfig
 from culet.errors import InvalidRequestError
-from culet.request import MediaItem, Request
+from culet.request import MAX_STORED_PIXELS, MediaItem, Request
 from culet.scheduler.step import Limits
 
 
@@ -67,7 +67,10 @@ def check_media(request: Request, media: MediaConfig) -> None:
 
 
 def _is_image(item: MediaItem, config: ImageConfig) -> bool:
-    if item.shape[2:] != (3,) or math.prod(item.shape) != len(item.data):
+    stored_size = item.stored_size or item.shape[:2]
+    if item.shape[2:] != (3,) or min(stored_size) < 1 or 3 * math.prod(stored_size) != len(item.data):
+        return False
+    if len(item.data) > MAX_STORED_PIXELS * math.prod(item.shape):
         return False
     (rows, extra_height), (columns, extra_width) = (divmod(size, config.token_side) for size in item.shape[:2])
     is_tiled = extra_height == extra_width == 0 and rows > 0 and rows * columns == item.length

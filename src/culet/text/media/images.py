@@ -1,4 +1,4 @@
-"""From an image file to the upright RGB pixels that a tower reads, resized as the reference resizes them."""
+"""From an image file to the upright RGB pixels that a tower reads, to be resized as the reference resizes them."""
 
 import hashlib
 import io
@@ -10,13 +10,13 @@ from contextlib import nullcontext, suppress
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from culet.request import MediaItem
+from culet.request import MAX_STORED_PIXELS, MediaItem
 from culet.text.media.attachments import MediaError
 
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP")  # Of the others, some are read by running outside programs.
 _MAX_SIDE = 65_535  # The filter's tables grow with a side, however few the pixels.
 _MAX_SCANS = 500  # Encoders write about ten. Each takes a pass over the whole image, and may be a few bytes long.
-_START_OF_SCAN = b"\xff\xda"
+_START_OF_JPEG, _START_OF_SCAN = b"\xff\xd8", b"\xff\xda"
 _TURNS_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -67,21 +67,30 @@ def fit_to_budget(width: int, height: int, budget: int, token_side: int) -> tupl
     return columns, rows
 
 
-def image_item(image: Image.Image, budget: int, token_side: int) -> MediaItem:
-    """Resizing takes several times as long as decoding, so threads share it, a band of rows each."""
+def image_item(image: Image.Image, budget: int, token_side: int, source: object = None) -> MediaItem:
+    """The image came from `source`."""
     columns, rows = fit_to_budget(*image.size, budget, token_side)
     width, height = columns * token_side, rows * token_side
     # Pillow rounds between its two passes, and may swap them for an image that shrinks mostly in height.
     is_tall = image.height - height > max(0, 2 * (image.width - width))
-    num_bands = 1 if is_tall else math.gcd(height, _BANDS)
+    if is_tall or image.width * image.height > MAX_STORED_PIXELS * width * height:
+        stored_size, data = None, _resize(image, width, height, 1 if is_tall else math.gcd(height, _BANDS))
+    else:
+        stored_size, data = (image.height, image.width), image.tobytes()
+    # A JPEG is a tenth as much to hash as its pixels, and another file is unlikely to have the very same.
+    jpeg = source if isinstance(source, bytes) and source.startswith(_START_OF_JPEG) else None
+    digest = hashlib.sha256(repr(("image", height, width, stored_size, jpeg is None)).encode())
+    digest.update(jpeg or data)
+    return MediaItem("image", 0, columns * rows, digest.digest(), (height, width, 3), data, stored_size)
 
-    def band(index: int) -> tuple[bytes, bytes]:
-        pixels = _resize_band(image, width, height, index, num_bands).tobytes()
-        return pixels, hashlib.sha256(pixels).digest()
 
-    bands, digests = zip(*_band_threads.map(band, range(num_bands)), strict=True)
-    digest = hashlib.sha256(b"image %d %d %b" % (width, height, b"".join(digests))).digest()
-    return MediaItem("image", 0, columns * rows, digest, (height, width, 3), b"".join(bands))
+def _resize(image: Image.Image, width: int, height: int, num_bands: int) -> bytes:
+    """That takes several times as long as decoding, so threads share it, a band of rows each."""
+
+    def band(index: int) -> bytes:
+        return _resize_band(image, width, height, index, num_bands).tobytes()
+
+    return b"".join(_band_threads.map(band, range(num_bands)))
 
 
 def _resize_band(image: Image.Image, width: int, height: int, index: int, num_bands: int) -> Image.Image:

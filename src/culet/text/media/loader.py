@@ -101,7 +101,7 @@ class MediaLoader:
         assert config
         budget = attachment.budget or self._budget or config.default_budget
         image = open_image(source, self._settings.max_image_pixels)
-        return Loaded(image_item(image, budget, config.token_side), config.markers)
+        return Loaded(image_item(image, budget, config.token_side, source), config.markers)
 
     def _decode_clip(self, _: Attachment, source: object) -> Loaded:
         from culet.text.media.clips import CLIP_SECONDS, open_clip
