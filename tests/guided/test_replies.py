@@ -5,7 +5,11 @@ import json
 import re
 import sys
 import threading
+from contextlib import closing
+from types import SimpleNamespace
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
 from culet import StructuredOutputsParams as Structured
@@ -172,6 +176,22 @@ def test_a_stuck_grammar_holds_up_no_other_request(engine, monkeypatch, stage):
             others_are_done.set()
 
     check_same(run(engine, [stuck, free, bound], release), expected)
+
+
+def test_stuck_matchers_do_not_use_up_the_threads():
+    pool, release, done = matching.Matching(), threading.Event(), []
+
+    def guide_that(compute):
+        matcher = SimpleNamespace(consume_tokens=len, unsafe_compute_mask_ptr=compute)
+        return Mock(compiled=SimpleNamespace(matcher=matcher), take_unconsumed=list)
+
+    stuck = [guide_that(lambda *_: release.wait(30)) for _ in range(2 * matching._THREADS_PER_STEP)]
+    quick = guide_that(lambda *_: done.append(release.is_set()))
+    with closing(pool):
+        pool.start([(guide, []) for guide in (*stuck, quick)], np.zeros((len(stuck) + 1, 1), np.int32))
+        assert [match.guide for match in pool.finish([quick], num_requests=len(stuck) + 1)] == [quick]
+        release.set()
+    assert done == [False]
 
 
 def test_a_failing_grammar_is_the_requests_fault_and_harms_no_other(engine):

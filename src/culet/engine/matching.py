@@ -19,7 +19,8 @@ from llguidance import LLExecutor, LLMatcher
 from culet.engine.guide import Guide
 from culet.kernels.attention_work import Ints
 
-_NUM_THREADS = 8
+_THREADS_PER_STEP = 4  # More only contend for the GIL.
+_MAX_THREADS = 16  # Late matchers keep theirs.
 # Of a step's time, how much may go to waiting. The rest is for collecting, for sampling and for the next launch.
 _SHARE_FOR_MANY, _SHARE_FOR_FEW = 0.6, 0.3
 _FEW = 0.1  # Of a step's requests. It costs less for these to sit it out than for all to wait.
@@ -46,6 +47,7 @@ class Matching:
         self._open: dict[Guide, Match] = {}  # Not yet returned by `finish`.
         # One for each thread. From a shared queue they would wake each other in turn.
         self._bells: list[queue.SimpleQueue[bool]] = []
+        self._idle_bells: list[queue.SimpleQueue[bool]] = []
         self._fault: BaseException | None = None
         self._step_times_s = collections.deque([0.0], maxlen=4)
         self._start_s = 0.0
@@ -62,12 +64,8 @@ class Matching:
                 num_masks += 1 + len(match.drafts)
                 self._unfinished.add(match)
                 self._untaken.append(match)
-        while len(self._bells) < min(len(self._unfinished), _NUM_THREADS):
-            self._bells.append(bell := queue.SimpleQueue[bool]())
-            threading.Thread(target=self._serve, args=[bell], name="culet-masks", daemon=True).start()
-        for bell in self._bells:
-            if bell.empty():
-                bell.put(True)
+        for _ in range(min(len(self._untaken), _THREADS_PER_STEP)):
+            self._wake_a_thread()
         return num_masks
 
     def finish(self, needed: list[Guide], num_requests: int) -> list[Match]:
@@ -76,6 +74,8 @@ class Matching:
         self._wait(_SHARE_FOR_FEW * step_s, most_left=0)
         self._wait(_SHARE_FOR_MANY * step_s if num_requests > 1 else _LONGEST_WAIT_S, int(_FEW * num_requests))
         while any(self._open[guide] in self._unfinished for guide in needed):
+            if self._untaken:  # Every thread was busy at the start.
+                self._wake_a_thread()
             time.sleep(_POLL_S)
         over = [match for match in self._open.values() if match not in self._unfinished]
         if self._fault:
@@ -114,9 +114,18 @@ class Matching:
     def _executor(self) -> LLExecutor:
         return LLExecutor(1)  # Given one matcher at a time, it works on the caller's thread.
 
+    def _wake_a_thread(self) -> None:
+        if self._idle_bells:
+            self._idle_bells.pop().put(True)
+        elif len(self._bells) < _MAX_THREADS:
+            self._bells.append(bell := queue.SimpleQueue[bool]())
+            bell.put(True)
+            threading.Thread(target=self._serve, args=[bell], name="culet-masks", daemon=True).start()
+
     def _serve(self, bell: queue.SimpleQueue[bool]) -> None:
         while bell.get():
             self._drain()
+            self._idle_bells.append(bell)
 
     def _drain(self) -> None:
         while self._untaken:
