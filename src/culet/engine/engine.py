@@ -12,12 +12,11 @@ from culet.engine.running_log import RunningLog
 from culet.errors import ConfigError, EngineError
 from culet.executor.executor import Executor
 from culet.executor.pending import PendingStep
-from culet.plan.memory import STEPS_IN_FLIGHT
 from culet.request import Request, Update
 from culet.scheduler.acceptance import Acceptance
 from culet.scheduler.admission import check_media, check_request
 from culet.scheduler.scheduler import Scheduler
-from culet.scheduler.step import StepPlan
+from culet.scheduler.step import MAX_STEPS_IN_FLIGHT, StepPlan
 
 
 class Engine:
@@ -158,7 +157,7 @@ class Engine:
         for admission in plan.admissions:
             request_ids[admission.slot] = admission.request_id
         scored = self._prompt_scores.runs(plan, request_ids)
-        if not self._guidance.binds(plan, request_ids, STEPS_IN_FLIGHT * self.limits.decode_tokens):
+        if not self._guidance.binds(plan, request_ids, MAX_STEPS_IN_FLIGHT * self.limits.decode_tokens):
             self._pending = executor.launch(plan, scored)
             return self._collect(previous)
         begun = executor.begin(plan, scored, shows_drafts=True)

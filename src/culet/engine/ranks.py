@@ -18,8 +18,7 @@ from culet.executor.executor import Executor
 from culet.executor.pending import BegunStep, PendingStep
 from culet.executor.scoring import ScoredRun
 from culet.kernels.collectives import Meeting, Ranks
-from culet.plan.memory import STEPS_IN_FLIGHT
-from culet.scheduler.step import StepPlan
+from culet.scheduler.step import MAX_STEPS_IN_FLIGHT, StepPlan
 from culet.weights.hub import fetch_metadata
 
 logger = logging.getLogger(__name__)
@@ -83,7 +82,7 @@ class Follower(_Rank):
     def follow(self, launches: Iterator[Launch]) -> None:
         pending: list[PendingStep] = []
         for launch in launches:
-            if len(pending) == STEPS_IN_FLIGHT:
+            if len(pending) == MAX_STEPS_IN_FLIGHT:
                 pending.pop(0).span.wait()  # Its buffers on the host are about to be used again.
             self._next_positions[launch.plan.decodes] = launch.decode_positions
             pending.append(self.launch(launch.plan, launch.scored))

@@ -29,8 +29,7 @@ from culet.kernels.adjustments import UNMASKED
 from culet.kernels.collectives import Ranks
 from culet.kernels.runtime.check import CheckedGpu
 from culet.kernels.screen import suits_screen
-from culet.plan.memory import STEPS_IN_FLIGHT
-from culet.scheduler.step import StepPlan
+from culet.scheduler.step import MAX_STEPS_IN_FLIGHT, StepPlan
 from culet.weights.hub import fetch_metadata
 
 logger = logging.getLogger(__name__)
@@ -63,7 +62,7 @@ class Executor:
         buffers = self._runner.inputs, self._runner.results
         self._host_buffers = collections.deque(
             [torch.empty_like(buffer, device="cpu", pin_memory=device.is_cuda) for buffer in buffers]
-            for _ in range(STEPS_IN_FLIGHT)
+            for _ in range(MAX_STEPS_IN_FLIGHT)
         )
         self._next_positions = np.zeros(limits.max_num_seqs, dtype=np.int32)  # Upper bounds, for dividing work.
         self._num_logprobs: list[int | None] = [None] * limits.max_num_seqs

@@ -25,7 +25,6 @@ _UNIFIED_SHARE = 0.25  # Nor is it where the GPU shares it. Of what is free, the
 # Of the KV cache: the most that is given up for a screened head, and for the per-layer table's place on the GPU.
 _SCREEN_SHARE, _TABLE_SHARE = 0.2, 0.6
 _CACHED_SEQUENCES = 64  # Room for prefixes beyond the limits, on the CPU, where pages cost nothing until they are used.
-STEPS_IN_FLIGHT = MAX_STEPS_IN_FLIGHT  # Buffers and pages are sized for as many as the scheduler may plan.
 SCORED_ROWS = 128  # Of a prompt, whose logits are held at one time for its logprobs.
 
 
@@ -201,7 +200,7 @@ def _most_pages(kind: PageKind, limits: Limits) -> int:
     if kind.window is None:
         return whole_pages
     # Pages behind a window are freed only once their step is collected, and a window may start and end mid-page.
-    live_tokens = limits.max_num_seqs * kind.window + STEPS_IN_FLIGHT * limits.max_step_tokens
+    live_tokens = limits.max_num_seqs * kind.window + MAX_STEPS_IN_FLIGHT * limits.max_step_tokens
     return min(whole_pages, _divide_up(live_tokens, PAGE_TOKENS)) + 2 * limits.max_num_seqs
 
 
