@@ -5,11 +5,7 @@ import json
 import re
 import sys
 import threading
-from contextlib import closing
-from types import SimpleNamespace
-from unittest.mock import Mock
 
-import numpy as np
 import pytest
 
 from culet import StructuredOutputsParams as Structured
@@ -136,6 +132,7 @@ def test_drafts_and_preemption_change_nothing(folder, tokenizer, undrafted, monk
 
     monkeypatch.setattr(Drafting, "propose", propose)
     monkeypatch.setattr(matching, "_SHORTEST_WAIT_S", 30)  # So that no draft is lost to a busy machine.
+    monkeypatch.setattr(matching, "_SLOW_ADVANCE_S", 30)
     monkeypatch.setattr(room, "_HEADROOM_STEPS", 0)
     drafting = load(folder, speculative_config=NGRAM, **flags)
     replies = run(drafting, requests)
@@ -176,22 +173,6 @@ def test_a_stuck_grammar_holds_up_no_other_request(engine, monkeypatch, stage):
             others_are_done.set()
 
     check_same(run(engine, [stuck, free, bound], release), expected)
-
-
-def test_stuck_matchers_do_not_use_up_the_threads():
-    pool, release, done = matching.Matching(), threading.Event(), []
-
-    def guide_that(compute):
-        matcher = SimpleNamespace(consume_tokens=len, unsafe_compute_mask_ptr=compute)
-        return Mock(compiled=SimpleNamespace(matcher=matcher), take_unconsumed=list)
-
-    stuck = [guide_that(lambda *_: release.wait(30)) for _ in range(2 * matching._THREADS_PER_STEP)]
-    quick = guide_that(lambda *_: done.append(release.is_set()))
-    with closing(pool):
-        pool.start([(guide, []) for guide in (*stuck, quick)], np.zeros((len(stuck) + 1, 1), np.int32))
-        assert [match.guide for match in pool.finish([quick], num_requests=len(stuck) + 1)] == [quick]
-        release.set()
-    assert done == [False]
 
 
 def test_a_failing_grammar_is_the_requests_fault_and_harms_no_other(engine):

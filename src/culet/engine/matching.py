@@ -6,11 +6,13 @@ are not computed as one batch, which would end with its slowest. A request whose
 The threads run next to no Python. Each time that one waits for the GIL, it loses as long as a mask takes.
 """
 
+import atexit
 import collections
 import functools
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -26,6 +28,17 @@ _SHARE_FOR_MANY, _SHARE_FOR_FEW = 0.6, 0.3
 _FEW = 0.1  # Of a step's requests. It costs less for these to sit it out than for all to wait.
 _SHORTEST_WAIT_S, _LONGEST_WAIT_S = 0.001, 0.02
 _POLL_S = 0.00005
+_SLOW_ADVANCE_S = 0.002  # As under an ambiguous grammar. Each draft would hold up every stream for as long again.
+
+_bells_by_thread = weakref.WeakKeyDictionary[threading.Thread, queue.SimpleQueue[bool]]()
+
+
+@atexit.register
+def _end_threads() -> None:
+    """One that is inside llguidance while the interpreter ends would crash the process."""
+    for thread, bell in list(_bells_by_thread.items()):
+        bell.put(False)
+        thread.join()
 
 
 @dataclass(slots=True, eq=False)
@@ -95,7 +108,10 @@ class Matching:
         """All that llguidance does with the GIL held."""
         assert guide.compiled
         matcher, mask_bytes = guide.compiled.matcher, masks.strides[0]
+        start_s = time.perf_counter()
         matcher.consume_tokens(guide.take_unconsumed())
+        if time.perf_counter() - start_s > _SLOW_ADVANCE_S:
+            drafts = []
         if drafts and (drafts := guide.compiled.checkable(drafts)):
             drafts = drafts[: matcher.validate_tokens(drafts)]
         if drafts:
@@ -120,7 +136,9 @@ class Matching:
         elif len(self._bells) < _MAX_THREADS:
             self._bells.append(bell := queue.SimpleQueue[bool]())
             bell.put(True)
-            threading.Thread(target=self._serve, args=[bell], name="culet-masks", daemon=True).start()
+            thread = threading.Thread(target=self._serve, args=[bell], name="culet-masks", daemon=True)
+            thread.start()
+            _bells_by_thread[thread] = bell
 
     def _serve(self, bell: queue.SimpleQueue[bool]) -> None:
         while bell.get():
@@ -134,7 +152,8 @@ class Matching:
             except IndexError:  # Another thread took the last.
                 return
             try:
-                self._run(match)
+                if match in self._unfinished:  # And so not forgotten.
+                    self._run(match)
             except BaseException as error:  # A panic in llguidance is no `Exception`.
                 self._fault = error
             self._unfinished.discard(match)
