@@ -143,7 +143,8 @@ def test_items_that_do_not_suit_the_towers_are_refused(family):
     past_the_positions = replace(image, shape=(48, 48 * image.length, 3))
     faults = [(replace(image, **change),) for change in ({"length": 5}, {"data": b""}, {"start": 30}, {"shape": ()})]
     faults += [(past_the_positions,), (clip, image), (replace(clip, length=1),), (replace(clip, shape=(0, 128)),)]
-    faults += [(replace(image, stored_size=size, data=bytes(3 * size[0] * size[1])),) for size in [(0, 9), (999, 999)]]
+    sizes = (0, 9), (999, 999), (999, 1)
+    faults += [(replace(image, stored_size=size, data=bytes(3 * size[0] * size[1])),) for size in sizes]
     faults += [(replace(image, stored_size=(9, 9)),)]
     with open_engine(folder) as engine:
         for media in faults:

@@ -70,7 +70,8 @@ def _is_image(item: MediaItem, config: ImageConfig) -> bool:
     stored_size = item.stored_size or item.shape[:2]
     if item.shape[2:] != (3,) or min(stored_size) < 1 or 3 * math.prod(stored_size) != len(item.data):
         return False
-    if len(item.data) > MAX_STORED_PIXELS * math.prod(item.shape):
+    # Between its two passes, a resize holds the stored rows at their new width.
+    if stored_size[0] * max(stored_size[1], item.shape[1]) > MAX_STORED_PIXELS * math.prod(item.shape[:2]):
         return False
     (rows, extra_height), (columns, extra_width) = (divmod(size, config.token_side) for size in item.shape[:2])
     is_tiled = extra_height == extra_width == 0 and rows > 0 and rows * columns == item.length
