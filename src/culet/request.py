@@ -1,7 +1,7 @@
 """What goes into the engine and what comes out. Token ids only: text is the business of `culet.text`."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from culet.config.media import Modality
 from culet.errors import InvalidRequestError
@@ -100,9 +100,11 @@ class TokenLogprobs:
     top: list[tuple[int, float]]  # Token id and logprob, likeliest first.
 
 
-@dataclass(frozen=True, slots=True)
-class Update:
-    """What one step added to one request. A stop token is included in `token_ids`."""
+class Update(NamedTuple):
+    """What one step added to one request. A stop token is included in `token_ids`.
+
+    There is one for each token, and a tuple is far quicker to make and to send than a frozen dataclass.
+    """
 
     request_id: int
     token_ids: list[int]

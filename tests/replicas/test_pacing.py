@@ -34,7 +34,7 @@ def test_few_streams_get_each_step_as_it_comes(deliveries):
 def test_many_streams_get_several_steps_at_once_but_the_first_and_last_without_delay(deliveries):
     first = scored(1, num_cached_tokens=16)
     updates = [first, scored(2), scored(3, 4), scored(5), scored(6), scored(7, finish_reason="stop")]
-    assert deliveries(1024, updates) == [first, scored(2, 3, 4, 5), scored(6, 7, finish_reason="stop")]
+    assert deliveries(512, updates) == [first, scored(2, 3, 4, 5), scored(6, 7, finish_reason="stop")]
 
 
 def test_held_tokens_come_before_a_failure(deliveries):

@@ -54,7 +54,10 @@ def test_any_tokens_decode_alike_in_any_steps(gemma_tokenizer):
             deltas.append(reply.push(Update(0, token_ids, None, "length" if count == len(steps) else None)))
             if deltas[-1].finish_reason:
                 break
-        return join_deltas(deltas)
+        joined = join_deltas(deltas)  # How a text is cut into parts depends on the steps.
+        runs = itertools.groupby(joined.parts, lambda part: type(part) if hasattr(part, "text") else None)
+        parts = [[kind("".join(part.text for part in run))] if kind else list(run) for kind, run in runs]
+        return joined._replace(parts=list(itertools.chain(*parts)))
 
     pools = [range(238, 494), range(262_200), list(gemma_tokenizer.markers_by_id)]  # Bytes, any token, and markers.
     for rng in cases(500):

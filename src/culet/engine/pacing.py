@@ -9,11 +9,11 @@ from time import monotonic
 from culet.engine.process import Inbox
 from culet.request import Update
 
-_DELIVERIES_PER_S = 20_000  # To all streams together.
+_DELIVERIES_PER_S = 10_000  # To all streams together.
 
 
 class Pace:
-    """How long a stream goes between deliveries. Up to a hundred streams or so, that is less than a step."""
+    """How long a stream goes between deliveries. Up to about forty streams, that is less than a step."""
 
     def __init__(self) -> None:
         self.interval_s = 0.0

@@ -1,6 +1,6 @@
 """The host's part in prompt logprobs: which rows of a step to score, and the scores until the first update."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from culet.executor.scoring import PendingScores, ScoredRun
 from culet.request import Request, TokenLogprobs, Update
@@ -57,4 +57,4 @@ class PromptScores:
             return update
         if None in scores.entries:
             return Update(update.request_id, [], None, "error", NOT_FINITE)
-        return replace(update, prompt_logprobs=[entry for entry in scores.entries if entry])
+        return update._replace(prompt_logprobs=[entry for entry in scores.entries if entry])

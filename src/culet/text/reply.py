@@ -61,24 +61,30 @@ class ReplyText:
             raise failure(update)
         parser, token_ids, logprobs, reason = self._parser, update.token_ids, update.logprobs, update.finish_reason
         parts: list[Part] = []
-        stop_string = None
+        stop_string, unread = None, b""  # Tokens go to the parser together, unless a stop string could end at any one.
         # A stop token counts as generated, but is no part of the text.
         for count, token_id in enumerate(token_ids[:-1] if reason == "stop" else token_ids, start=1):
             if token_id in self._markers_by_id:
-                parser.feed(self._utf8.decode(b"", final=True))
+                parser.feed(self._utf8.decode(unread, final=True))
                 parser.mark(self._markers_by_id[token_id])
+                unread = b""
             elif token_id not in self._hidden_ids:
-                parser.feed(self._utf8.decode(self._tokenizer.token_bytes(token_id)))
+                unread += self._tokenizer.token_bytes(token_id)
             self.num_thought_tokens += parser.is_in_thought
-            if stop_string := self._move_parts(parts, self.num_tokens + count):
-                token_ids, logprobs = token_ids[:count], logprobs and logprobs[:count]
-                break
+            if self._stops:
+                parser.feed(self._utf8.decode(unread))
+                unread = b""
+                if stop_string := self._move_parts(parts, self.num_tokens + count):
+                    token_ids, logprobs = token_ids[:count], logprobs and logprobs[:count]
+                    break
         self.num_tokens += len(token_ids)
-        if reason and not stop_string:
-            parser.feed(self._utf8.decode(b"", final=True))
-            parser.finish(is_turn_over=reason == "stop")
+        if not stop_string:
+            parser.feed(self._utf8.decode(unread, final=reason is not None))
+            if reason:
+                parser.finish(is_turn_over=reason == "stop")
             stop_string = self._move_parts(parts, self.num_tokens)
-            self._release_held(parts)
+            if reason:
+                self._release_held(parts)
         return Delta(parts, token_ids, logprobs, "stop" if stop_string else reason, update.prompt_logprobs, stop_string)
 
     def _move_parts(self, parts: list[Part], num_tokens: int) -> str | None:
