@@ -8,7 +8,9 @@ demo: .venv/.has-culet
 	@$(BIN)/python scripts/demo.py
 
 # A worker for each core, or one process on a GPU. PYTEST_FLAGS="-n 0" asks for one anywhere.
+# The tests start a hundred processes, which would each compile the source where Python may not write bytecode.
 test: .venv/.has-test-tools
+	@$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 lint: .venv/.has-test-tools

@@ -3,11 +3,11 @@ import json
 from culet.cli.main import main
 
 
-def test_start_times_two_launches_of_the_server(small_e4b, monkeypatch, tmp_path, capfd):
+def test_start_times_two_launches_of_the_server(toy_folder, monkeypatch, tmp_path, capfd):
     monkeypatch.setattr("culet.cli.main.log_to_stderr", lambda: None)
     results = tmp_path / "results.json"
-    flags = ["--device", "cpu", "--load-format", "dummy", "--max-model-len", "64", "--variant", "tiny"]
-    assert main(["bench", "engine", str(small_e4b), "--workload", "start", "--json", str(results), *flags]) == 0
+    flags = ["--device", "cpu", "--max-model-len", "64", "--variant", "tiny"]
+    assert main(["bench", "engine", str(toy_folder), "--workload", "start", "--json", str(results), *flags]) == 0
     figures = json.loads(results.read_text())["figures"]["tiny"]
     assert figures.keys() == {"start_cold_s", "start_warm_s"} and min(figures.values()) > 0
     assert capfd.readouterr().err.count("Loaded on the CPU in") == 2

@@ -58,11 +58,16 @@ def plain(gemma_folder):
 EVERY_PATTERN = list(itertools.product([True, False], repeat=3))
 
 
-@pytest.mark.parametrize("pattern", EVERY_PATTERN, ids=lambda pattern: "".join("ny"[right] for right in pattern))
-def test_greedy_output_under_each_pattern(gemma_folder, plain, script, pattern):
+@pytest.fixture(scope="module")
+def across_edges(plain):
     """The prompts put each row of a check on a page's edge (16, 32) and on the window's (24)."""
     prompts, params = random_prompts(13, 14, 15, 16), SamplingParams(temperature=0, max_tokens=29, ignore_eos=True)
-    expected = complete(plain, prompts, params)
+    return prompts, params, complete(plain, prompts, params)
+
+
+@pytest.mark.parametrize("pattern", EVERY_PATTERN, ids=lambda pattern: "".join("ny"[right] for right in pattern))
+def test_greedy_output_under_each_pattern(gemma_folder, across_edges, script, pattern):
+    prompts, params, expected = across_edges
     script(prompts, expected, [pattern])
     llm = load(gemma_folder, NGRAM)
     assert complete(llm, prompts, params) == expected

@@ -26,11 +26,11 @@ class Starter:
     def __init__(self, monkeypatch):
         self.recorded, self.identity = False, "one toolchain"
         monkeypatch.setattr(executor, "open_device", self._open)
-        monkeypatch.setattr(product, "MAX_ROWS", 64)  # So that short prompts reach the library's products.
+        monkeypatch.setattr(product, "MAX_ROWS", 16)  # So that short prompts reach the library's products.
         if not torch.cuda.is_available():
             monkeypatch.setattr(Graphs, "own_stream", contextlib.nullcontext)
             monkeypatch.setattr(Graphs, "replay_once", staticmethod(lambda call: call()))
-            monkeypatch.setattr(first_start, "_PROMPT_TOKENS", 70)
+            monkeypatch.setattr(first_start, "_PROMPT_TOKENS", 30)
             monkeypatch.setattr(first_start, "_REPLY_TOKENS", (3, 2, 2))
         monkeypatch.setattr(Graphs, "expect", lambda *_: setattr(self, "recorded", True))
 

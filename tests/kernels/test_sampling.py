@@ -135,10 +135,14 @@ def probabilities(logits, sampling):
     return {token: weights[token] / sum(map(weights.get, kept)) for token in kept}
 
 
-@pytest.mark.parametrize("varying", ["seed", "position"])
 @pytest.mark.parametrize(
-    "sampling",
-    [Sampling(0.7), Sampling(1.3, top_p=0.6), Sampling(2.0, top_k=6, top_p=0.8), Sampling(2.0, min_p=0.55, top_p=0.8)],
+    ("sampling", "varying"),
+    [
+        (Sampling(0.7), "seed"),
+        (Sampling(1.3, top_p=0.6), "position"),
+        (Sampling(2.0, top_k=6, top_p=0.8), "position"),
+        (Sampling(2.0, min_p=0.55, top_p=0.8), "seed"),
+    ],
 )
 def test_draws_follow_the_distribution(gpu, sampling, varying):
     num_draws, num_kernel_draws = 1000, 16

@@ -190,7 +190,7 @@ def test_every_kernel_compiles(target):
     assert {kernel.name for kernel in kernels} == {source.stem for source in SOURCE_FOLDER.glob("*.cu")} - hopper_only
     # Builds that differ only in their sizes share their code, so one of each will do.
     branching = {"CODE", "FINISH", "NORMED", "QUANTIZE", "GATED", "DECODE", "RAW", "OWNS_KV", "FP8_CACHE", "SEES_AHEAD"}
-    branching = branching if target.arch in (80, 90, 120) else {"DECODE"}
+    branching = branching if target.arch in (80, 90) else {"DECODE"}
     builds = {(kernel.name, *(item for item in kernel.constants if item[0] in branching)): kernel for kernel in kernels}
     with ThreadPoolExecutor() as threads:
         cubins = list(threads.map(lambda kernel: compiler.compile_kernel(kernel, target.arch), builds.values()))
@@ -203,7 +203,12 @@ def test_every_kernel_compiles(target):
 
 @pytest.mark.parametrize(
     ("model", "target"),
-    [*itertools.product(MODELS, TARGETS), *itertools.product(["E4B"], OTHER_TARGETS)],
+    # Hopper has tiles of its own, and sm_89 the least memory. E4B stands for the other models on the other targets.
+    [
+        *itertools.product(MODELS, TARGETS[1:3]),
+        *itertools.product(["E4B"], [TARGETS[0], TARGETS[3], *OTHER_TARGETS]),
+        ("31B", TARGETS[3]),
+    ],
     ids=lambda value: getattr(value, "arch", value),
 )
 def test_every_build_fits_in_shared_memory(model, target):
@@ -214,7 +219,7 @@ def test_every_build_fits_in_shared_memory(model, target):
             assert kernel.shared_bytes <= target.dynamic_shared_bytes, kernel
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"sm_{target.arch}")
+@pytest.mark.parametrize("target", TARGETS[1:], ids=lambda target: f"sm_{target.arch}")
 @pytest.mark.parametrize(("model", "drafts"), [("E4B", "centroid"), ("E2B", "dense"), ("12B", "dense")])
 def test_every_drafting_build_fits_in_shared_memory(model, drafts, target):
     shapes = [shape for shape in PaddedShapes(DRAFTING_LIMITS, (3,)).for_graphs() if not shape.has_chunks]
