@@ -38,11 +38,20 @@ def test_every_setting_has_a_flag():
     assert parse(" ".join(word.replace(" ", "") for word in engine_arguments(config))) == config
 
 
-@pytest.mark.parametrize("flag", ["--max-model-len 1.5", "--max-model-len lots", "--dtype int8"])
-def test_a_bad_value_names_its_flag(flag, capsys):
+@pytest.mark.parametrize(
+    "line",
+    [
+        "chat --max-model-len 1.5",
+        "chat --max-model-len lots",
+        "plan --dtype int8",
+        "serve --port 65536",
+        "verify --max-tokens 0",
+    ],
+)
+def test_a_bad_value_names_its_flag(line, capsys):
     with pytest.raises(SystemExit):
-        parse(f"model {flag}")
-    assert f"argument {flag.split()[0]}" in capsys.readouterr().err
+        main(line.split())
+    assert f"argument {line.split()[1]}" in capsys.readouterr().err
 
 
 def test_the_version_is_printed(capsys):

@@ -9,7 +9,6 @@ from culet.bench.client import Ask, run_load
 from culet.bench.server_process import serving
 from culet.bench.workloads import Figures
 from culet.config.setup import Setup
-from culet.errors import EngineError
 
 START = "start"
 
@@ -22,8 +21,6 @@ def measure_start(engine_arguments: Sequence[str]) -> tuple[Setup, Figures]:
         for name in ("start_cold_s", "start_warm_s"):
             launched_s = time.perf_counter()
             with serving(engine_arguments, environment | {"CULET_CACHE_DIR": cache}) as server:
-                errors = run_load(server.endpoint, [Ask("Hello", max_tokens=1)], concurrency=1).errors
+                run_load(server.endpoint, [Ask("Hello", max_tokens=1)], concurrency=1).check_no_errors(START)
                 figures[name] = round(time.perf_counter() - launched_s, 1)
-            if errors:
-                raise EngineError(f"The server's first request failed: {errors[0]}")
     return server.setup, figures

@@ -5,10 +5,10 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any
 
 from culet.cli.values import json_object, seconds, size
-from culet.config.engine import EngineConfig
+from culet.config.engine import CHOICES, EngineConfig
 from culet.config.vllm_flags import add_vllm_flags, settle_vllm_flags
 from culet.config.vllm_table import STAND_INS, SYNONYMS
 from culet.errors import ConfigError
@@ -109,8 +109,7 @@ def engine_arguments(config: EngineConfig) -> list[str]:
 
 def _choices(name: str) -> dict[str, Any]:
     """Culet's own values are shown and vLLM's are taken too."""
-    hint = get_type_hints(EngineConfig)[name]
-    own = [value for part in (hint, *get_args(hint)) for value in get_args(part) if isinstance(value, str)]
+    own = list(filter(None, CHOICES[name]))
     known = [*own, *SYNONYMS.get(name, ()), *(value for setting, value in STAND_INS if setting == name)]
 
     def choice(text: str) -> str:

@@ -4,10 +4,9 @@ import argparse
 import dataclasses
 import logging
 import os
-from functools import partial
 
 from culet.cli.flags import add_engine_flags, engine_config
-from culet.cli.values import json_object, json_strings, port, seconds, size, some_seconds, up_to
+from culet.cli.values import json_object, json_strings, seconds, size, some_seconds, up_to
 from culet.engine.logs import running_logger
 from culet.request import MAX_LOGPROBS
 from culet.server.config import ServerConfig
@@ -20,7 +19,7 @@ _DEEPEST_JSON = 200  # Templates and schemas are walked by recursion.
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    add("--port", type=port, default=8000, help="0 takes any free port (default: %(default)s)")
+    add("--port", type=up_to(65535), default=8000, help="0 takes any free port (default: %(default)s)")
     add("--served-model-name", nargs="+", metavar="NAME", help="what clients call the model (default: MODEL)")
     add("--api-key", nargs="+", metavar="KEY", help="require one of these keys of clients (default: $VLLM_API_KEY)")
     add("--chat-template", metavar="FILE", help="a Jinja file, or its text, in place of the checkpoint's template")
@@ -58,13 +57,13 @@ def _add_limits(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("limits").add_argument
     for name, metavar, kind, meaning in (
         ("max-body-bytes", "BYTES", size, "a request's body, once unpacked"),
-        ("max-json-depth", "N", partial(up_to, _DEEPEST_JSON), "the nesting of a body"),
+        ("max-json-depth", "N", up_to(_DEEPEST_JSON), "the nesting of a body"),
         ("max-messages", "N", size, "messages in a request"),
         ("max-tools", "N", size, "tools in a request"),
         ("max-schema-bytes", "BYTES", size, "a request's tools, or the schema or grammar of its answer"),
         ("max-n", "N", size, "replies to each prompt"),
         ("max-stop-strings", "N", size, "stop strings in a request"),
-        ("max-logprobs", "N", partial(up_to, MAX_LOGPROBS), "alternatives for each token"),
+        ("max-logprobs", "N", up_to(MAX_LOGPROBS), "alternatives for each token"),
         ("max-queue-length", "N", size, "replies that wait, beyond --max-num-seqs"),
         ("max-queue-bytes", "BYTES", size, "host memory for the bodies and prompts of open requests"),
         ("client-timeout", "SECONDS", some_seconds, "to send a body, and to catch up with an answer"),

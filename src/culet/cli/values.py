@@ -41,12 +41,6 @@ def seconds(text: str) -> float:
     return float(text)
 
 
-def up_to(most: int, text: str) -> int:
-    if not text.isdecimal() or int(text) > most:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count of up to {most}")
-    return int(text)
-
-
 def some_seconds(text: str) -> float:
     if not (value := seconds(text)):
         raise argparse.ArgumentTypeError("0 leaves a client no time")
@@ -60,10 +54,13 @@ def json_strings(text: str) -> tuple[str, ...]:
     return tuple(names)
 
 
-def port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
-    return int(text)
+def up_to(most: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not text.isdecimal() or int(text) > most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of up to {most}")
+        return int(text)
+
+    return number
 
 
 def positive(kind: type[_Number]) -> Callable[[str], _Number]:

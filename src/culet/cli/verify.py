@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from culet.bench.agreement import LIMIT
 from culet.bench.questions import Question, random_questions, written_questions
 from culet.cli.flags import add_engine_flags, engine_config
+from culet.cli.values import positive
 from culet.config.engine import EngineConfig
 from culet.config.generation import read_generation_defaults, read_suppressed_ids
 from culet.config.setup import Setup
@@ -21,13 +22,13 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("verify").add_argument
-    add("--max-tokens", type=int, default=128, metavar="N", help="the longest reply (default: %(default)s)")
+    add("--max-tokens", type=positive(int), default=128, metavar="N", help="the longest reply (default: %(default)s)")
     add_engine_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     config = engine_config(args)
-    _check(config, args.max_tokens)
+    _check(config)
     files = fetch_metadata(config)
     tokenizer = None if config.load_format == "dummy" else Tokenizer(fetch_tokenizer(config, files))
     stop_ids = read_generation_defaults(files).stop_token_ids if tokenizer else frozenset()
@@ -51,9 +52,7 @@ def run(args: argparse.Namespace) -> None:
     _conclude(findings, engine.setup)
 
 
-def _check(config: EngineConfig, max_tokens: int) -> None:
-    if max_tokens < 1:
-        raise ConfigError(f"--max-tokens must be a positive integer, not {max_tokens}.")
+def _check(config: EngineConfig) -> None:
     if config.tensor_parallel_size > 1 or config.has_replicas:
         raise ConfigError("`culet verify` checks one GPU; leave out the flags for ranks, replicas and Ray.")
     if config.speculation and config.speculation.synthetic_acceptance_rates:

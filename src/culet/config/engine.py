@@ -1,21 +1,12 @@
 """The engine's settings. Each field is a flag of `culet serve` and a keyword of `LLM`, with vLLM's meaning."""
 
 import os
-from dataclasses import dataclass
-from typing import Any, Literal, NoReturn, cast
+from dataclasses import dataclass, fields
+from typing import Any, Literal, NoReturn, cast, get_args, get_origin
 
 from culet.config.speculation import Speculation, parse_speculation
 from culet.errors import ConfigError
 
-_CHOICES = {
-    "device": ("auto", "cuda", "cpu"),
-    "dtype": ("auto", "bfloat16", "float32"),
-    "quantization": ("fp8", "nvfp4", "q4_k_m", None),
-    "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"),
-    "distributed_executor_backend": ("mp", "ray"),
-    "draft": ("auto", "none"),
-    "load_format": ("auto", "safetensors", "gguf", "dummy"),
-}
 _OPTIONAL_TEXTS = {
     "revision": "a branch, a tag or a commit",
     "tokenizer": "a hub id or a folder",
@@ -95,7 +86,7 @@ class EngineConfig:
             self._refuse("generation_config", "'auto', 'vllm' or a folder")
         if not isinstance(self.override_generation_config, dict | None):
             self._refuse("override_generation_config", "a dict")
-        for name, choices in _CHOICES.items():
+        for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 self._refuse(name, " or ".join(map(repr, choices)))
         if self.quantization == "q4_k_m" and self.load_format != "dummy":
@@ -148,3 +139,14 @@ class EngineConfig:
 
     def _refuse(self, name: str, expected: str) -> NoReturn:
         raise ConfigError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
+
+
+def _literals(hint: object) -> tuple[str | None, ...]:
+    if get_origin(hint) is Literal:
+        return get_args(hint)
+    listed = [value for part in get_args(hint) for value in _literals(part)]
+    return (*listed, None) if listed else ()  # The only unions with a literal are optional ones.
+
+
+# The settings that take one of a few values, with those values.
+CHOICES = {field.name: values for field in fields(EngineConfig) if (values := _literals(field.type))}
