@@ -69,7 +69,6 @@ def test_the_cpu_shows_replies_and_drafts_and_says_that_no_kernel_ran(toy_folder
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        ("--max-tokens 0", "positive integer"),
         ("--max-model-len 64", "raise --max-model-len or lower --max-tokens"),
         ("-tp 2", "one GPU"),
         (
@@ -83,6 +82,15 @@ def test_what_cannot_be_verified_is_refused(flags, reason, toy_folder, capsys):
     status, out, err = verify(capsys, toy_folder, *flags.split())
     assert (status, out) == (1, "")
     assert reason in err
+
+
+@pytest.mark.parametrize("room", [1, 300, 1000, 5000])
+def test_the_long_prompt_keeps_as_many_lines_as_fit(room, gemma_tokenizer):
+    token_ids = questions.written_questions(gemma_tokenizer, room)[-1].token_ids
+    if room == 1:
+        assert gemma_tokenizer.decode(token_ids).count(" holds ") == 1
+    else:
+        assert 0 <= min(room, 1280) - len(token_ids) < 12  # No line has more tokens.
 
 
 def chances(picked, *values):

@@ -1,6 +1,8 @@
 """The prompts of `culet verify`: three short ones whose answers anyone can judge, and one that passes the window."""
 
 import random
+from bisect import bisect_right
+from itertools import accumulate
 from typing import NamedTuple
 
 from culet.errors import InvalidRequestError
@@ -34,9 +36,10 @@ def written_questions(tokenizer: Tokenizer, max_tokens: int) -> list[Question]:
 
     ask = "List what the first five boxes hold."
     lines = [f"Box {index + 1} holds {index * 37 % 89 + 2} {_THINGS[index % len(_THINGS)]}.\n" for index in range(160)]
-    while len(token_ids := encode("".join(lines) + ask)) > min(_LONG_TOKENS, max_tokens) and len(lines) > 1:
-        lines.pop()
-    long = Question("long", f"{' '.join(map(str.strip, lines[:5]))} [...] {ask}", token_ids)
+    texts = [opening + ask for opening in accumulate(lines)]
+    count = max(bisect_right(texts, min(_LONG_TOKENS, max_tokens), key=lambda text: len(encode(text))), 1)
+    shown = " ".join(map(str.strip, lines[: min(count, 5)]))
+    long = Question("long", f"{shown} [...] {ask}", encode(texts[count - 1]))
     return [*(Question(name, text, encode(text)) for name, text in _SHORT.items()), long]
 
 
