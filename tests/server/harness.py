@@ -38,13 +38,14 @@ class Reachable:
         except urllib.error.HTTPError as error:
             return error
 
-    def send(self, path, body, length=None, headers=""):
+    def send(self, path, body, length=None, headers="", is_chunked=False):
         """A socket that has sent a request, for a client that misbehaves."""
         connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.settimeout(PATIENCE_SECONDS)
         connection.connect(("127.0.0.1", int(self.url.rpartition(":")[2])))
-        head = f"POST {path} HTTP/1.1\r\nHost: test\r\n{headers}Content-Length: {length or len(body)}\r\n\r\n"
+        framing = "Transfer-Encoding: chunked" if is_chunked else f"Content-Length: {length or len(body)}"
+        head = f"POST {path} HTTP/1.1\r\nHost: test\r\n{headers}{framing}\r\n\r\n"
         connection.sendall(head.encode() + body)
         return connection
 

@@ -109,8 +109,22 @@ def test_a_prompt_far_too_long_is_judged_by_its_start(toy_server, path):
 def test_slow_senders_take_no_place_in_the_queue_and_get_a_408(toy_server):
     with ExitStack() as stack:
         clients = [stack.enter_context(toy_server.send(CHAT, b"{", length=99)) for _ in range(8)]
+        clients.append(stack.enter_context(toy_server.send(CHAT, b"1\r\n{\r\n", is_chunked=True)))
         assert toy_server.post(COMPLETIONS, prompt="Hi", max_tokens=1)[0] == 200
         assert {client.recv(12) for client in clients} == {b"HTTP/1.1 408"}
+
+
+@pytest.mark.parametrize(
+    ("rest", "status"),
+    [(b'10\r\n"max_tokens": 1}\r\n0\r\n\r\n', b"200"), (b"no size\r\n", b"400")],
+    ids=["sound", "broken"],
+)
+def test_a_body_in_chunks_is_answered_or_refused_without_a_timeout(toy_server, rest, status):
+    first, go_on = b'10\r\n{"prompt": "Hi",\r\n', b"HTTP/1.1 100 Continue\r\n\r\n"
+    with toy_server.send(COMPLETIONS, first, headers="Expect: 100-continue\r\n", is_chunked=True) as client:
+        assert client.recv(len(go_on)) == go_on  # So the rest comes to a route that is already reading.
+        client.sendall(rest)
+        assert client.recv(12) == b"HTTP/1.1 " + status
 
 
 def test_a_full_queue_gets_a_503_until_someone_leaves(toy_server):

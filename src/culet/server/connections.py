@@ -1,4 +1,4 @@
-"""What aiohttp leaves open about its connections: how many fit, what they may log, and clients that stop reading."""
+"""What aiohttp leaves open about its connections: how many fit, what they may log, and clients that misbehave."""
 
 import asyncio
 import logging
@@ -10,6 +10,7 @@ from aiohttp.http import HttpProcessingError
 
 _WANTED_OPEN_FILES = 1 << 16
 _NUM_LOOKS = 10
+_BROKEN_CHUNK_SECONDS = 0.2
 
 
 def allow_many_connections() -> None:
@@ -26,6 +27,22 @@ def http_logger() -> logging.Logger:
     logger = logging.getLogger("culet.server.http")
     logger.addFilter(_is_our_fault)
     return logger
+
+
+async def read_some(request: web.Request) -> bytes:
+    """More of the body, unpacked if it came compressed, or nothing at its end.
+
+    aiohttp's parser tells a body's reader nothing of a broken chunk. It queues the error as the next message, and
+    nothing else can be queued behind a body that has not ended.
+    """
+    body = request.content
+    while request.content_length is None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_BROKEN_CHUNK_SECONDS):
+                return await body.readany()
+        if getattr(request.protocol, "_messages", None) and not body.is_eof():
+            body.set_exception(web.RequestPayloadError("broken chunk"))
+    return await body.readany()
 
 
 async def drop_slow_readers(server: web.Server, timeout_s: float) -> None:

@@ -12,6 +12,7 @@ from aiohttp import web
 
 from culet.request import Request
 from culet.server.body import Json, parse_body
+from culet.server.connections import read_some
 from culet.server.limits import RequestLimits
 
 _Result = TypeVar("_Result")
@@ -89,7 +90,7 @@ class Intake:
         chunks = []
         try:
             async with asyncio.timeout(self._limits.client_timeout):
-                while chunk := await request.content.readany():  # Already unpacked, if it came compressed.
+                while chunk := await read_some(request):
                     chunks.append(chunk)
                     self._grow(place, num_bytes=len(chunk))
                     self._check_size(place.num_bytes)
