@@ -11,8 +11,9 @@ from culet.config.engine import EngineConfig
 from culet.engine import grammars
 from culet.engine.grammars import Compiler
 from culet.errors import InvalidRequestError
-from culet.text.grammar import ToolChoice, Turn, build_grammar
+from culet.text.grammar import Turn, build_grammar
 from culet.text.tokenizer import Tokenizer
+from culet.text.tool_choice import ToolChoice
 from tests.guided.harness import STOP_IDS
 
 

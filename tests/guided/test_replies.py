@@ -14,7 +14,8 @@ from culet.errors import InvalidRequestError
 from culet.executor.drafting import Drafting
 from culet.kernels.batch import ROW_WIDTH, SLOT
 from culet.scheduler import room
-from culet.text.grammar import ToolChoice, Turn
+from culet.text.grammar import Turn
+from culet.text.tool_choice import ToolChoice
 from tests.guided.harness import CLOSE_THOUGHT, OPEN_CALL, OPEN_THOUGHT, STOP_IDS, load, request, run, spelled
 
 PROPERTIES = {

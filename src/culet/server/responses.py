@@ -5,7 +5,8 @@ import time
 
 from culet.server.body import Json
 from culet.server.exchange import BlockExchange, new_id
-from culet.server.responses_request import ResponsesBody, ToolName, seal
+from culet.server.responses_items import seal
+from culet.server.responses_request import ResponsesBody, ToolName
 from culet.text.calls import ToolCall
 from culet.text.parser import Text
 from culet.text.reply import Delta

@@ -1,9 +1,8 @@
 """What steers a reply, as the engine takes it: one grammar for the answer and tool calls, and a thought's limits."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from culet.errors import InvalidRequestError
 from culet.request import Grammar, Thinking
@@ -11,21 +10,12 @@ from culet.text.grammar_answer import StructuredOutputsParams, answer_grammar
 from culet.text.grammar_calls import CallMarkers, call_rules
 from culet.text.markers import CLOSE_CALL, CLOSE_THOUGHT, OPEN_CALL, OPEN_THOUGHT, QUOTE
 from culet.text.tokenizer import Tokenizer
+from culet.text.tool_choice import ToolChoice
 
 # Where the text is certain, the model still chooses how to split it into tokens. The engine has no encoder to do that.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 _LABEL_TOKENS = 2  # "thought" and a newline follow the marker that opens a thought.
 _MAX_KEPT_FOR_ANSWER = 1024
-
-
-@dataclass(frozen=True, slots=True)
-class ToolChoice:
-    """A named tool is "required", with that tool alone and `parallel` off."""
-
-    schemas: Mapping[str, Mapping[str, Any] | None]  # Each tool's parameters, by its name.
-    mode: Literal["auto", "none", "required"] = "auto"
-    parallel: bool = True
-    strict: bool = False  # Calls are bound to `schemas` even where the model is free to make none.
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,10 +2,9 @@
 
 import itertools
 import random
-import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 from culet.config.generation import GenerationDefaults
 from culet.errors import InvalidRequestError
@@ -13,13 +12,14 @@ from culet.request import Request
 from culet.scheduler.admission import check_request
 from culet.scheduler.step import Limits
 from culet.text.conversation import Conversation
-from culet.text.grammar import ToolChoice, Turn
+from culet.text.grammar import Turn
 from culet.text.media.attachments import Attachment
 from culet.text.media.placeholders import Loaded, place_media
 from culet.text.params import SamplingParams, build_request
 from culet.text.parser import ReplyParser
 from culet.text.reply import ReplyText
 from culet.text.tokenizer import Tokenizer
+from culet.text.tool_choice import read_tool_choice
 from culet.text.tools import declare_tools, schemas_by_name
 
 Prompt = Conversation | str | list[int]
@@ -131,7 +131,7 @@ class JobBuilder:
         if self._tokenizer is None:
             return None
         may_think = self._tokenizer.invites_thought(prompt_ids) or params.thinking_token_budget not in (None, -1)
-        tools = _tool_choice(prompt) if isinstance(prompt, Conversation) else None
+        tools = read_tool_choice(prompt) if isinstance(prompt, Conversation) else None
         if isinstance(prompt, Conversation) and prompt.continue_final_message and params.structured_outputs:
             raise params.structured_outputs.refusal("it binds an answer from its start, so none can be continued")
         return Turn(self._tokenizer, may_think, self._tokenizer.ends_in_thought(prompt_ids), tools)
@@ -140,42 +140,3 @@ class JobBuilder:
         if self._tokenizer is None:
             raise InvalidRequestError(f"Text in {param} needs the tokenizer, but skip_tokenizer_init is set.", param)
         return self._tokenizer
-
-
-def _tool_choice(conversation: Conversation) -> ToolChoice | None:
-    """For a conversation whose tools have passed `declare_tools`."""
-    functions = {tool["function"]["name"]: tool["function"] for tool in conversation.tools}
-    is_parallel, is_narrowed = conversation.parallel_tool_calls, not isinstance(conversation.tool_choice, str)
-    mode: Literal["auto", "none", "required"]
-    match conversation.tool_choice:
-        case "auto" | "none" if not functions:
-            return None
-        case "auto" | "none" | "required" as mode:
-            pass
-        case {"type": "function"} as named:
-            mode, is_parallel, functions = "required", False, _named_functions([named], functions)
-        case {
-            "type": "allowed_tools",
-            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as some},
-        }:
-            functions = _named_functions(some, functions)
-        case other:
-            raise InvalidRequestError(
-                f"tool_choice must be auto, none, required, a function or allowed_tools, not {reprlib.repr(other)}.",
-                "tool_choice",
-            )
-    is_strict = is_narrowed or any(function.get("strict") for function in functions.values())
-    return ToolChoice({name: each.get("parameters") for name, each in functions.items()}, mode, is_parallel, is_strict)
-
-
-def _named_functions(references: Sequence[Any], functions: Mapping[str, Any]) -> dict[str, Any]:
-    named = {}
-    for reference in references:
-        match reference:
-            case {"function": {"name": str(name)}} if name in functions:
-                named[name] = functions[name]
-            case _:
-                raise InvalidRequestError(
-                    f"tool_choice names no function that is in tools: {reprlib.repr(reference)}.", "tool_choice"
-                )
-    return named

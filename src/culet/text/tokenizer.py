@@ -1,6 +1,5 @@
 """A checkpoint's tokenizer and chat template: prompts to token ids, and token ids to bytes."""
 
-import codecs
 import os
 import re
 import secrets
@@ -11,13 +10,12 @@ from typing import Any
 
 import tokenizers
 
-from culet.config.fields import Fields
 from culet.config.vocabulary import spell
-from culet.errors import CheckpointError, ConfigError, CuletError, InvalidRequestError
+from culet.errors import InvalidRequestError
 from culet.text.conversation import Conversation, tidy_messages
-from culet.text.gguf_vocabulary import read_vocabulary
 from culet.text.markers import MARKERS, OPEN_THOUGHT, THINK
 from culet.text.template import ChatTemplate, read_given_template
+from culet.text.tokenizer_files import load_backend, named_tokens_of, read_template_source
 from culet.text.tools import declare_tools
 
 _SLICE_CHARS = 1 << 16
@@ -37,7 +35,7 @@ class Tokenizer:
         template_defaults: Mapping[str, Any] | None = None,
     ) -> None:
         """From a model's folder or GGUF file. `template` is Jinja source or a file of it, in place of the model's."""
-        self._backend, settings = _load(path)
+        self._backend, settings = load_backend(path)
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         added_bytes = {token_id: token.content.encode() for token_id, token in added.items()}
@@ -57,8 +55,8 @@ class Tokenizer:
         has_markers = self._special_ids_by_text.keys() >= set(MARKERS)
         self.markers_by_id = {self._special_ids_by_text[marker]: marker for marker in MARKERS if has_markers}
 
-        named_tokens = _named_tokens(settings)
-        source = _read_template_source(path, settings)
+        named_tokens = named_tokens_of(settings)
+        source = read_template_source(path, settings)
         chosen = source if template is None else read_given_template(template)
         self._template = None if chosen is None else ChatTemplate(chosen, named_tokens)
         self._template_defaults = dict(template_defaults or {})
@@ -179,58 +177,3 @@ def _texts_in(value: object) -> Iterator[str]:
     elif isinstance(value, dict | list | tuple):
         for item in value.items() if isinstance(value, dict) else value:
             yield from _texts_in(item)
-
-
-def _load(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
-    """The backend and its settings."""
-    file = path if path.is_file() else path / "tokenizer.json"
-    try:
-        if file == path:
-            backend, settings = read_vocabulary(file)
-        else:
-            backend = tokenizers.Tokenizer.from_buffer(file.read_bytes().removeprefix(codecs.BOM_UTF8))
-            settings = _read_settings(path / "tokenizer_config.json")
-        # Some exports keep the settings of a calibration or a training run, which would cut prompts short or vary them.
-        backend.no_truncation()
-        backend.no_padding()
-        if isinstance(backend.model, tokenizers.models.BPE):
-            backend.model.dropout = None
-            # Each thread would keep the first 10,000 words that it meets, for good. To Gemma all the text between two
-            # special tokens is one word, so that is 30 MiB a thread of prompts that seldom come again.
-            backend.model._resize_cache(0)
-        backend.decode(backend.encode("a \U0010ffff").ids)  # Some faults show only in use.
-    except (CuletError, KeyboardInterrupt):
-        raise
-    except BaseException as error:  # The library raises a bare `Exception`, or a panic, which is not even that.
-        raise CheckpointError(f"Cannot read the tokenizer {file}: {error}") from error
-    return backend, settings
-
-
-def _read_settings(path: Path) -> dict[str, Any]:
-    try:
-        return Fields.read(path).values if path.exists() else {}
-    except ConfigError as error:
-        raise CheckpointError(str(error)) from error
-
-
-def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    spellings = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in settings.items()
-        if name.endswith("_token")
-    }
-    return {name: text for name, text in spellings.items() if isinstance(text, str)}
-
-
-def _read_template_source(folder: Path, settings: Mapping[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
-        try:
-            return path.read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise CheckpointError(f"Cannot read {path}: {error}") from error
-    source = settings.get("chat_template")
-    if isinstance(source, list):
-        source = next(
-            (it.get("template") for it in source if isinstance(it, dict) and it.get("name") == "default"), None
-        )
-    return source if isinstance(source, str) else None
