@@ -11,24 +11,43 @@ from pathlib import Path
 from culet.kernels.runtime.gpu import Target
 from culet.kernels.runtime.source import SOURCE_FOLDER, pack_arguments, program_text
 
-_FLAGS = "-std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -fno-gnu-unique -fcf-protection=none -U_FORTIFY_SOURCE"
-_CHECKS = "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
-# Parsing and linking libraries would take longer than the kernel itself. It needs only C's, which Python has loaded.
-_NO_LIBRARIES = "-nostdinc++ -fno-exceptions -fno-threadsafe-statics -nostdlib -lgcc"
+_HERE = Path(__file__).parent
+_FLAGS = (
+    "-std=c++17 -fPIC -fno-semantic-interposition -fno-strict-aliasing -fno-gnu-unique -fcf-protection=none "
+    "-U_FORTIFY_SOURCE -nostdinc++ -fno-exceptions -fno-threadsafe-statics"
+)
+# Most builds run only a few times, so optimising them further would cost more than it saves.
+_KERNEL_FLAGS = "-Og -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+# Linking libraries would take longer than the kernel itself. It needs only C's, which Python has loaded.
+_LIBRARY_FLAGS = "-shared -nostdlib -lgcc"
+
+
+def _compile(name, source, flags, text=None):
+    """Once a run, for all its workers."""
+    output = Path(os.environ["CULET_TEST_BUILDS"]) / name
+    if not output.exists():
+        partial = output.with_name(f"{os.getpid()}-{name}")  # Another worker may be building the same.
+        includes = ["-I", output.parent, "-I", _HERE, "-I", SOURCE_FOLDER]
+        command = ["g++", *source, *f"{_FLAGS} {flags}".split(), *includes, "-o", partial]
+        result = subprocess.run(command, input=text, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        partial.replace(output)
+    return output
+
+
+@functools.cache
+def _load_fibers():
+    _compile("fibers.h.gch", [_HERE / "fibers.h"], _KERNEL_FLAGS)
+    ctypes.CDLL(_compile("fibers.so", [_HERE / "fibers.cpp"], f"-O2 {_LIBRARY_FLAGS}"), ctypes.RTLD_GLOBAL)
 
 
 @functools.cache
 def _build(kernel):
+    _load_fibers()
     text = program_text(kernel)
-    library = Path(os.environ["CULET_TEST_BUILDS"]) / f"{kernel.name}-{hashlib.sha256(text.encode()).hexdigest()}.so"
-    if not library.exists():
-        partial = library.with_suffix(f".{os.getpid()}")  # Another worker may be building the same kernel.
-        includes = ["-I", Path(__file__).parent, "-I", SOURCE_FOLDER]
-        command = ["g++", "-x", "c++", "-", *f"{_FLAGS} {_CHECKS} {_NO_LIBRARIES}".split(), *includes, "-o", partial]
-        result = subprocess.run(command, input=text, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        partial.replace(library)
-    launch = ctypes.CDLL(str(library)).launch
+    name = f"{kernel.name}-{hashlib.sha256(text.encode()).hexdigest()}.so"
+    library = _compile(name, ["-x", "c++", "-"], f"{_KERNEL_FLAGS} -include fibers.h {_LIBRARY_FLAGS}", text)
+    launch = ctypes.PyDLL(library).launch  # It keeps the GIL, since all launches share the fibers.
     launch.restype = ctypes.c_bool
     return launch
 

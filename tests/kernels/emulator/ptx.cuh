@@ -140,24 +140,7 @@ DEVICE void load_matrices_transposed(u32 (&m)[4], const void* shared) {
   for (int i = 0; i < 4; i++) m[i] = rows[8 * i + 2 * q].values[g] | u32(rows[8 * i + 2 * q + 1].values[g]) << 16;
 }
 
-// A lane's four sums go side by side in one host vector, since this is where most of a test's arithmetic is.
-DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  using Words [[gnu::vector_size(16)]] = u32;
-  using Floats [[gnu::vector_size(16)]] = float;
-  struct Fragments { Words a[2]; u32 b[2]; };
-  const Fragments own = {{{a[0], a[0], a[1], a[1]}, {a[2], a[2], a[3], a[3]}}, {b0, b1}};
-  const Fragments* lanes = emulator::exchange(own);
-  const Fragments *rows = lanes + threadIdx.x % 32 / 4 * 4, *columns = lanes + threadIdx.x % 4 * 8;
-  Floats sums = {c[0], c[1], c[2], c[3]};
-  for (int half = 0; half < 2; half++)
-    for (int pair = 0; pair < 4; pair++) {
-      const u32 even = columns[pair].b[half], odd = columns[4 + pair].b[half];
-      const Words left = rows[pair].a[half], right = {even, odd, even, odd};
-      sums += Floats(left << 16) * Floats(right << 16);
-      sums += Floats(left & 0xFFFF0000u) * Floats(right & 0xFFFF0000u);
-    }
-  memcpy(c, &sums, sizeof sums);
-}
+DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { emulator::warp_mma(c, a, b0, b1); }
 
 DEVICE void publish_to_warpgroups() {}
 DEVICE void begin_warpgroup_products() {}
