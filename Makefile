@@ -11,7 +11,7 @@ demo: .venv/.has-culet
 # The tests start a hundred processes, which would each compile the source where Python may not write bytecode.
 test: .venv/.has-test-tools
 	@$(BIN)/python -m compileall -q src
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --no-loadscope-reorder $(PYTEST_FLAGS)
 
 lint: .venv/.has-test-tools
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """How a run uses the machine: in one process, or in a pytest-xdist worker for each core."""
 
+import ctypes
 import gc
 import importlib.util
 import os
@@ -7,8 +8,10 @@ import tempfile
 
 import pytest
 
-# These go first, so that no worker is still busy with a long file when the others have finished.
-_SLOWEST = ("tests/executor/", "tests/kernels/", "tests/replicas/", "tests/drafting/", "tests/cli/")
+# Each of these goes whole to one worker, since its files share servers, engines or checkpoints. Others go file by file.
+_SHARING = ("tests/server/", "tests/guided/", "tests/text/", "tests/towers/")
+# These go first, so that no worker is still busy with something long when the others have finished.
+_SLOWEST = (*_SHARING, "tests/executor/", "tests/kernels/test_targets", "tests/replicas/", "tests/ranks/")
 _IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 
 
@@ -33,9 +36,29 @@ def pytest_configure(config):
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """No workers on a GPU, since some tests need most of its memory. Elsewhere xdist counts the cores."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None  # With no driver, the workers need not wait for torch to load here.
     import torch
 
     return 0 if torch.cuda.is_available() else None
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadFileScheduling
+
+    class Scheduling(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return next(filter(nodeid.startswith, _SHARING), None) or super()._split_scope(nodeid)
+
+    return Scheduling(config, log)
+
+
+def pytest_collection(session):
+    if not session.config.pluginmanager.has_plugin("dsession"):  # xdist's controller collects nothing.
+        gc.disable()  # Importing torch and transformers makes millions of objects, and no garbage.
 
 
 def pytest_collection_modifyitems(items):
@@ -44,4 +67,5 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # Every full collection would otherwise walk all that torch and transformers made on import.
+    gc.freeze()  # Every full collection would otherwise walk them all.
+    gc.enable()
