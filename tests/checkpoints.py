@@ -35,6 +35,8 @@ GEMMA = {
     "max_position_embeddings": 1024,
     "final_logit_softcapping": 30.0,
 }
+# For tests of the engine and not of the model, whose many steps would spend their time on wide heads.
+NARROW = {"head_dim": 64, "global_head_dim": 128, "num_hidden_layers": 4}
 # 12B in small: no per-layer embeddings or borrowing, and on full layers one projection and 16 query heads to a KV head.
 LIKE_12B = {
     "hidden_size_per_layer_input": 0,

@@ -38,6 +38,25 @@ def drafter_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def narrow_folder(tmp_path_factory):
+    """A cheaper `gemma_folder`, with the same window and every sort of layer."""
+    from tests.checkpoints import NARROW, tiny_gemma
+
+    folder = tmp_path_factory.mktemp("narrow")
+    tiny_gemma(folder, **NARROW)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def narrow_drafter_folder(tmp_path_factory):
+    from tests.checkpoints import GEMMA, NARROW, tiny_drafter
+
+    folder = tmp_path_factory.mktemp("narrow-assistant")
+    tiny_drafter(folder, GEMMA | NARROW)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def llama_folder(tmp_path_factory):
     from tests.checkpoints import tiny_llama
 

@@ -11,13 +11,7 @@ from culet.bench.workloads import Load
 from culet.cli.main import main
 from culet.errors import EngineError
 from culet.text.conversation import Conversation
-from culet.text.tokenizer import Tokenizer
 from tests.bench.mock_server import delta, mock_server, usage
-
-
-@pytest.fixture(scope="module")
-def tokenizer(gemma_text_files):
-    return Tokenizer(gemma_text_files)
 
 
 def shortened(name):
@@ -27,11 +21,11 @@ def shortened(name):
     return replace(HTTP_WORKLOADS[name], shape=shape)
 
 
-def test_prompts_come_to_the_lengths_of_chat32(tokenizer):
-    writer, rng = PromptWriter(tokenizer), random.Random(0)
+def test_prompts_come_to_the_lengths_of_chat32(gemma_tokenizer):
+    writer, rng = PromptWriter(gemma_tokenizer), random.Random(0)
     wanted = [prompt_tokens for prompt_tokens, _ in HTTP_WORKLOADS["http_chat32"].shape.load.lengths]
     conversations = ([{"role": "user", "content": writer.write(length, rng)}] for length in wanted)
-    assert [len(tokenizer.encode_chat(Conversation(messages))) for messages in conversations] == wanted
+    assert [len(gemma_tokenizer.encode_chat(Conversation(messages))) for messages in conversations] == wanted
 
 
 @pytest.mark.parametrize(
@@ -42,9 +36,9 @@ def test_prompts_come_to_the_lengths_of_chat32(tokenizer):
         (lambda body: [delta(content="Sure"), usage(1, body["max_tokens"])], "not JSON"),
     ],
 )
-def test_a_server_that_does_less_than_was_asked_gets_no_figure(answer, complaint, tokenizer):
+def test_a_server_that_does_less_than_was_asked_gets_no_figure(answer, complaint, gemma_tokenizer):
     with mock_server(answer) as server, pytest.raises(EngineError, match=complaint):
-        shortened("http_json32").measure(Endpoint(server.url, "m"), PromptWriter(tokenizer), random.Random(0))
+        shortened("http_json32").measure(Endpoint(server.url, "m"), PromptWriter(gemma_tokenizer), random.Random(0))
 
 
 def test_one_real_server_runs_the_workloads(small_e4b, monkeypatch, tmp_path, capfd):

@@ -51,8 +51,8 @@ def script(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def plain(gemma_folder):
-    return load(gemma_folder)
+def plain(narrow_folder):
+    return load(narrow_folder)
 
 
 EVERY_PATTERN = list(itertools.product([True, False], repeat=3))
@@ -66,10 +66,10 @@ def across_edges(plain):
 
 
 @pytest.mark.parametrize("pattern", EVERY_PATTERN, ids=lambda pattern: "".join("ny"[right] for right in pattern))
-def test_greedy_output_under_each_pattern(gemma_folder, across_edges, script, pattern):
+def test_greedy_output_under_each_pattern(narrow_folder, across_edges, script, pattern):
     prompts, params, expected = across_edges
     script(prompts, expected, [pattern])
-    llm = load(gemma_folder, NGRAM)
+    llm = load(narrow_folder, NGRAM)
     assert complete(llm, prompts, params) == expected
     stats, num_right = llm.stats(), (*pattern, False).index(False)
     assert stats["drafted_tokens_at_1"] == len(prompts) * -(-28 // (1 + num_right))
@@ -77,7 +77,7 @@ def test_greedy_output_under_each_pattern(gemma_folder, across_edges, script, pa
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"temperature": 0.9, "top_k": 40, "top_p": 0.9}])
-def test_seeded_output_and_logprobs_with_penalties_and_preemption(gemma_folder, plain, script, settings):
+def test_seeded_output_and_logprobs_with_penalties_and_preemption(narrow_folder, plain, script, settings):
     prompts = random_prompts(5, 20, 9, 31)
     params = [
         SamplingParams(seed=seed, max_tokens=128 - len(prompt), logprobs=2, ignore_eos=True, **settings, **PENALTIES)
@@ -85,7 +85,7 @@ def test_seeded_output_and_logprobs_with_penalties_and_preemption(gemma_folder, 
     ]
     expected = complete(plain, prompts, params)
     script(prompts, expected, random.Random(0).choices([*EVERY_PATTERN, *[(True,) * 3] * 8], k=97))
-    llm = load(gemma_folder, NGRAM, max_num_batched_tokens=24, kv_cache_memory_bytes=8 << 20)
+    llm = load(narrow_folder, NGRAM, max_num_batched_tokens=24, kv_cache_memory_bytes=1 << 20)
     for reply, wanted in zip(complete(llm, prompts, params), expected, strict=True):
         assert (reply.token_ids, reply.finish_reason) == (wanted.token_ids, "length")  # To the context's very end.
         for entry, wanted_entry in zip(reply.logprobs, wanted.logprobs, strict=True):
@@ -95,11 +95,11 @@ def test_seeded_output_and_logprobs_with_penalties_and_preemption(gemma_folder, 
 
 
 @pytest.mark.parametrize("length", [2, 3, 4, 5])
-def test_a_reply_ends_in_the_middle_of_a_check(gemma_folder, plain, script, length):
+def test_a_reply_ends_in_the_middle_of_a_check(narrow_folder, plain, script, length):
     prompts = random_prompts(7)
     (whole,) = complete(plain, prompts, SamplingParams(seed=1, max_tokens=9, ignore_eos=True))
     script(prompts, [whole], [(True,) * 3])
-    llm, wanted = load(gemma_folder, NGRAM), whole.token_ids[:length]
+    llm, wanted = load(narrow_folder, NGRAM), whole.token_ids[:length]
     (by_limit,) = complete(llm, prompts, SamplingParams(seed=1, max_tokens=length, ignore_eos=True))
     (by_token,) = complete(llm, prompts, SamplingParams(seed=1, stop_token_ids=wanted[-1:], ignore_eos=True))
     assert (by_limit.token_ids, by_limit.finish_reason) == (wanted, "length")
@@ -108,10 +108,10 @@ def test_a_reply_ends_in_the_middle_of_a_check(gemma_folder, plain, script, leng
 
 @pytest.mark.parametrize("flags", [{}, {"quantization": "fp8"}], ids=["float32", "fp8"])
 @pytest.mark.parametrize("length", [2, None], ids=["fixed", "adaptive"])
-def test_a_useless_drafter_changes_nothing(gemma_folder, drafter_folder, length, flags):
+def test_a_useless_drafter_changes_nothing(narrow_folder, narrow_drafter_folder, length, flags):
     prompts, params = random_prompts(1, 30), SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
-    llm = load(gemma_folder, {"model": str(drafter_folder), "num_speculative_tokens": length}, **flags)
-    assert complete(llm, prompts, params) == complete(load(gemma_folder, **flags), prompts, params)
+    llm = load(narrow_folder, {"model": str(narrow_drafter_folder), "num_speculative_tokens": length}, **flags)
+    assert complete(llm, prompts, params) == complete(load(narrow_folder, **flags), prompts, params)
     assert llm.stats()["drafted_tokens"] > 0
 
 
@@ -150,10 +150,14 @@ def test_sampled_replies_have_the_targets_distribution(tmp_path):
     assert chi_square < len(expected) + 4 * (2 * len(expected)) ** 0.5  # Four deviations above its mean.
 
 
-def test_the_synthetic_verdict_follows_its_rates(gemma_folder, drafter_folder):
+def test_the_synthetic_verdict_follows_its_rates(narrow_folder, narrow_drafter_folder):
     rates = [0.646, 0.418, 0.278]
-    speculation = {"model": str(drafter_folder), "num_speculative_tokens": 3, "rejection_sample_method": "synthetic"}
-    llm = load(gemma_folder, speculation | {"synthetic_acceptance_rates": rates}, load_format="dummy", max_num_seqs=16)
+    speculation = {
+        "model": str(narrow_drafter_folder),
+        "num_speculative_tokens": 3,
+        "rejection_sample_method": "synthetic",
+    }
+    llm = load(narrow_folder, speculation | {"synthetic_acceptance_rates": rates}, load_format="dummy", max_num_seqs=16)
     complete(llm, random_prompts(*range(1, 17)), SamplingParams(temperature=0, max_tokens=60, ignore_eos=True))
     stats = llm.stats()
     measured = [stats[f"accepted_tokens_at_{at}"] / stats[f"drafted_tokens_at_{at}"] for at in (1, 2, 3)]

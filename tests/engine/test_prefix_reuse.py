@@ -61,12 +61,12 @@ def converse(engine):
 
 
 @pytest.mark.parametrize(("drafts", "cache_dtype"), [(None, "auto"), (None, "fp8"), ("ngram", "auto"), ("mtp", "fp8")])
-def test_a_hit_gives_what_a_miss_gives(gemma_folder, drafter_folder, drafts, cache_dtype):
-    mtp = {"method": "mtp", "model": str(drafter_folder), "num_speculative_tokens": 2}
+def test_a_hit_gives_what_a_miss_gives(narrow_folder, narrow_drafter_folder, drafts, cache_dtype):
+    mtp = {"method": "mtp", "model": str(narrow_drafter_folder), "num_speculative_tokens": 2}
     flags = {"speculative_config": {None: None, "ngram": NGRAM, "mtp": mtp}[drafts], "kv_cache_dtype": cache_dtype}
-    with load(gemma_folder, enable_prefix_caching=False, **flags) as engine:
+    with load(narrow_folder, enable_prefix_caching=False, **flags) as engine:
         misses = converse(engine)
-    with load(gemma_folder, **flags) as engine:
+    with load(narrow_folder, **flags) as engine:
         hits = converse(engine)
         assert engine.stats()["prefix_cache_hits"] == 96 + 64 + 32
     assert [updates[0].num_cached_tokens for updates in misses] == [0] * 6
@@ -79,9 +79,9 @@ def test_a_hit_gives_what_a_miss_gives(gemma_folder, drafter_folder, drafts, cac
 
 
 @pytest.mark.parametrize(("speculation", "sampling"), [(NGRAM, PLAIN), (None, PENALISED)])
-def test_the_history_holds_the_reused_tokens_where_it_is_read(gemma_folder, speculation, sampling):
+def test_the_history_holds_the_reused_tokens_where_it_is_read(narrow_folder, speculation, sampling):
     prompt = text(0, 40)
-    with load(gemma_folder, speculative_config=speculation, max_num_seqs=1) as engine:
+    with load(narrow_folder, speculative_config=speculation, max_num_seqs=1) as engine:
         serve(engine, Request(0, prompt, PLAIN, 1), Request(1, text(1, 40), PLAIN, 1))
         ((update,),) = serve(engine, Request(2, prompt, sampling, 1))
         assert update.num_cached_tokens == 32

@@ -49,7 +49,7 @@ DRAFTING_LIMITS = replace(LIMITS, max_step_tokens=512, decode_tokens=4)
 def gemma(hidden, mlp_widths, kv_heads):
     """One layer of each sort: sliding and full, owning and borrowing."""
     kinds = AttentionKind(256, kv_heads, 512, (0.0,) * 128), AttentionKind(512, kv_heads, None, (0.0,) * 256)
-    layers = tuple(LayerConfig(index % 2, mlp_widths[index >= 4], index < 4, 0) for index in range(6))
+    layers = tuple(LayerConfig(index % 2, mlp_widths[index >= 2], index < 2, 0) for index in range(4))
     return ModelConfig("gemma4", 262144, hidden, 8, kinds, layers, "gelu", 1e-6, 4096, True, 30.0, 256, 262144)
 
 

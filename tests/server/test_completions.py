@@ -1,4 +1,5 @@
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -57,10 +58,13 @@ def test_logprobs_have_the_legacy_shape(smol):
     assert [list(top) for each in streamed for top in each.top_logprobs] == [[token] for token in tokens]
 
 
-@pytest.mark.parametrize("penalty", [{"frequency_penalty": 2}, {"repetition_penalty": 9}])
-def test_a_penalty_thins_out_the_commas_of_a_count(smol, penalty):
-    plain, penalised = (complete(smol, PROMPTS[0], max_tokens=24, extra_body=extra) for extra in ({}, penalty))
-    assert plain.choices[0].text.count(",") > penalised.choices[0].text.count(",")
+def test_each_penalty_thins_out_the_commas_of_a_count(smol):
+    def count_commas(penalty):
+        return complete(smol, PROMPTS[0], max_tokens=24, extra_body=penalty).choices[0].text.count(",")
+
+    with ThreadPoolExecutor() as pool:
+        plain, *penalised = pool.map(count_commas, [{}, {"frequency_penalty": 2}, {"repetition_penalty": 9}])
+    assert plain > max(penalised)
 
 
 def test_choices_are_numbered_prompt_by_prompt_and_echo_their_own(smol):
