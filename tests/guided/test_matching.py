@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from culet.engine import matching
+from culet.kernels.adjustments import WITHHELD
 
 
 @pytest.fixture
@@ -18,14 +19,31 @@ def pool():
         yield pool
 
 
-def guide_that(compute, consume=len):
-    matcher = SimpleNamespace(consume_tokens=consume, unsafe_compute_mask_ptr=lambda *_: compute())
+def guide_that(compute, consume=len, fails=False):
+    matcher = Mock(consume_tokens=consume, unsafe_compute_mask_ptr=lambda *_: compute(), is_error=lambda: fails)
     return Mock(compiled=SimpleNamespace(matcher=matcher), take_unconsumed=list)
 
 
 def start(pool, guides, drafts=()):
-    masks = np.zeros((len(guides) * (1 + len(drafts)), 1), np.int32)
-    return pool.start([(guide, list(drafts)) for guide in guides], masks)
+    """Returns the rows' indices, and the count of masks taken."""
+    indices = np.full(len(guides) * (1 + len(drafts)), WITHHELD, np.int32)
+    wanted = [matching.Rows(guide, nth * (1 + len(drafts)), list(drafts), True) for nth, guide in enumerate(guides)]
+    return indices, pool.start(wanted, np.zeros((len(indices), 1), np.int32), indices)
+
+
+def finish(pool, needed, num_requests):
+    pool.wait(needed, num_requests)
+    return pool.take_over()
+
+
+def test_a_mask_that_the_host_gave_up_on_still_reaches_its_row_unless_it_failed(pool, monkeypatch):
+    monkeypatch.setattr(matching, "_bells_by_thread", {})  # Other tests' engines keep their threads.
+    release = threading.Event()
+    indices, _ = start(pool, [guide_that(lambda: release.wait(30), fails=fails) for fails in (True, False)])
+    assert finish(pool, [], num_requests=2) == [] and indices.tolist() == [WITHHELD, WITHHELD]
+    release.set()
+    matching._end_threads()
+    assert indices.tolist() == [WITHHELD, 1]
 
 
 def test_stuck_matchers_do_not_use_up_the_threads(pool):
@@ -33,7 +51,7 @@ def test_stuck_matchers_do_not_use_up_the_threads(pool):
     stuck = [guide_that(lambda: release.wait(30)) for _ in range(2 * matching._THREADS_PER_STEP)]
     quick = guide_that(lambda: done.append(release.is_set()))
     start(pool, [*stuck, quick])
-    assert [match.guide for match in pool.finish([quick], num_requests=len(stuck) + 1)] == [quick]
+    assert [match.guide for match in finish(pool, [quick], num_requests=len(stuck) + 1)] == [quick]
     release.set()
     assert done == [False]
 
@@ -45,14 +63,14 @@ def test_a_forgotten_guide_takes_no_thread(pool, monkeypatch):
     start(pool, [guide_that(lambda: release.wait(30)), forgotten, last])
     pool.forget(forgotten)
     release.set()
-    pool.finish([last], num_requests=2)
+    finish(pool, [last], num_requests=2)
     assert done == ["last"]
 
 
 def test_a_matcher_that_is_slow_with_the_gil_is_shown_no_drafts(pool):
     slow = guide_that(list, consume=lambda _: time.sleep(2 * matching._SLOW_ADVANCE_S))
-    assert start(pool, [slow], drafts=[7, 8, 9]) == 1
-    assert [match.drafts for match in pool.finish([slow], num_requests=1)] == [[]]
+    assert start(pool, [slow], drafts=[7, 8, 9])[1] == 1
+    assert [match.drafts for match in finish(pool, [slow], num_requests=1)] == [[]]
 
 
 def test_the_interpreter_waits_for_a_mask_before_it_ends(pool, monkeypatch):

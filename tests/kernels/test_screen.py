@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from culet.kernels.batch import PADDING, SlotProgress
+from culet.kernels.adjustments import UNMASKED, WITHHELD, allowed_tokens, mask_words
+from culet.kernels.batch import PADDING, SLOT, SlotProgress
 from culet.kernels.head import Head, compute_logits_twin
 from culet.kernels.layouts import Dense
 from culet.kernels.linear import multiply_twin
@@ -37,21 +38,26 @@ def picks(logits, rows, settings):
     return results[:-1, 0].tolist()
 
 
-def check(gpu, head, hidden, samplings=SAMPLINGS):
-    """Returns the picks and how many tokens survived, for each row. A row of padding follows them."""
+def check(gpu, head, hidden, samplings=SAMPLINGS, mask=None):
+    """Returns the picks and how many tokens survived, for each row. A row of padding, or one withheld, follows them."""
     hidden = torch.cat([hidden.expand(len(samplings), -1), torch.full_like(hidden[:1], torch.nan)])
-    slots = [*reversed(range(len(samplings))), PADDING]
+    slots = [*reversed(range(len(samplings))), PADDING if mask is None else 0]
     rows = torch.tensor([(slot, 11, 0, 0) for slot in slots]).int()
     settings = torch.tensor([encode_settings(sampling) for sampling in reversed(samplings)]).int()
     logits = torch.empty(len(rows), head.matrix.shape[0])
-    screen_logits(gpu, hidden, head, Screen.of(head), rows, settings, logits)
+    full, masks = compute_logits_twin(hidden, head), torch.zeros(2, mask_words(logits.shape[1])).int()
+    indices = torch.full((len(rows),), UNMASKED).int()
+    if mask is not None:
+        masks[1], indices[:-1], indices[-1] = mask, 1, WITHHELD
+        full[:, ~allowed_tokens(mask, logits.shape[1])] = -torch.inf
+    screen_logits(gpu, hidden, head, Screen.of(head), rows, settings, indices, masks, logits)
 
-    full = compute_logits_twin(hidden, head)
+    assert rows[-1, SLOT] == PADDING
     survives = logits[:-1] != -torch.inf
     torch.testing.assert_close(logits[:-1][survives], full[:-1][survives], rtol=1e-5, atol=1e-4, equal_nan=True)
     for row, sampling in enumerate(samplings):
         last = full[row].topk(sampling.top_k or 1).values[-1]
-        assert survives[row, full[row] >= last].all()
+        assert survives[row, (full[row] >= last) & (full[row] > -torch.inf)].all()
     tokens = picks(logits, rows, settings)
     assert tokens == picks(full, rows, settings)
     return tokens, survives.sum(dim=1).tolist()
@@ -62,6 +68,16 @@ def test_few_tokens_survive(path, cap):
     head = Head(Dense(noise(VOCAB_SIZE, WIDTH, scale=0.4)), cap)
     _, survivors = check(path, head, noise(len(SAMPLINGS), WIDTH))
     assert all(count < 2 * sampling.top_k + 10 for count, sampling in zip(survivors, SAMPLINGS, strict=True))
+
+
+@pytest.mark.parametrize("num_words", [1, mask_words(VOCAB_SIZE)])
+def test_only_allowed_tokens_set_the_threshold(path, num_words):
+    head, hidden = Head(Dense(noise(VOCAB_SIZE, WIDTH, scale=0.4)), 30.0), noise(1, WIDTH)
+    mask = torch.randint(-(2**31), 2**31, (mask_words(VOCAB_SIZE),)).int()
+    mask[:-num_words] = mask[compute_logits_twin(hidden, head).topk(8).indices // 32] = 0
+    mask[-1] |= 1
+    _, survivors = check(path, head, hidden, mask=mask)
+    assert survivors[0] < 10
 
 
 def test_ties_go_to_the_lowest_id(path):

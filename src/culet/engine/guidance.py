@@ -2,28 +2,19 @@
 
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import NamedTuple
 
 from culet.config.engine import EngineConfig
 from culet.engine.grammars import Compiled, Compiler, refusal
 from culet.engine.guide import Guide
-from culet.engine.matching import Match, Matching
+from culet.engine.matching import Match, Matching, Rows
 from culet.errors import InvalidRequestError
 from culet.executor.masks import Masks
 from culet.kernels.adjustments import UNMASKED, WITHHELD
+from culet.kernels.attention_work import Ints
 from culet.request import Request, Update
 from culet.scheduler.step import StepPlan
 
 _IDLE_WAIT_S = 0.002
-
-
-class _Rows(NamedTuple):
-    """A guided request's output rows in one step."""
-
-    guide: Guide
-    first: int
-    drafts: list[int]
-    is_decode: bool  # Only a decode can sit a step out. A chunk is sent once.
 
 
 class Guidance:
@@ -87,47 +78,52 @@ class Guidance:
         """The step's masks, and the refusals of the grammars that failed. Every earlier step has been observed."""
         guided = self._guided_rows(plan, request_ids, drafts)
         masks = new_masks(sum(1 + len(rows.drafts) for rows in guided))
-        unknown, bits = [rows for rows in guided if rows.guide.needs_matcher], masks.bits.numpy()
-        num_taken = self._matching.start([(rows.guide, rows.drafts) for rows in unknown], bits)
+        bits, indices = masks.bits.numpy(), masks.indices.numpy()
+        indices[[row for rows in guided for row in range(rows.first, rows.first + 1 + len(rows.drafts))]] = WITHHELD
+        over = self._take_matches(bits)
+        unknown = [rows for rows in guided if rows.guide.needs_matcher]
+        num_taken = self._matching.start(unknown, bits, indices)
         needed = [rows.guide for rows in unknown if not rows.is_decode]
-        over = self._matching.finish(needed, num_requests=len(plan.decodes) + len(plan.chunks))
-        for match in over:
-            if match.masks is not bits:  # It was late, and the drafts that it saw are gone.
-                match.guide.next_mask = match.masks[match.first_mask]
-        _write(masks, guided, {match.guide: match for match in over if match.masks is bits}, num_taken)
+        self._matching.wait(needed, num_requests=len(plan.decodes) + len(plan.chunks))
+        over += self._take_matches(bits)
+        _write(bits, indices, guided, {match.guide: match for match in over if match.masks is bits}, num_taken)
         return masks, [
             Update.refusal(match.guide.request.id, refusal(grammar, match.matcher))
             for match in over
-            if match.matcher.is_error() and (grammar := match.guide.request.grammar)
+            if not match.is_sound and (grammar := match.guide.request.grammar)
         ]
 
     def close(self) -> None:
         self.compiler.close()
         self._matching.close()
 
-    def _guided_rows(self, plan: StepPlan, request_ids: list[int], drafts: list[list[int]]) -> list[_Rows]:
+    def _take_matches(self, bits: Ints) -> list[Match]:
+        over = self._matching.take_over()
+        for match in over:
+            if match.masks is not bits:  # It is an earlier step's, and the drafts that it saw are gone.
+                match.guide.offer(match.masks[match.first_mask])
+        return over
+
+    def _guided_rows(self, plan: StepPlan, request_ids: list[int], drafts: list[list[int]]) -> list[Rows]:
         guided, first = [], 0
         for index, slot in enumerate(plan.sampled_slots):
             is_decode = index < len(plan.decodes)
             own_drafts = drafts[index] if is_decode and drafts else []
             if guide := self._guides.get(request_ids[slot]):
-                guided.append(_Rows(guide, first, own_drafts, is_decode))
+                guided.append(Rows(guide, first, own_drafts, is_decode))
             first += 1 + len(own_drafts)
         return guided
 
 
-def _write(masks: Masks, guided: list[_Rows], matches: dict[Guide, Match], end: int) -> None:
-    """Points each row at its mask. The `matches` have written theirs before `end`, and the others are added there."""
-    indices, bits = masks.indices.tolist(), masks.bits.numpy()
+def _write(bits: Ints, indices: Ints, guided: list[Rows], matches: dict[Guide, Match], end: int) -> None:
+    """Points rows at their masks. The `matches` have written theirs before `end`, and the others are added there."""
     last_copied = None
     for guide, first, drafts, _ in guided:
-        own: list[int] = []
         if match := matches.get(guide):
-            own += range(match.first_mask, match.first_mask + 1 + len(match.drafts))
+            for offset in range(1 + len(match.drafts)):
+                indices[first + offset] = match.first_mask + offset
         elif not guide.needs_matcher:
-            for mask in guide.known_masks(drafts):
+            for row, mask in enumerate(guide.known_masks(drafts), start=first):
                 if mask is not None and mask is not last_copied:  # Most thoughts share one.
                     bits[end], end, last_copied = mask, end + 1, mask
-                own.append(UNMASKED if mask is None else end - 1)
-        indices[first : first + 1 + len(drafts)] = own + [WITHHELD] * (1 + len(drafts) - len(own))
-    masks.indices.numpy()[:] = indices
+                indices[row] = UNMASKED if mask is None else end - 1

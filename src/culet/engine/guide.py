@@ -52,6 +52,11 @@ class Guide:
                 if self.compiled:
                     self._unconsumed.append(token_id)
 
+    def offer(self, late_mask: Ints) -> None:
+        """It is the next token's, unless it reached the device in time after all."""
+        if not self._unconsumed:
+            self.next_mask = late_mask
+
     def take_unconsumed(self) -> list[int]:
         token_ids, self._unconsumed = self._unconsumed, []
         return token_ids

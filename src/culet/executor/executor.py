@@ -69,6 +69,7 @@ class Executor:
         self._need_whole_rows: set[int] = set()  # The slots whose requests a screened head cannot serve.
         self._adjusted: set[int] = set()
         self._num_outputs = 0
+        self._has_stale_masks = False
         if device.gpu:
             shapes = PaddedShapes(limits, self.speculation.lengths if self.speculation else (0,))
             if isinstance(device.gpu, CheckedGpu):
@@ -143,10 +144,11 @@ class Executor:
             if self._ranks:
                 self._graphs.run(runner.adopt_picks, step.shape.outputs)
             results[:outputs].copy_(runner.results[:outputs], non_blocking=True)
+        indices = runner.masks.fetch_indices().numpy()[:outputs] if masks else None
         step.span.end()
-        num_logprobs, withheld = [self._num_logprobs[slot] for slot in slots], masks.withheld_rows() if masks else []
+        num_logprobs = [self._num_logprobs[slot] for slot in slots]
         return PendingStep(
-            plan, results.numpy()[:outputs], num_logprobs, self._next_positions, step.span, step.scores, withheld
+            plan, results.numpy()[:outputs], num_logprobs, self._next_positions, step.span, step.scores, indices
         )
 
     def count_experts(self, plan: StepPlan) -> float:
@@ -203,11 +205,13 @@ class Executor:
         return on_host, copying
 
     def _sample(self, slots: list[int], num_rows: int, masks: Masks | None) -> None:
-        runner, wanted = self._runner, Logits.ADJUSTED if masks else self._wanted_logits(slots, num_rows)
+        runner, wanted = self._runner, self._wanted_logits(slots, num_rows)
         if masks:
-            runner.masks.words[: len(masks.words)].copy_(masks.words, non_blocking=True)
-        elif wanted == Logits.ADJUSTED:
+            runner.masks.load(masks)
+            wanted = Logits.ADJUSTED if wanted == Logits.WHOLE else wanted
+        elif self._has_stale_masks:
             runner.masks.indices.fill_(UNMASKED)
+        self._has_stale_masks = masks is not None
         self._graphs.run(runner.sample, num_rows, wanted)
 
     def _wanted_logits(self, slots: list[int], num_rows: int) -> Logits:

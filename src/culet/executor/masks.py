@@ -1,19 +1,29 @@
-"""A step's grammar masks as one run of int32, which the host fills while the forward pass runs."""
+"""A step's grammar masks, which the host fills while the forward pass runs."""
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from culet.kernels.adjustments import UNMASKED, WITHHELD, mask_words
+from culet.kernels.adjustments import UNMASKED, mask_words
 
 
 class Masks:
-    """For each of `max_rows` output rows the index of its mask, and then room for `num_masks` masks."""
+    """For each of `max_rows` output rows the index of its mask, and room for `num_masks` masks."""
 
     def __init__(self, max_rows: int, num_masks: int, vocab_size: int, device: torch.device, pin: bool = False) -> None:
         width = mask_words(vocab_size)
-        self.words = torch.empty(max_rows + num_masks * width, dtype=torch.int32, device=device, pin_memory=pin)
-        self.indices = self.words[:max_rows].fill_(UNMASKED)
-        self.bits = self.words[max_rows:].view(num_masks, width)
+        words = torch.empty(max_rows + num_masks * width, dtype=torch.int32, device=device, pin_memory=pin)
+        self.indices = words[:max_rows].fill_(UNMASKED)
+        self.bits = words[max_rows:].view(num_masks, width)
 
-    def withheld_rows(self) -> list[int]:
-        return np.flatnonzero(self.indices.numpy() == WITHHELD).tolist()
+    def load(self, host: "Masks") -> None:
+        """Queues the copies, which see whatever the host has written by the time that the device comes to them.
+
+        The host writes a mask before its index, and the index is read first, so no row gets half a mask.
+        """
+        self.indices.copy_(host.indices, non_blocking=True)
+        self.bits[: len(host.bits)].copy_(host.bits, non_blocking=True)
+
+    def fetch_indices(self) -> Tensor:
+        """Queues a copy to the host, which alone tells it what the device saw."""
+        on_host = torch.empty_like(self.indices, device="cpu", pin_memory=self.indices.is_cuda)
+        return on_host.copy_(self.indices, non_blocking=True)

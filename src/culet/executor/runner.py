@@ -127,13 +127,13 @@ class Runner:
         gpu, tables, head = self._gpu, self.tables, self._model.head
         rows = self._output_rows(num_rows)
         hidden, logits, results = self._hidden[:num_rows], self.logits[:num_rows], self.results[:num_rows]
+        masks = self.masks.indices[:num_rows], self.masks.bits
         if wanted == Logits.SCREENED and self._screen:
-            screen_logits(gpu, hidden, head, self._screen, rows, tables.settings, logits)
+            screen_logits(gpu, hidden, head, self._screen, rows, tables.settings, *masks, logits)
         else:
             compute_logits(gpu, hidden, head, logits)
         adjusted = None
         if wanted == Logits.ADJUSTED:
-            masks = self.masks.indices[:num_rows], self.masks.bits
             adjusted = adjust_logits(gpu, logits, rows, tables.adjustments, tables.history, *masks)
         if self._suppressed_ids is not None:
             if wanted == Logits.WHOLE:  # Logprobs are reported from the model's own logits.

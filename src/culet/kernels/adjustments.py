@@ -42,6 +42,12 @@ def mask_words(vocab_size: int) -> int:
     return -(-vocab_size // 32)
 
 
+def allowed_tokens(mask: Tensor, vocab_size: int) -> Tensor:
+    """A mask's bits, as booleans."""
+    bits = mask[:, None] >> torch.arange(32, device=mask.device, dtype=torch.int32) & 1
+    return bits.flatten()[:vocab_size] == 1
+
+
 def encode_adjustments(sampling: Sampling, prompt_length: int) -> list[int]:
     """The start of a slot's row of `adjustments`, as int32 words. The rest is never read."""
     header = _Header(
@@ -78,8 +84,7 @@ def adjust_logits_twin(
         counts = tokens[header.prompt_length :].bincount(minlength=vocab_size)
         row_logits -= header.frequency * counts + header.presence * (counts > 0)
         if mask_index >= 0:
-            bits = masks[mask_index, :, None] >> torch.arange(32, device=masks.device, dtype=torch.int32) & 1
-            row_logits.masked_fill_(bits.flatten()[:vocab_size] == 0, -torch.inf)
+            row_logits.masked_fill_(~allowed_tokens(masks[mask_index], vocab_size), -torch.inf)
     return out
 
 

@@ -3,6 +3,7 @@
 An int8 copy of the weights scores every token. By Cauchy-Schwarz, a score is within |hidden| * |row - its copy| of the
 raw logit. A token can be among the top k only if its upper bound reaches the k-th largest lower bound. Those get their
 logits from the real weights and all others get -inf, which changes nothing for a sampler that keeps only the top k.
+A token that a grammar's mask forbids sets no bound and never survives.
 """
 
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from culet.kernels.batch import SLOT
+from culet.kernels.adjustments import WITHHELD, allowed_tokens
+from culet.kernels.batch import PADDING, SLOT
 from culet.kernels.head import Head, compute_logits_twin
 from culet.kernels.layouts import Dense
 from culet.kernels.linear import multiply_twin
@@ -77,11 +79,14 @@ def suits_screen(sampling: Sampling) -> bool:
     return keeps_few and sampling.logprobs is None and not sampling.adjusts_logits
 
 
-def screen_logits_twin(hidden: Tensor, head: Head, screen: Screen, num_wanted: Tensor) -> Tensor:
-    """The logits, with -inf for tokens that cannot be among each row's `num_wanted` likeliest."""
+def screen_logits_twin(
+    hidden: Tensor, head: Head, screen: Screen, num_wanted: Tensor, allowed: Tensor | None = None
+) -> Tensor:
+    """The logits, with -inf for tokens that cannot be among the `num_wanted` likeliest that each row is `allowed`."""
     scores = multiply_twin(hidden, screen.matrix)
+    forbidden = torch.zeros_like(scores, dtype=torch.bool) if allowed is None else ~allowed
     margins = hidden.float().norm(dim=1, keepdim=True) * screen.errors
-    lower = (scores - margins).nan_to_num(nan=-torch.inf, neginf=-torch.inf)
+    lower = (scores - margins).nan_to_num(nan=-torch.inf, neginf=-torch.inf).masked_fill(forbidden, -torch.inf)
     lower = functional.pad(lower, (0, -lower.shape[1] % (4 * _NUM_SEGMENTS)), value=-torch.inf)
     # k segments have k different tokens, so the k-th largest of their maxima is no more than the k-th lower bound.
     floors = lower.view(len(hidden), -1, _NUM_SEGMENTS, 4).amax(dim=(1, 3)).sort(descending=True).values
@@ -89,20 +94,36 @@ def screen_logits_twin(hidden: Tensor, head: Head, screen: Screen, num_wanted: T
     threshold = functional.pad(floors, (0, 1), value=-torch.inf).gather(1, places)
     if head.cap is not None:
         threshold = head.cap * ((threshold / head.cap).tanh() - _CAP_SLACK).clamp_min(-1).atanh()
-    return compute_logits_twin(hidden, head).masked_fill(scores + margins < threshold, -torch.inf)
+    return compute_logits_twin(hidden, head).masked_fill(forbidden | (scores + margins < threshold), -torch.inf)
 
 
 @checked
 def screen_logits(
-    gpu: Gpu | None, hidden: Tensor, head: Head, screen: Screen, rows: Tensor, settings: Tensor, logits: Tensor
+    gpu: Gpu | None,
+    hidden: Tensor,
+    head: Head,
+    screen: Screen,
+    rows: Tensor,
+    settings: Tensor,
+    mask_indices: Tensor,
+    masks: Tensor,
+    logits: Tensor,
 ) -> None:
-    """Fills `logits` for `sample`, which takes the same `rows` and `settings`. Padding rows hold anything."""
+    """Fills `logits` for `sample`, which takes the same `rows` and `settings`. Padding rows hold anything.
+
+    The masks are as `adjust_logits` takes them.
+    """
     vocab_size, inputs = screen.matrix.shape
     if gpu is None:
+        rows[mask_indices == WITHHELD, SLOT] = PADDING
+        allowed = torch.ones_like(logits, dtype=torch.bool)
+        for row, index in enumerate(mask_indices.tolist()):
+            if index >= 0:
+                allowed[row] = allowed_tokens(masks[index], vocab_size)
         wanted = [_num_wanted(settings[slot], vocab_size) if slot >= 0 else 1 for slot in rows[:, SLOT].tolist()]
-        logits.copy_(screen_logits_twin(hidden, head, screen, torch.tensor(wanted, device=hidden.device)))
+        logits.copy_(screen_logits_twin(hidden, head, screen, torch.tensor(wanted, device=hidden.device), allowed))
         return
-    assert all(tensor.is_contiguous() for tensor in (hidden, head.matrix.values, rows, settings, logits))
+    assert all(tensor.is_contiguous() for tensor in (hidden, head.matrix.values, rows, settings, masks, logits))
     multiply_logits(gpu, hidden, screen.matrix, None, logits)
     shape = {
         "VOCAB_SIZE": vocab_size,
@@ -110,10 +131,11 @@ def screen_logits(
         "NUM_SEGMENTS": _NUM_SEGMENTS,
         "BLOCK_SEGMENTS": _BLOCK_SEGMENTS,
         "ALIGNED": True,
+        "WITHHELD": WITHHELD,
     }
     grid = _NUM_SEGMENTS // _BLOCK_SEGMENTS, len(rows)
     bounds = torch.empty(len(rows), _BOUNDS_WIDTH, dtype=torch.float32, device=logits.device)
-    shared = {"errors": screen.errors, "hidden": hidden, "bounds": bounds}
+    shared = {"errors": screen.errors, "hidden": hidden, "bounds": bounds, "mask_indices": mask_indices, "masks": masks}
     bound_scores, rescore = (Kernel.of(name, _THREADS, **shape) for name in ("bound_scores", "rescore"))
     gpu.launch(bound_scores, grid, scores=logits, rows=rows, settings=settings, **shared)
     gpu.launch(rescore, grid, logits=logits, weight=head.matrix.values, cap=head.cap, cap_slack=_CAP_SLACK, **shared)

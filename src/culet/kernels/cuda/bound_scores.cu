@@ -5,8 +5,10 @@ struct Args {
   const float* scores;
   const float* errors;
   const bf16* hidden;
-  const Row* rows;
+  Row* rows;
   const Settings* settings;
+  const int* mask_indices;
+  const u32* masks;
   Bounds* bounds;
 };
 
@@ -33,13 +35,16 @@ KERNEL(bound_scores) {
   launch_dependents();
   const PerToken errors(args.errors);
   wait_for_inputs();
-  const int slot = args.rows[blockIdx.y].slot;
+  const int mask_index = args.mask_indices[blockIdx.y], own_slot = args.rows[blockIdx.y].slot;
+  const int slot = mask_index == WITHHELD ? -1 : own_slot;
   const PerToken scores(args.scores + u64(blockIdx.y) * VOCAB_SIZE);
+  const Allowed allows(args.masks, mask_index);
   Bounds& bounds = args.bounds[blockIdx.y];
   const bool leads = blockIdx.x == 0 && threadIdx.x == 0;
   const int wanted = leads && slot >= 0 ? num_wanted(args.settings[slot]) : 0;
   const float hidden_norm = norm_of(args.hidden + u64(blockIdx.y) * INPUTS);
   if (leads) bounds.hidden_norm = hidden_norm, bounds.num_wanted = wanted;
+  if (leads && mask_index == WITHHELD) args.rows[blockIdx.y].slot = -1;
   if (slot < 0) return;
 
   float floor = minus_infinity();  // A NaN bounds nothing, and fmaxf passes over it.
@@ -47,7 +52,7 @@ KERNEL(bound_scores) {
   for (int round = 0; round < ROUNDS; round++)
 #pragma unroll
     for (int i = 0; i < 4; i++)
-      if (first_token(round) < VOCAB_SIZE)
+      if (first_token(round) < VOCAB_SIZE && allows(round, i))
         floor = fmaxf(floor, scores.values[round][i] - hidden_norm * errors.values[round][i]);
 
   __shared__ float of_warps[WARPS][BLOCK_SEGMENTS];

@@ -8,6 +8,8 @@ struct Args {
   const bf16* hidden;
   const bf16* weight;
   const Bounds* bounds;
+  const int* mask_indices;
+  const u32* masks;
   float cap;
   float cap_slack;
 };
@@ -80,6 +82,7 @@ KERNEL(rescore) {
   float* logits = args.logits + u64(blockIdx.y) * VOCAB_SIZE;
   const Bounds& bounds = args.bounds[blockIdx.y];
   const PerToken scores(logits);
+  const Allowed allows(args.masks, args.mask_indices[blockIdx.y]);
   const float hidden_norm = bounds.hidden_norm;
   const int num_wanted = bounds.num_wanted;
   for (int column = 8 * threadIdx.x; column < INPUTS; column += 8 * THREADS)
@@ -103,7 +106,7 @@ KERNEL(rescore) {
     for (int i = 0; i < 4; i++) {
       // Spelled so that a NaN survives, and reaches the sampler.
       const bool loses = scores.values[round][i] + hidden_norm * errors.values[round][i] < threshold;
-      if (!loses) survivors[atomicAdd(&num_survivors, 1)] = token + i;
+      if (!loses && allows(round, i)) survivors[atomicAdd(&num_survivors, 1)] = token + i;
     }
   }
   __syncthreads();

@@ -23,6 +23,21 @@ DEVICE int first_token(int round) {
   return round * ROUND_TOKENS + 4 * (threadIdx.x / BLOCK_SEGMENTS * NUM_SEGMENTS + own_segment());
 }
 
+// Which of this thread's tokens the row's mask allows, if it has one.
+struct Allowed {
+  u32 bits[ROUNDS];
+
+  DEVICE Allowed(const u32* masks, int mask_index) {
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+      const int token = min(first_token(round), VOCAB_SIZE - 4);
+      bits[round] = mask_index < 0 ? ~0u : masks[mask_index * ceil_div(VOCAB_SIZE, 32) + token / 32] >> token % 32;
+    }
+  }
+
+  DEVICE bool operator()(int round, int i) const { return bits[round] >> i & 1; }
+};
+
 // One value for each of this thread's tokens. Past the vocabulary the last four repeat, so no load needs a branch.
 struct PerToken {
   float values[ROUNDS][4];
