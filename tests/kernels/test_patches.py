@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from culet.kernels.patches import prepare_patch_heads
+from culet.kernels.patches import UNBOUNDED, gate_patches, prepare_patch_heads
 from culet.kernels.resize import resize
 from tests.kernels.checks import assert_matches, noise, norm_weight, real_gpu
 
@@ -11,8 +11,14 @@ from tests.kernels.checks import assert_matches, noise, norm_weight, real_gpu
 def test_patch_heads(gpu, num_heads, head_dim, is_turned):
     angles = 7 * torch.rand(9, 2, head_dim // 4)
     turns = torch.stack([angles.cos(), angles.sin()], dim=-1)
-    arguments = noise(9, num_heads, head_dim, scale=3.0), norm_weight(head_dim) if is_turned else None, turns, 1e-6
+    norm, bounds = (norm_weight(head_dim), (-2.0, 4.0)) if is_turned else (None, UNBOUNDED)
+    arguments = noise(9, num_heads, head_dim, scale=3.0), bounds, norm, turns, 1e-6
     assert_matches(prepare_patch_heads(gpu, *arguments), prepare_patch_heads(None, *arguments))
+
+
+def test_patch_gate(gpu):
+    arguments = noise(9, 264, scale=3.0), noise(9, 264, scale=3.0), ((-0.5, 2.0), (-4.0, 1.0), (-5.0, 1.5))
+    assert_matches(gate_patches(gpu, *arguments), gate_patches(None, *arguments))
 
 
 @pytest.mark.parametrize(

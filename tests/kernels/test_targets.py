@@ -23,7 +23,7 @@ from culet.kernels import fp4
 from culet.kernels.cache import CacheScales
 from culet.kernels.layouts import Dense, Fp8
 from culet.kernels.packed import Code, Format, Packed
-from culet.kernels.patches import prepare_patch_heads
+from culet.kernels.patches import UNBOUNDED, gate_patches, prepare_patch_heads
 from culet.kernels.resize import resize
 from culet.kernels.runtime.disk import DiskEntry
 from culet.kernels.runtime.gpu import Target, chosen_target
@@ -161,7 +161,8 @@ def fp4_kernels(target):
 def media_kernels(target):
     """The towers' own, and the attention of a model with bidirectional images."""
     gpu, heads = Recorder(target), torch.zeros(9, 16, 72, dtype=torch.bfloat16, device="meta")
-    prepare_patch_heads(gpu, heads, None, heads.float(), 1e-6)
+    prepare_patch_heads(gpu, heads, UNBOUNDED, None, heads.float(), 1e-6)
+    gate_patches(gpu, heads, heads, (UNBOUNDED,) * 3)
     resize(gpu, torch.zeros(9, 9, 3, dtype=torch.uint8, device="meta"), 48, 48)
     image = ImageConfig(Markers(1, 2, 3), 1, 280, PatchEmbedderConfig(16, 3, 1120, 3840, 1e-6), is_bidirectional=True)
     model = replace(MODELS["12B"], media=MediaConfig(image))

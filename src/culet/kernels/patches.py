@@ -1,16 +1,22 @@
-"""The vision tower's heads on their way into attention: normalised, and turned by RoPE on two axes."""
+"""What lies between the vision tower's products: their clamps, the heads' norms and turns, and the gate."""
+
+import math
 
 import torch
 from torch import Tensor
 
+from culet.kernels.activations import gate_twin
 from culet.kernels.residual import rms_norm
 from culet.kernels.runtime.gpu import Gpu, Kernel
+
+Bounds = tuple[float, float]
+UNBOUNDED: Bounds = -math.inf, math.inf
 
 _THREADS, _LANES = 256, 16
 
 
-def prepare_patch_heads_twin(x: Tensor, norm: Tensor | None, turns: Tensor, eps: float) -> Tensor:
-    heads = rms_norm(x, norm, eps)
+def prepare_patch_heads_twin(x: Tensor, bounds: Bounds, norm: Tensor | None, turns: Tensor, eps: float) -> Tensor:
+    heads = rms_norm(x.clamp(*bounds), norm, eps)
     if norm is None:
         return heads.to(x.dtype)
     cosine, sine = turns[:, None].unbind(dim=-1)
@@ -18,15 +24,35 @@ def prepare_patch_heads_twin(x: Tensor, norm: Tensor | None, turns: Tensor, eps:
     return torch.stack([low * cosine - high * sine, high * cosine + low * sine], dim=3).flatten(2).to(x.dtype)
 
 
-def prepare_patch_heads(gpu: Gpu | None, x: Tensor, norm: Tensor | None, turns: Tensor, eps: float) -> Tensor:
+def prepare_patch_heads(
+    gpu: Gpu | None, x: Tensor, bounds: Bounds, norm: Tensor | None, turns: Tensor, eps: float
+) -> Tensor:
     """For [patches, heads, head_dim]. Values, which have no `norm`, are not turned either.
 
     `turns` is [patches, 2, head_dim / 4, 2] float32: the cosines and sines for each axis, which has half of a head.
     """
     if gpu is None:
-        return prepare_patch_heads_twin(x, norm, turns, eps)
+        return prepare_patch_heads_twin(x, bounds, norm, turns, eps)
     (num_patches, num_heads, head_dim), out = x.shape, torch.empty_like(x)
     kernel = Kernel.of("prepare_patch_heads", _THREADS, HEADS=num_heads, HEAD_DIM=head_dim, LANES=_LANES)
     blocks = -(-num_patches * num_heads * _LANES // _THREADS)
-    gpu.launch(kernel, (blocks,), x=x, norm=norm, turns=turns, out=out, eps=eps, num_patches=num_patches)
+    numbers = {"low": bounds[0], "high": bounds[1], "eps": eps, "num_patches": num_patches}
+    gpu.launch(kernel, (blocks,), x=x, norm=norm, turns=turns, out=out, **numbers)
+    return out
+
+
+def gate_patches_twin(gate: Tensor, up: Tensor, bounds: tuple[Bounds, Bounds, Bounds]) -> Tensor:
+    return gate_twin(gate.clamp(*bounds[0]), up.clamp(*bounds[1]), "gelu").clamp_(*bounds[2])
+
+
+def gate_patches(gpu: Gpu | None, gate: Tensor, up: Tensor, bounds: tuple[Bounds, Bounds, Bounds]) -> Tensor:
+    """`gelu(gate) * up`. The `bounds` are those of `gate`, of `up` and of the result."""
+    if gpu is None:
+        return gate_patches_twin(gate, up, bounds)
+    out, count = torch.empty_like(gate), gate.numel()
+    assert count % 8 == 0
+    named = zip(("gate", "up", "out"), bounds, strict=True)
+    limits = {f"{name}_{side}": own[index] for name, own in named for index, side in enumerate(("low", "high"))}
+    grid = (-(-count // (8 * _THREADS)),)
+    gpu.launch(Kernel.of("gate_patches", _THREADS), grid, gate=gate, up=up, out=out, count=count, **limits)
     return out

@@ -15,6 +15,7 @@ __host__ __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; 
 DEVICE float minus_infinity() { return __uint_as_float(0xFF800000u); }
 DEVICE float to_float(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 DEVICE bf16 to_bf16(float x) { return {u16(pack_bf16(x, 0.f))}; }
+DEVICE float clamped(float x, float low, float high) { return x < low ? low : x > high ? high : x; }  // Keeps a NaN.
 
 // N bfloat16 values that move in one access.
 template <int N>

@@ -1,4 +1,4 @@
-// Normalises and turns the vision tower's heads, LANES lanes to a head. The twin is `prepare_patch_heads_twin`.
+// Clamps, normalises and turns the vision tower's heads, LANES lanes to a head. The twin is `prepare_patch_heads_twin`.
 #include <common.cuh>
 
 struct Args {
@@ -6,6 +6,8 @@ struct Args {
   const bf16* norm;  // Null for values.
   const float* turns;
   bf16* out;
+  float low;
+  float high;
   float eps;
   int num_patches;
 };
@@ -25,7 +27,8 @@ KERNEL(prepare_patch_heads) {
   for (int i = 0; i < ROUNDS; i++) {
     const int pair = i * LANES + threadIdx.x % LANES, column = low_column(pair);
     if (patch >= args.num_patches || pair >= PAIRS) continue;
-    low[i] = to_float(args.x[start + column]), high[i] = to_float(args.x[start + column + QUARTER]);
+    low[i] = clamped(to_float(args.x[start + column]), args.low, args.high);
+    high[i] = clamped(to_float(args.x[start + column + QUARTER]), args.low, args.high);
     squares += low[i] * low[i] + high[i] * high[i];
   }
   const float inverse = rsqrtf(reduce_lanes<LANES>(squares, Sum()) * (1.f / HEAD_DIM) + args.eps);

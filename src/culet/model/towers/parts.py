@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from culet.kernels.patches import UNBOUNDED, Bounds
 from culet.weights.towers import TowerWeights
 
 
@@ -14,19 +15,27 @@ class Clipped:
     """A linear module, which in E2B and E4B clamps its input and its output."""
 
     weight: Tensor
-    input_bounds: tuple[float, float] | None
-    output_bounds: tuple[float, float] | None
+    input_bounds: Bounds
+    output_bounds: Bounds
 
     @staticmethod
     def load(weights: TowerWeights, module: str, outputs: int, inputs: int, clips: bool) -> "Clipped":
-        def bounds(side: str) -> tuple[float, float] | None:
-            return (weights.bound(f"{module}.{side}_min"), weights.bound(f"{module}.{side}_max")) if clips else None
+        def bounds(side: str) -> Bounds:
+            name = f"{module}.{side}"
+            return (weights.bound(f"{name}_min"), weights.bound(f"{name}_max")) if clips else UNBOUNDED
 
         return Clipped(weights.matrix(f"{module}.linear", outputs, inputs), bounds("input"), bounds("output"))
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = functional.linear(x.clamp(*self.input_bounds) if self.input_bounds else x, self.weight)
-        return y.clamp_(*self.output_bounds) if self.output_bounds else y
+        return clamped(self.raw(x), self.output_bounds)
+
+    def raw(self, x: Tensor) -> Tensor:
+        """For a kernel that clamps the output as it reads it."""
+        return functional.linear(clamped(x, self.input_bounds), self.weight)
+
+
+def clamped(x: Tensor, bounds: Bounds) -> Tensor:
+    return x if bounds == UNBOUNDED else x.clamp(*bounds)
 
 
 def normed(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:

@@ -9,11 +9,10 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from culet.config.towers import VisionTowerConfig
-from culet.kernels.activations import gate
-from culet.kernels.patches import prepare_patch_heads
+from culet.kernels.patches import gate_patches, prepare_patch_heads
 from culet.kernels.residual import Stream, add_norm
 from culet.kernels.runtime.gpu import Gpu
-from culet.model.towers.parts import Clipped, normed, token_places
+from culet.model.towers.parts import Clipped, clamped, normed, token_places
 from culet.weights.towers import TowerWeights
 
 # Not cuDNN, which would stop to build a plan for each new size of image.
@@ -81,8 +80,8 @@ class VisionTower:
 
     def _attend(self, gpu: Gpu | None, layer: _Layer, x: Tensor, turns: Tensor) -> Tensor:
         def heads(projection: Clipped, norm: Tensor | None) -> Tensor:
-            raw = projection(x).view(len(x), -1, self._config.head_dim)
-            return prepare_patch_heads(gpu, raw, norm, turns, self._config.norm_eps).transpose(0, 1)[None]
+            raw, eps = projection.raw(x).view(len(x), -1, self._config.head_dim), self._config.norm_eps
+            return prepare_patch_heads(gpu, raw, projection.output_bounds, norm, turns, eps).transpose(0, 1)[None]
 
         q, k, v = heads(layer.q, layer.q_norm), heads(layer.k, layer.k_norm), heads(layer.v, None)
         with sdpa_kernel(_ATTENTION_BACKENDS):
@@ -91,9 +90,9 @@ class VisionTower:
 
 
 def _feed_forward(gpu: Gpu | None, layer: _Layer, x: Tensor) -> Tensor:
-    gated = gate(gpu, layer.gate(x), layer.up(x), "gelu", quantize=False)
-    assert isinstance(gated, Tensor)
-    return layer.down(gated)
+    gate, up, down = layer.gate, layer.up, layer.down
+    gated = gate_patches(gpu, gate.raw(x), up.raw(x), (gate.output_bounds, up.output_bounds, down.input_bounds))
+    return clamped(functional.linear(gated, down.weight), down.output_bounds)
 
 
 def _settle(gpu: Gpu | None, stream: Stream, norm: Tensor | None) -> tuple[Tensor, Stream]:
