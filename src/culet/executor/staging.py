@@ -5,7 +5,7 @@ Where each part lies depends only on the step's shape, so a graph always finds i
 drafting has its rows and work lists just before all these.
 """
 
-import itertools
+from array import array
 from dataclasses import dataclass
 
 import numpy as np
@@ -132,7 +132,9 @@ class StepLayout(_Layout):
             placed.fill(records, decode_positions, counts[:num_decodes])
 
         end = self.num_fixed_words + 1 + 2 * len(edits)
-        words[self.num_fixed_words : end] = [len(edits), *itertools.chain.from_iterable(edits.items())]
+        words[self.num_fixed_words], pairs = len(edits), words[self.num_fixed_words + 1 : end]
+        if edits:
+            pairs[0::2], pairs[1::2] = array("i", list(edits)), array("i", list(edits.values()))
         return end
 
     def output_work(self, records: Tensor, kind: int) -> WorkList | None:
@@ -150,7 +152,7 @@ class StepLayout(_Layout):
             first, end = end, end + len(chunk.token_ids)
             tokens[first:end, SLOT] = chunk.slot
             tokens[first:end, POSITION] = np.arange(chunk.start, chunk.start + len(chunk.token_ids))
-            tokens[first:end, TOKEN] = chunk.token_ids
+            tokens[first:end, TOKEN] = array("i", chunk.token_ids)  # Twice as fast as numpy's own conversion.
             for item in chunk.media:
                 span, sees_ahead = chunk.overlap(item), self._is_bidirectional and item.modality == "image"
                 rows = tokens[first + span.start - chunk.start :][: len(span)]

@@ -128,10 +128,11 @@ class PrefillWork:
     def fill(self, work: Ints, chunks: list[range]) -> None:
         """Writes the items for these ranges of rows to the start of zeroed `work`."""
         # A chunk's last rows see the most keys, so they start first.
-        run = self._run
-        items = [(row, min(run, rows.stop - row), 0, 1) for rows in chunks for row in reversed(rows[::run])]
-        if items:
-            work[: len(items)] = items
+        run, end = self._run, 0
+        for rows in chunks:
+            firsts = np.arange(rows.start, rows.stop, run)[::-1]
+            items, end = work[end : end + len(firsts)], end + len(firsts)
+            items[:, 0], items[:, 1], items[:, 3] = firsts, np.minimum(rows.stop - firsts, run), 1
 
     @property
     def _run(self) -> int:

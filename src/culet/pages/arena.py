@@ -125,8 +125,8 @@ class PageArena:
         pool.pages[key], pool.keys[page] = page, key
 
     def _allocate_run(self, pool: _KindPool, num_pages: int, page: int | None, packs: bool) -> list[int]:
-        run = []
-        for _ in range(num_pages):
+        run: list[int] = []
+        while len(run) < num_pages:
             if page is not None and (page + 1) % pool.pages_per_slab and self._is_blank(pool, page + 1):
                 page += 1
             elif packs and pool.open_slabs:
@@ -134,6 +134,11 @@ class PageArena:
                 pool.forget(page)
             else:
                 slab = self._free_slabs.pop() if self._free_slabs else self._evict()
+                if num_pages - len(run) >= pool.pages_per_slab:  # As for most of a long prompt's pages.
+                    for page in pool.pages_of(slab):
+                        pool.references[page] = 1
+                        run.append(page)
+                    continue
                 self._open(pool, slab)
                 page = slab * pool.pages_per_slab
             self._take(pool, page)

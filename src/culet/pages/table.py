@@ -85,9 +85,10 @@ class PageTable:
                 continue
             first_held, first_visible = self._first_held(run), first_visible_page(page_kind, num_confirmed_tokens)
             if first_visible > first_held:
-                needed = [self._needed_at(page_kind, junction) for junction in self.junctions]
-                for index, page in zip(range(first_held, first_visible), run, strict=False):
-                    self._arena.release(kind, [page], any(index in indices for indices in needed))
+                needed = {index for junction in self.junctions for index in self._needed_at(page_kind, junction)}
+                leaving = iter(run)
+                for wanted, indices in itertools.groupby(range(first_held, first_visible), needed.__contains__):
+                    self._arena.release(kind, itertools.islice(leaving, len(list(indices))), wanted)
                 del run[: first_visible - first_held]
             next_slide_tokens = (first_visible + 1) * PAGE_TOKENS + page_kind.window - 1
             self.next_slide_tokens = min(self.next_slide_tokens, next_slide_tokens)

@@ -25,14 +25,17 @@ class CudaGpu:
     """The current CUDA device."""
 
     def __init__(self) -> None:
-        properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+        self._index = torch.cuda.current_device()
+        properties = torch.cuda.get_device_properties(self._index)
         self.target = chosen_target(10 * properties.major + properties.minor, properties.multi_processor_count)
         versions = f"driver {driver.cuDriverGetVersion()[1]}, NVRTC {compiler_version()}, torch {torch.__version__}"
         self.identity = f"{properties.name}, {versions}"
         self._functions: dict[Kernel, Any] = {}
         self._compilers: ThreadPoolExecutor | None = None
         self._builds: dict[Kernel, Future[bytes]] = {}
-        self._attributes = [_dependent_launch()] if self.target.has_dependent_launch else []
+        self._config = driver.CUlaunchConfig()  # The driver has read it by the time that a launch returns.
+        if self.target.has_dependent_launch:
+            self._config.attrs, self._config.numAttrs = [_dependent_launch()], 1
 
     def memory_bytes_per_s(self) -> float:
         """The peak, or zero if the driver does not say."""
@@ -66,14 +69,12 @@ class CudaGpu:
         if function is None:
             function = self._load(kernel, self._cubin(kernel))
 
-        config = driver.CUlaunchConfig()
+        config = self._config
         config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads + kernel.extra_threads, 1, 1
         config.sharedMemBytes = kernel.shared_bytes
-        config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
-        config.attrs, config.numAttrs = self._attributes, len(self._attributes)
-        packed = ctypes.create_string_buffer(pack_arguments(kernel.name, arguments))
-        parameters = ctypes.c_void_p(ctypes.addressof(packed))
+        config.hStream = driver.CUstream(torch.cuda.current_stream(self._index).cuda_stream)
+        parameters = ctypes.c_char_p(pack_arguments(kernel.name, arguments))
         _checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0), kernel)
 
     def _cubin(self, kernel: Kernel) -> bytes:
