@@ -10,6 +10,7 @@ import torch
 
 from culet.config.engine import EngineConfig
 from culet.executor import executor as executor_module
+from culet.executor import sharing
 from culet.executor.device import open_device
 from culet.executor.executor import Executor
 from culet.executor.scoring import ScoredRun
@@ -194,6 +195,34 @@ def test_drafted_steps_match_the_twins(model, num_drafts, drafter_folder, reques
         yields.update(map(len, picked))
     assert len(yields) > 1
     assert sum(agreements) >= len(agreements) - 2  # Rounding may tip a close call.
+
+
+def test_steps_with_shared_prefixes_match_the_twins(llama_folder, monkeypatch):
+    """Six sequences with drafts, of which five start with the same four pages."""
+    monkeypatch.setattr(sharing, "MIN_SAVED_BYTES", 1)
+    speculation = {"method": "ngram", "num_speculative_tokens": 3}
+    limits = {"max_model_len": PAGES_EACH * PAGE_TOKENS, "max_num_seqs": 7}
+    config = EngineConfig(str(llama_folder), device="cpu", dtype="bfloat16", speculative_config=speculation, **limits)
+    twins, tuned = Executor(config), tuned_executor(config, monkeypatch)
+    if tuned._prefixes is None:
+        pytest.skip("only Hopper reads a prefix once")
+    tokens, followers = random.Random(0).choices(range(512), k=80), [1, 2, 4, 5]
+    granted = [
+        PageGrant(0, slot, index, index if index < 4 and slot != 3 else 6 * slot + index)
+        for slot in range(6)
+        for index in range(5)
+    ]
+    admissions = [Admission(slot, Sampling(logit_bias=((7, 100.0),), logprobs=0)) for slot in range(6)]
+    chunks = [Chunk(slot, 64, tokens[64 + slot :][:slot], True) for slot in followers]
+    plans = [
+        StepPlan(admissions, granted, [], [Chunk(0, 0, tokens[:64], True), Chunk(3, 0, tokens[70:], True)]),
+        StepPlan([], [], [], chunks, reused=dict.fromkeys(followers, tokens[:64])),
+        StepPlan([], [], [5, 3, 0, 1, 4, 2], [], 3),
+    ]
+    for plan in plans:
+        tuned.launch(plan).collect(), twins.launch(plan).collect()
+    assert tuned._last_shape.shares_prefixes
+    assert ((tuned.logits.cpu() - twins.logits).norm(dim=1) < 0.03 * twins.logits.norm(dim=1)).all()
 
 
 def test_scored_and_masked_steps_match_the_twins(gemma_folder, monkeypatch):

@@ -7,10 +7,19 @@ import pytest
 import torch
 
 from culet.config.model import AttentionKind
-from culet.kernels.attention import Attention, AttentionBatch, WorkList, attend_twin, rotate, rotate_and_attend
+from culet.kernels.attention import (
+    Attention,
+    AttentionBatch,
+    PrefixList,
+    WorkList,
+    attend_twin,
+    rotate,
+    rotate_and_attend,
+)
 from culet.kernels.attention_work import LONG_STEP_TOKENS, DecodeWork, PrefillWork
 from culet.kernels.batch import PADDING, SOFT
 from culet.kernels.cache import CacheScales, LayerCache
+from culet.kernels.prefix_work import NUM_KEYS, Group, PrefixWork
 from culet.kernels.runtime.gpu import Target
 from culet.pages.geometry import PAGE_TOKENS
 from tests.kernels.checks import assert_matches, noise, norm_weight, real_gpu
@@ -72,6 +81,20 @@ def work_list(work, rows):
     return WorkList(torch.tensor(items), work.tiles)
 
 
+def share_prefixes(target, layer, batch, decodes, groups):
+    """Gives the members of each group the first pages of its first."""
+    for sequences, num_keys in groups:
+        pages = slice(num_keys // PAGE_TOKENS)
+        batch.page_table[sequences, pages] = batch.page_table[sequences[0], pages].clone()
+    work = PrefixWork(layer.kind, layer.num_heads, len(decodes), 1, target)
+    items, shares = (np.zeros((count, 4), dtype=np.int32) for count in (work.capacity, len(decodes)))
+    work.fill(items, shares, groups)
+    own = work_list(DecodeWork(layer.kind, len(decodes), target), np.array(decodes) - shares[:, NUM_KEYS])
+    return replace(
+        batch, decodes=own, prefixes=PrefixList(WorkList(torch.tensor(items), work.tiles), torch.tensor(shares))
+    )
+
+
 def check(gpu, layer, qkv, batch, cache):
     expected_cache = LayerCache(cache.pages.clone(), cache.scales)
     q = rotate(None, qkv, layer, batch, expected_cache)
@@ -116,6 +139,21 @@ def test_several_tokens_share_a_decode_tile(gpu, geometry):
     items = torch.tensor([(0, 4, split, 2) for split in range(2)]).int()
     decodes = WorkList(items, DecodeWork(layer.kind, 1, gpu.target).tiles)
     check(gpu, layer, qkv, replace(batch, decodes=decodes, chunks=None), cache)
+
+
+@pytest.mark.parametrize("geometry", ["12b", "26b-fp8", "llama"])
+def test_decodes_share_prefixes(gpu, geometry):
+    """Two groups, one of which overflows a block of 12B's, and a sequence in neither."""
+    layer, decodes = make_layer(*GEOMETRIES[geometry]), [192, 70, 200, 30, 64, 260, 193, 207]
+    qkv, batch, cache = make_step(gpu.target, layer, decodes, [])
+    groups = [Group([4, 1], 64), Group([5, 0, 7, 2, 6], 192)]
+    check(gpu, layer, qkv, share_prefixes(gpu.target, layer, batch, decodes, groups), cache)
+
+
+def test_wide_heads_follow_rising_scores(gpu):
+    """They lie so far apart that later tiles would overflow float16 under the first one's peaks."""
+    layer = replace(make_layer(*GEOMETRIES["26b-fp8"]), score_scale=1.0)
+    check(gpu, layer, *make_step(gpu.target, layer, [], [range(315, 323)]))
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)

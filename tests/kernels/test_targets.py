@@ -187,7 +187,7 @@ def test_every_kernel_compiles(target):
     kernels += fp4_kernels(target) + media_kernels(target)
     kernels += launched_kernels(MODELS["26B-A4B"], "fp8", target, [Shape(1, 1, False)])
     kernels += launched_kernels(MODELS["E4B"], "fp8", target, [Shape(2048, 1, True)])
-    hopper_only = set() if target.has_warpgroup_products else {"warpgroup_attention"}
+    hopper_only = set() if target.has_warpgroup_products else {"warpgroup_attention", "wide_attention"}
     assert {kernel.name for kernel in kernels} == {source.stem for source in SOURCE_FOLDER.glob("*.cu")} - hopper_only
     # Builds that differ only in their sizes share their code, so one of each will do.
     branching = {"CODE", "FINISH", "NORMED", "QUANTIZE", "GATED", "DECODE", "RAW", "OWNS_KV", "FP8_CACHE", "SEES_AHEAD"}

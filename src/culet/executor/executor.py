@@ -24,9 +24,11 @@ from culet.executor.pending import BegunStep, PendingStep, Span
 from culet.executor.runner import Logits, Runner
 from culet.executor.scoring import ScoredRun
 from culet.executor.shapes import PaddedShapes, Shape, exact_shape
+from culet.executor.sharing import SharedPrefixes
 from culet.executor.summary import Phases, describe_start
 from culet.kernels.adjustments import UNMASKED
 from culet.kernels.collectives import Ranks
+from culet.kernels.prefix_work import Group
 from culet.kernels.runtime.check import CheckedGpu
 from culet.kernels.screen import suits_screen
 from culet.scheduler.step import MAX_STEPS_IN_FLIGHT, StepPlan
@@ -70,8 +72,12 @@ class Executor:
         self._adjusted: set[int] = set()
         self._num_outputs = 0
         self._has_stale_masks = False
+        self._prefixes = None
         if device.gpu:
-            shapes = PaddedShapes(limits, self.speculation.lengths if self.speculation else (0,))
+            if config.enable_prefix_caching:
+                self._prefixes = SharedPrefixes.of(limits, models.config.kinds, device.gpu.target)
+            draft_lengths = self.speculation.lengths if self.speculation else (0,)
+            shapes = PaddedShapes(limits, draft_lengths, may_share=self._prefixes is not None)
             if isinstance(device.gpu, CheckedGpu):
                 self._prepare(config, device.gpu, shapes.for_graphs(), phases)
             self._shapes = shapes
@@ -107,11 +113,15 @@ class Executor:
         """The first half of `launch`. The host can make masks while it runs, and must then `finish` the step."""
         runner, graphs = self._runner, self._graphs
         shape = self._shapes.pad(exact_shape(plan)) if self._shapes else exact_shape(plan)
+        groups = self._prefixes.follow(plan, self._next_positions) if self._prefixes else []
+        if groups:
+            shape = shape._replace(shares_prefixes=True)
         num_drafting = self._shapes.pad_decodes(len(plan.decodes)) if self._shapes else len(plan.decodes)
         self._host_buffers.rotate()
         inputs, _ = self._host_buffers[0]
-        words = self._stage(inputs, plan, shape, num_drafting)
+        words = self._stage(inputs, plan, shape, num_drafting, groups)
         self._advance(plan)
+        self._last_shape = shape
 
         span = Span(self.device, timed=self.speculation is not None and self.speculation.adapts)
         runner.inputs[words].copy_(inputs[words], non_blocking=True)
@@ -153,9 +163,8 @@ class Executor:
 
     def count_experts(self, plan: StepPlan) -> float:
         """The distinct experts of an average layer in the last step launched, which must be of decodes alone."""
-        shape = exact_shape(plan)
-        chosen = self._runner.repeat_routing(self._shapes.pad(shape) if self._shapes else shape)
-        return float(np.mean([len(np.unique(layer[: shape.tokens].cpu().numpy())) for layer in chosen]))
+        chosen, tokens = self._runner.repeat_routing(self._last_shape), exact_shape(plan).tokens
+        return float(np.mean([len(np.unique(layer[:tokens].cpu().numpy())) for layer in chosen]))
 
     def score_with_twins(self) -> None:
         self._runner.score_with_twins()
@@ -185,11 +194,11 @@ class Executor:
         if has_graphs:
             graphs.expect(launches_of(runner, shapes))
 
-    def _stage(self, inputs: Tensor, plan: StepPlan, shape: Shape, num_drafting: int) -> slice:
+    def _stage(self, inputs: Tensor, plan: StepPlan, shape: Shape, num_drafting: int, groups: list[Group]) -> slice:
         """Fills the host's inputs, and returns the part of them that the step reads."""
         runner, words, positions = self._runner, inputs.numpy(), self._next_positions[plan.decodes]
         first = runner.first_step_word
-        end = first + runner.layout(shape).write(words[first:], plan, positions, runner.tables.edits(plan))
+        end = first + runner.layout(shape).write(words[first:], plan, positions, runner.tables.edits(plan), groups)
         if runner.drafting and plan.num_drafts:
             first = runner.draft_words(num_drafting).start
             runner.drafting.layout(num_drafting).write(words[first:], plan.decodes, positions)

@@ -168,11 +168,13 @@ class Runner:
             self._gpu, rows, tables.progress, tables.history, tables.rope_frequencies, edits, tables.words
         )
         kinds = range(len(self._caches))
+        prefixes = [layout.prefix_work(records, kind) for kind in kinds]
 
         def step_of(span: slice, work: list[tuple[WorkList | None, WorkList | None]], outputs: Step | None) -> Step:
             turns_of = tables.turns_by_kind(turns[span])
             batches = tuple(
-                AttentionBatch(rows[span], turns_of[kind], tables.page_tables[kind], *work[kind]) for kind in kinds
+                AttentionBatch(rows[span], turns_of[kind], tables.page_tables[kind], *work[kind], prefixes[kind])
+                for kind in kinds
             )
             return Step(rows[span], batches, self._caches, outputs, ranks=self.ranks)
 

@@ -3,6 +3,7 @@
 import bisect
 from typing import NamedTuple
 
+from culet.executor.sharing import MIN_SEQUENCES
 from culet.scheduler.step import Limits, StepPlan
 
 # A longer step keeps the GPU busy for longer than Python takes to launch it, so a graph would gain nothing.
@@ -19,6 +20,7 @@ class Shape(NamedTuple):
     outputs: int  # Room for the rows that need logits, and no less than the count of sequences if there are any.
     has_chunks: bool  # Otherwise every token is a decode and an output.
     drafts: int = 0  # After each decode's first row. Zero with chunks, where the work lists alone tell rows apart.
+    shares_prefixes: bool = False  # Only without chunks. Other steps then pay nothing for the kernels that it takes.
 
 
 def exact_shape(plan: StepPlan) -> Shape:
@@ -31,8 +33,8 @@ def exact_shape(plan: StepPlan) -> Shape:
 
 
 class PaddedShapes:
-    def __init__(self, limits: Limits, draft_lengths: tuple[int, ...] = (0,)) -> None:
-        self._draft_lengths = draft_lengths
+    def __init__(self, limits: Limits, draft_lengths: tuple[int, ...] = (0,), may_share: bool = False) -> None:
+        self._draft_lengths, self._may_share = draft_lengths, may_share
         self._decodes = _sizes(_DECODE_SIZES, limits.max_num_seqs)
         self._outputs = _output_sizes(limits)
         self._tokens = _sizes(_TOKEN_SIZES, min(limits.max_step_tokens, _MAX_GRAPH_TOKENS))
@@ -50,6 +52,9 @@ class PaddedShapes:
     def for_graphs(self) -> list[Shape]:
         """Every padded shape that gets a graph, the largest first so that the others reuse its memory."""
         decodes = [_decode_shape(count, drafts) for count in self._decodes for drafts in self._draft_lengths]
+        if self._may_share:
+            many = (shape for shape in decodes if shape.tokens >= MIN_SEQUENCES * (1 + shape.drafts))
+            decodes = decodes + [shape._replace(shares_prefixes=True) for shape in many]
         mixed = [
             Shape(tokens, outputs, True)
             for tokens in self._tokens

@@ -6,6 +6,7 @@ drafting has its rows and work lists just before all these.
 """
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,9 +14,10 @@ from torch import Tensor
 
 from culet.config.model import AttentionKind, ModelConfig
 from culet.executor.shapes import Shape
-from culet.kernels.attention import WorkList
+from culet.kernels.attention import PrefixList, WorkList
 from culet.kernels.attention_work import DECODE_QUERIES, WORK_WIDTH, DecodeWork, Ints, PrefillWork
 from culet.kernels.batch import FROM_DEVICE, PADDING, POSITION, ROW_WIDTH, SLOT, SOFT, SOURCE, TOKEN
+from culet.kernels.prefix_work import NUM_KEYS, Group, PrefixWork
 from culet.kernels.runtime.gpu import Target
 from culet.scheduler.step import StepPlan
 
@@ -48,6 +50,21 @@ class _Chunks:
 
     def view(self, records: Tensor) -> WorkList:
         return WorkList(records[self.records], self.work.tiles)
+
+
+@dataclass(frozen=True, slots=True)
+class _Prefixes:
+    work: PrefixWork
+    records: slice
+    shares: slice
+
+    def fill(self, records: Ints, groups: Sequence[Group]) -> Ints:
+        """Returns how many keys that takes from each sequence."""
+        self.work.fill(records[self.records], records[self.shares], groups)
+        return records[self.shares][:: self.work.rows_each, NUM_KEYS]
+
+    def view(self, records: Tensor) -> PrefixList:
+        return PrefixList(WorkList(records[self.records], self.work.tiles), records[self.shares])
 
 
 class _Layout:
@@ -100,9 +117,13 @@ class StepLayout(_Layout):
         self._output_work: dict[int, _Decodes] = {}
         self._decode_work: dict[int, _Decodes] = {}
         self._chunk_work: dict[int, _Chunks] = {}
+        self._prefix_work: dict[int, _Prefixes] = {}
         if target is None:
             return
         for index, kind in enumerate(model.kinds):
+            if shape.shares_prefixes and kind.window is None:
+                work = PrefixWork(kind, model.num_heads, shape.tokens // (1 + shape.drafts), 1 + shape.drafts, target)
+                self._prefix_work[index] = _Prefixes(work, self._take(work.capacity), self._take(shape.tokens))
             if shape.outputs:
                 self._output_work[index] = self._place_decodes(kind, model.num_heads, target, decode_tokens)
             if shape.has_chunks:
@@ -111,7 +132,9 @@ class StepLayout(_Layout):
             if shape.has_chunks and shape.outputs > 1:
                 self._decode_work[index] = self._place_decodes(kind, model.num_heads, target, decode_tokens)
 
-    def write(self, words: Ints, plan: StepPlan, decode_positions: Ints, edits: dict[int, int]) -> int:
+    def write(
+        self, words: Ints, plan: StepPlan, decode_positions: Ints, edits: dict[int, int], groups: Sequence[Group] = ()
+    ) -> int:
         """Fills the host's `words`, and returns how many it used. The decodes' positions may be upper bounds."""
         records, num_decodes, decode_rows = (
             self._cleared(words, self.tokens.stop),
@@ -126,8 +149,10 @@ class StepLayout(_Layout):
             positions = np.concatenate([positions, self._write_chunks(records, plan, len(decodes))])
         counts = np.ones_like(positions)
         counts[:num_decodes] = decode_rows
-        for placed in self._output_work.values():
-            placed.fill(records, positions, counts)
+        for kind, placed in self._output_work.items():
+            prefixes = self._prefix_work.get(kind)
+            own_positions = positions - prefixes.fill(records, groups)[:num_decodes] if prefixes else positions
+            placed.fill(records, own_positions, counts)
         for placed in self._decode_work.values():
             placed.fill(records, decode_positions, counts[:num_decodes])
 
@@ -139,6 +164,9 @@ class StepLayout(_Layout):
 
     def output_work(self, records: Tensor, kind: int) -> WorkList | None:
         return _view(self._output_work.get(kind), records)
+
+    def prefix_work(self, records: Tensor, kind: int) -> PrefixList | None:
+        return self._prefix_work[kind].view(records) if kind in self._prefix_work else None
 
     def token_work(self, records: Tensor, kind: int) -> tuple[WorkList | None, WorkList | None]:
         """For a step with chunks: the work of its decodes, and that of the chunks."""

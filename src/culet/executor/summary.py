@@ -55,8 +55,11 @@ def describe_attention(device: Device, kind: AttentionKind, step_tokens: int) ->
     is_twin = device.gpu is None or any("attend" in name for name in failed)
     code = f"attention.cu for sm_{device.gpu.target.arch}" if device.gpu and not is_twin else "the PyTorch twin"
     if device.gpu and not is_twin:
-        longest = prefill_tiles(kind.head_dim, kind.fp8_cache, step_tokens > LONG_STEP_TOKENS, device.gpu.target)
-        if longest.warpgroups:
+        has_window, is_long = kind.window is not None, step_tokens > LONG_STEP_TOKENS
+        longest = prefill_tiles(kind.head_dim, kind.fp8_cache, has_window, is_long, device.gpu.target)
+        if longest.kernel == "wide_attention":
+            code += ", and wide_attention.cu for prompts"
+        elif longest.kernel == "warpgroup_attention":
             code += f", and warpgroup_attention.cu for prompts in steps of over {LONG_STEP_TOKENS} tokens"
     layers = "full layers" if kind.window is None else f"sliding layers, window {kind.window}"
     return f"{layers}, width {kind.head_dim}{', FP8 cache' * kind.fp8_cache}: {code}"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from culet.config.model import AttentionKind
-from culet.kernels.attention_work import DECODE_QUERIES, AttentionTiles
+from culet.kernels.attention_work import AttentionTiles
 from culet.kernels.batch import POSITION, SLOT, SOFT
 from culet.kernels.cache import LayerCache
 from culet.kernels.residual import rms_norm
@@ -15,10 +15,9 @@ from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
 from culet.pages.geometry import PAGE_TOKENS
 
 _ROTATE_WARPS = 4
-# For a kernel that takes only queries which `rotate` has prepared.
-_PREPARED_ARGUMENTS = (
-    "qkv", "qkv_stride", "rows", "page_table", "table_stride", "cache", "page_stride", "score_scale", "value_scale"
-)  # fmt: skip
+# Of no use to a kernel that takes only queries which `rotate` has prepared.
+_RAW_CONSTANTS = {"RAW", "OWNS_KV", "HEAD_NORM", "VALUES_FROM_KEYS"}
+_RAW_ARGUMENTS = {"q_norm", "k_norm", "eps", "turns", "turns_stride", "inverse_key_scale", "inverse_value_scale"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +40,12 @@ class WorkList:
 
 
 @dataclass(frozen=True, slots=True)
+class PrefixList:
+    work: WorkList
+    shares: Tensor  # [tokens, 4] int32: see `prefix_work`.
+
+
+@dataclass(frozen=True, slots=True)
 class AttentionBatch:
     """A step's rows, for the layers of one kind."""
 
@@ -50,6 +55,7 @@ class AttentionBatch:
     # The rest is for the kernels. The keys before a decode's own must be in the cache before its kernel can start.
     decodes: WorkList | None = None
     chunks: WorkList | None = None
+    prefixes: PrefixList | None = None  # The keys that decodes share, which their own items then leave out.
     sees_ahead: bool = False  # A soft token sees as many rows as `SOFT` says. All of them are in its chunk.
 
 
@@ -119,44 +125,59 @@ def rotate_and_attend(
 ) -> Tensor:
     """`rotate` and then `attend`. That is one kernel unless its blocks would need each other's new keys."""
     shares_new_keys = batch.decodes is not None and batch.decodes.earlier_rows > 0 and _has_kv(qkv, layer)
-    if gpu is not None and batch.chunks is None and not shares_new_keys:
+    if gpu is not None and batch.chunks is None and batch.prefixes is None and not shares_new_keys:
         return _launch(gpu, qkv, layer, batch, cache, raw=True)
     return attend(gpu, rotate(gpu, qkv, layer, batch, cache), layer, batch, cache)
 
 
 def _launch(gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache, raw: bool) -> Tensor:
-    kind, out = layer.kind, _empty_heads(qkv, layer)
+    kind, out, prefixes = layer.kind, _empty_heads(qkv, layer), batch.prefixes
     constants, arguments = _head_arguments(qkv, layer, batch, cache)
+    constants |= {"WINDOW": kind.window or 0, "RAW": raw, "OWNS_KV": _has_kv(qkv, layer), "SEES_AHEAD": False}
     arguments |= {"score_scale": layer.score_scale * cache.scales.keys, "value_scale": cache.scales.values}
-    for work in (batch.decodes, batch.chunks):
-        if work is None:
-            continue
-        tiles, decodes = work.tiles, work is batch.decodes
-        threads, shared_bytes = 32 * tiles.warps, tiles.shared_bytes(kind.head_dim, cache.is_fp8)
-        shape = constants | {"WINDOW": kind.window or 0}
-        shape |= {"QUERIES": tiles.queries, "KEYS": tiles.keys, "STAGES": tiles.stages}
-        shape["SEES_AHEAD"] = batch.sees_ahead and not decodes
-        # Idle blocks keep the SMs alike: see `whole_waves`.
-        padded_items = gpu.target.whole_waves(kind.num_kv_heads * len(work.items)) // kind.num_kv_heads
-        grid = kind.num_kv_heads, max(len(work.items), padded_items)
-        shared: dict[str, Argument] = {"work": work.items, "num_items": len(work.items), "out": out}
-        if tiles.warpgroups:
-            kernel = replace(Kernel.of("warpgroup_attention", threads, shared_bytes, **shape), extra_threads=128)
-            gpu.launch(kernel, grid, **{name: arguments[name] for name in _PREPARED_ARGUMENTS}, **shared)
-            continue
-        if decodes:
-            split_shape = len(work.items), kind.num_kv_heads, DECODE_QUERIES
-            shared["split_out"] = torch.empty(*split_shape, kind.head_dim, dtype=out.dtype, device=out.device)
-            shared["split_log_mass"] = torch.empty(split_shape, dtype=torch.float32, device=out.device)
-        role = {"DECODE": decodes, "RAW": raw, "EARLIER_ROWS": work.earlier_rows, "OWNS_KV": _has_kv(qkv, layer)}
-        kernel = Kernel.of("attention", threads, shared_bytes, LATE=tiles.late, **role, **shape)
-        gpu.launch(kernel, grid, **arguments, **shared)
-        if decodes:
-            many = tiles.many_sequences
-            sizes = {name: shape[name] for name in ("HEAD_DIM", "HEADS", "KV_HEADS", "QUERIES")}
-            merge = Kernel.of("merge_splits", 256, BATCH=4 if many else 18, LATE=many, **sizes)
-            gpu.launch(merge, grid, **shared)
+    merged: dict[str, Argument] = {"out": out}
+    if prefixes:
+        merged["shares"] = arguments["shares"] = prefixes.shares
+        merged["prefix_out"], merged["prefix_log_mass"] = parts, log_mass = _empty_splits(out, kind, prefixes.work)
+        _run(gpu, prefixes.work, constants | {"PREFIX": True}, arguments | {"out": parts, "log_mass": log_mass})
+    if work := batch.decodes:
+        splits = dict(zip(("split_out", "split_log_mass"), _empty_splits(out, kind, work), strict=True))
+        role = {"DECODE": True, "SHARES": prefixes is not None}
+        grid = _run(gpu, work, constants | role, arguments | splits | {"out": out})
+        many = work.tiles.many_sequences
+        sizes = {name: constants[name] for name in ("HEAD_DIM", "HEADS", "KV_HEADS")}
+        sizes |= {"QUERIES": work.tiles.queries, "PREFIX_QUERIES": prefixes.work.tiles.queries if prefixes else 0}
+        merge = Kernel.of("merge_splits", 256, BATCH=4 if many else 18, LATE=many, **sizes)
+        gpu.launch(merge, grid, work=work.items, num_items=len(work.items), **splits, **merged)
+    if work := batch.chunks:
+        role = {"DECODE": False, "SHARES": False} if work.tiles.kernel == "attention" else {"PREFIX": False}
+        _run(gpu, work, constants | role | {"SEES_AHEAD": batch.sees_ahead}, arguments | {"out": out})
     return out
+
+
+def _run(gpu: Gpu, work: WorkList, constants: dict[str, int], arguments: dict[str, Argument]) -> tuple[int, int]:
+    """Launches the kernel of the work's tiles, and returns its grid."""
+    tiles, kv_heads = work.tiles, constants["KV_HEADS"]
+    constants = constants | {"QUERIES": tiles.queries, "KEYS": tiles.keys, "STAGES": tiles.stages}
+    shared_bytes = tiles.shared_bytes(constants["HEAD_DIM"], bool(constants["FP8_CACHE"]))
+    if tiles.kernel == "attention":
+        constants |= {"LATE": tiles.late, "EARLIER_ROWS": work.earlier_rows}
+        kernel = Kernel.of(tiles.kernel, 32 * tiles.warps, shared_bytes, **constants)
+    else:
+        constants = {name: value for name, value in constants.items() if name not in _RAW_CONSTANTS}
+        arguments = {name: value for name, value in arguments.items() if name not in _RAW_ARGUMENTS}
+        kernel = replace(Kernel.of(tiles.kernel, 32 * tiles.warps, shared_bytes, **constants), extra_threads=128)
+    # Idle blocks keep the SMs alike: see `whole_waves`.
+    grid = kv_heads, max(len(work.items), gpu.target.whole_waves(kv_heads * len(work.items)) // kv_heads)
+    gpu.launch(kernel, grid, work=work.items, num_items=len(work.items), **arguments)
+    return grid
+
+
+def _empty_splits(like: Tensor, kind: AttentionKind, work: WorkList) -> tuple[Tensor, Tensor]:
+    """For each block's outputs, and the logarithms of their softmax mass."""
+    shape = len(work.items), kind.num_kv_heads, work.tiles.queries
+    outputs = torch.empty(*shape, kind.head_dim, dtype=like.dtype, device=like.device)
+    return outputs, torch.empty(shape, dtype=torch.float32, device=like.device)
 
 
 def _has_kv(qkv: Tensor, layer: Attention) -> bool:

@@ -5,6 +5,7 @@ A work item is four int32: its first row, its count of rows (zero for padding), 
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,12 +30,15 @@ class AttentionTiles:
     warps: int
     blocks_per_sm: int = 1  # What splitting the keys of decodes aims for.
     late: bool = False  # As for a product's tiles.
-    warpgroups: bool = False  # For warpgroup_attention.cu.
+    kernel: Literal["attention", "warpgroup_attention", "wide_attention"] = "attention"
     many_sequences: bool = False  # Each then has few splits, and the blocks leave the SMs unevenly full.
 
     def shared_bytes(self, head_dim: int, fp8_cache: bool) -> int:
         """The size of `struct Shared`, which the kernel checks."""
-        if self.warpgroups:
+        if self.kernel == "wide_attention":
+            stage_bytes = 2 * (self.keys * head_dim + 128) + (2 * self.keys + 4) * self.queries + 48
+            return (2 * head_dim + 28) * self.queries + self.stages * stage_bytes + 16
+        if self.kernel == "warpgroup_attention":
             buffers = 2 * self.stages + (head_dim > 256)
             return 2 * head_dim * (self.queries + buffers * self.keys) + 16 * buffers
         scorers = min(self.warps // (self.queries // 16), self.keys // 8)
@@ -53,10 +57,12 @@ def decode_tiles(head_dim: int, fp8_cache: bool, num_sequences: int, run_rows: i
 
 
 @functools.cache
-def prefill_tiles(head_dim: int, fp8_cache: bool, is_long: bool, target: Target) -> AttentionTiles:
+def prefill_tiles(head_dim: int, fp8_cache: bool, has_window: bool, is_long: bool, target: Target) -> AttentionTiles:
+    if head_dim == 512 and fp8_cache and not has_window and target.has_warpgroup_products:
+        return AttentionTiles(64, 64, 2, 12, kernel="wide_attention")
     tiles = AttentionTiles(64, 32 if head_dim > 256 else 64, 2, 8)
     if is_long and target.has_warpgroup_products:
-        return replace(tiles, queries=64 if head_dim > 256 else 128, warpgroups=True)
+        return replace(tiles, queries=64 if head_dim > 256 else 128, kernel="warpgroup_attention")
     while tiles.shared_bytes(head_dim, fp8_cache) > target.dynamic_shared_bytes:
         tiles = replace(tiles, keys=tiles.keys // 2) if tiles.keys > PAGE_TOKENS else replace(tiles, queries=32)
     return tiles
@@ -119,7 +125,8 @@ class PrefillWork:
 
     @property
     def tiles(self) -> AttentionTiles:
-        return prefill_tiles(self.kind.head_dim, self.kind.fp8_cache, self.num_tokens > LONG_STEP_TOKENS, self.target)
+        kind, is_long = self.kind, self.num_tokens > LONG_STEP_TOKENS
+        return prefill_tiles(kind.head_dim, kind.fp8_cache, kind.window is not None, is_long, self.target)
 
     @property
     def capacity(self) -> int:

@@ -44,6 +44,8 @@ static T min(T a, T b) { return a < b ? a : b; }
 template <class T>
 static T max(T a, T b) { return a > b ? a : b; }
 
+static void atomicMax(int* address, int value) { *address = max(*address, value); }
+
 static unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   const unsigned long long bytes = (unsigned long long)high << 32 | low;
   unsigned result = 0;

@@ -50,6 +50,18 @@ static u32 bf16_bits(float x) {
   return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
+static u32 f16_bits(float x) {
+  const u32 sign = __float_as_uint(x) >> 16 & 0x8000;
+  if (x != x || fabsf(x) >= 65520.f) return sign | (x != x ? 0x7FFF : 0x7C00);
+  const int exponent = max(ilogbf(fmaxf(fabsf(x), 1e-9f)), -14);
+  return sign | (1024 * (exponent + 14) + int(nearbyintf(ldexpf(fabsf(x), 10 - exponent))));
+}
+
+static float f16_value(u16 bits) {
+  const u32 sign = (bits & 0x8000u) << 16, rest = (bits & 0x7FFFu) << 13;
+  return __uint_as_float(sign | rest | ((bits & 0x7C00) == 0x7C00 ? 0x7F800000u : 0)) * 0x1p112f;
+}
+
 }  // namespace emulator
 
 DEVICE u8* dynamic_shared() { return emulator::shared_memory; }
@@ -95,6 +107,14 @@ DEVICE void wait_copies() {
 
 DEVICE void sync_workers() { emulator::wait(emulator::workers_barrier, THREADS); }
 
+DEVICE bool any_in_first_warpgroup(bool value) {
+  static bool offered[2][128];
+  bool* values = offered[emulator::warpgroup_barrier.generation % 2];
+  values[threadIdx.x] = value;
+  emulator::wait(emulator::warpgroup_barrier, 128);
+  return memchr(values, true, 128);
+}
+
 struct alignas(8) Barrier {
   int bytes;
   u16 pending, arrivals : 15, parity : 1;
@@ -115,7 +135,7 @@ struct alignas(8) Barrier {
   }
 };
 
-DEVICE void copy_bulk(void* shared, const void* global, int bytes, Barrier& landed, u64) {
+DEVICE void copy_bulk(void* shared, const void* global, int bytes, Barrier& landed, u64 = 0) {
   emulator::require_aligned(shared), emulator::require_aligned(global);
   memcpy(shared, global, bytes);
   landed.bytes -= bytes, landed.settle();
@@ -183,6 +203,23 @@ DEVICE void warpgroup_mma(float* c, const void* a, int a_skip, const void* b, in
   warpgroup_mma<N>(c, left, b, b_skip);
 }
 
+template <bool TRANSPOSED>
+DEVICE void warpgroup_mma_f16(float* c, const u32 (&a)[4], const void* b, int b_skip) {
+  struct Fragment { float values[8]; } own;
+  for (int i = 0; i < 8; i++) own.values[i] = emulator::f16_value(a[i / 2] >> i % 2 * 16);
+  const Fragment* row = emulator::exchange(own) + threadIdx.x % 32 / 4 * 4;
+  for (int j = 0; j < 16; j++)
+    for (int k = 0; k < 16; k += 2) {
+      const u32 pair = operand_pair<TRANSPOSED>(b, b_skip, j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2, k);
+      const float low = emulator::f16_value(pair), high = emulator::f16_value(pair >> 16);
+      for (int half = 0; half < 2; half++) {
+        const float* left = row[k / 2 % 4].values + k / 8 * 4 + 2 * half;
+        c[j / 2 * 4 + 2 * half + j % 2] += left[0] * low + left[1] * high;
+      }
+    }
+}
+
+DEVICE u32 pack_f16(float low, float high) { return emulator::f16_bits(low) | emulator::f16_bits(high) << 16; }
 DEVICE u32 pack_bf16(float low, float high) { return emulator::bf16_bits(low) | emulator::bf16_bits(high) << 16; }
 DEVICE u16 pack_fp8(float low, float high) { return emulator::fp8_code(low) | emulator::fp8_code(high) << 8; }
 
@@ -193,11 +230,17 @@ DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
 }
 
 DEVICE u32 and_or(u32 a, u32 b, u32 c) { return (a & b) | c; }
-DEVICE float widen_f16(u16 bits) { return __uint_as_float((bits & 0x8000u) << 16 | (bits & 0x7FFFu) << 13) * 0x1p112f; }
+DEVICE float widen_f16(u16 bits) { return emulator::f16_value(bits); }
 
 template <int HALF>
 DEVICE u32 widen_fp8(u32 codes) {
   return pack_bf16(emulator::fp8_value(codes >> 16 * HALF), emulator::fp8_value(codes >> (16 * HALF + 8)));
+}
+
+template <int HALF>
+DEVICE u32 widen_fp8_to_f16(u32 codes) {
+  const auto value = [](u8 code) { return (code & 127) == 127 ? NAN : emulator::fp8_value(code); };
+  return pack_f16(value(codes >> 16 * HALF), value(codes >> (16 * HALF + 8)));
 }
 
 DEVICE float fast_exp2(float x) { return exp2f(x); }

@@ -8,6 +8,7 @@
 // to finish, and they fetch the keys of earlier steps before they wait for the previous kernel.
 // Up to EARLIER_ROWS keys before a block's tokens are this step's too, where a sequence's drafts fill several blocks.
 // With RAW they also do the work of rotate.cu, storing this step's keys and values if OWNS_KV.
+// With SHARES they leave out a row's shared prefix, whose keys another kernel reads once for several sequences.
 // With SEES_AHEAD, an image's tokens also see the rest of the image, whose keys are in the cache by then.
 #include <attention_tiles.cuh>
 #include <attention_work.cuh>
@@ -20,6 +21,7 @@ struct Args {
   const float* turns;
   const Row* rows;
   const Work* work;
+  const Share* shares;
   const int* page_table;
   Cached* cache;
   bf16* out;
@@ -86,7 +88,8 @@ struct Block {
       most_ahead = work.most_ahead(args.rows);
       ahead[0] = work.ahead_of(args.rows, query_of(0)), ahead[1] = work.ahead_of(args.rows, query_of(1));
     }
-    const int first_visible = WINDOW ? max(first_new - WINDOW + 1, 0) / PAGE_TOKENS * PAGE_TOKENS : 0;
+    const int first_own = SHARES ? args.shares[work.first_row].num_keys : 0;
+    const int first_visible = WINDOW ? max(first_new - WINDOW + 1, 0) / PAGE_TOKENS * PAGE_TOKENS : first_own;
     const int all_tiles = ceil_div(end_key() - first_visible, KEYS);
     const int first_tile = all_tiles * work.split / work.num_splits;
     first_key = first_visible + first_tile * KEYS;
@@ -220,7 +223,7 @@ struct Block {
   }
 
   DEVICE void write(const Softmax& softmax) const {
-    const bool is_split = DECODE && work.num_splits > 1;
+    const bool is_split = DECODE && (SHARES || work.num_splits > 1);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const int query = query_of(half), index = work.split_index(work.split, query);

@@ -29,5 +29,13 @@ struct alignas(16) Work {
   }
 };
 
+// For each row of a step in which sequences share prefixes, as prefix_work.py makes them.
+struct alignas(16) Share {
+  int num_keys;  // That the row leaves to the blocks of its prefix. Zero if it has none.
+  int first_index;  // The `split_index` there of its first query, in the first split.
+  int num_splits;
+  int member;  // Not about this row: a prefix's work item has a run of these in place of a run of rows.
+};
+
 // The grid may be padded past the list.
 DEVICE Work read_work(const Work* list, int length) { return blockIdx.y < length ? list[blockIdx.y] : Work{}; }

@@ -95,6 +95,14 @@ DEVICE void wait_copies() {
 // A barrier for the block's first THREADS threads, which is all of them unless it has extra warps.
 DEVICE void sync_workers() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
 
+// A barrier for the block's first four warps, which tells them whether any of their threads has a `value`.
+DEVICE bool any_in_first_warpgroup(bool value) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, 2, 128, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any) : "r"(u32(value)) : "memory");
+  return any;
+}
+
 // In shared memory. A phase ends with the last of a set count of arrivals, once any bytes expected have landed.
 struct alignas(8) Barrier {
   u64 state;
@@ -142,6 +150,13 @@ DEVICE void copy_bulk(void* shared, const void* global, int bytes, Barrier& land
   asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
                ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
                : "memory");
+#endif
+}
+
+DEVICE void copy_bulk(void* shared, const void* global, int bytes, Barrier& landed) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&landed)) : "memory");
 #endif
 }
 
@@ -247,6 +262,21 @@ DEVICE void warpgroup_mma(float* c, const void* a, int a_skip, const void* b, in
   }
 }
 
+// As the first form, for float16 and 64 columns.
+template <bool TRANSPOSED>
+DEVICE void warpgroup_mma_f16(float* c, const u32 (&a)[4], const void* b, int b_skip) {
+  ON_HOPPER("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" LOW_SUMS "," HIGH_SUMS "}, "
+            "{%32,%33,%34,%35}, %36, 1, 1, 1, %37;"
+            : SIXTEEN(0), SIXTEEN(16)
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe_operand(b, b_skip)), "n"(int(TRANSPOSED)));
+}
+
+DEVICE u32 pack_f16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 DEVICE u32 pack_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -290,6 +320,18 @@ DEVICE u32 widen_fp8(u32 codes) {
   u32 extended;
   asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "n"(HALF ? 0xB3A2 : 0x9180));
   return fma_pairs((extended << 4) & 0x87F087F0u, 0x7B807B80u, 0x80008000u);
+}
+
+// The same to float16, in one instruction and with NaN kept. From sm_89 on.
+template <int HALF>
+DEVICE u32 widen_fp8_to_f16(u32 codes) {
+  u32 pair = 0;
+#if __CUDA_ARCH__ >= 890
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[HALF]));
+#endif
+  return pair;
 }
 
 DEVICE float fast_exp2(float x) {

@@ -1,4 +1,4 @@
-// Attention for prompt chunks on Hopper's warpgroup products. Other GPUs, and decodes, use attention.cu.
+// Attention for prompt chunks and shared prefixes on Hopper's warpgroup products. Other GPUs use attention.cu.
 //
 // One warpgroup streams keys and values through a ring in shared memory, widening FP8 on the way. The other two each
 // gather 64 queries by at most 256 columns, which fills their registers. So a 512-wide head is theirs by halves, and
@@ -10,9 +10,11 @@ struct Args {
   const bf16* qkv;
   const Row* rows;
   const Work* work;
+  const Share* shares;
   const int* page_table;
   Cached* cache;
   bf16* out;
+  float* log_mass;
   float score_scale;  // With the keys' scale in it.
   float value_scale;
   int num_items;
@@ -21,39 +23,26 @@ struct Args {
   int page_stride;
 };
 
+#include <warpgroup_block.cuh>
+
 constexpr int COLUMNS = smaller(HEAD_DIM, 256);
 constexpr int PIECES = HEAD_DIM / 8;  // Of eight values, in a head.
 constexpr int FETCHERS = 128, TILE_PAGES = KEYS / PAGE_TOKENS, BUFFERS = 2 * STAGES + (HEAD_DIM > 256);
 
 static_assert(THREADS == 256 && QUERIES * HEAD_DIM == 128 * COLUMNS && (KEYS == 32 || KEYS == 64));
 
-// As warpgroup products read them: 64 columns at a time, with each row's pieces permuted.
-template <int COUNT>
-struct Heads {
-  uint4 runs[HEAD_DIM / 64][COUNT][8];
-
-  DEVICE uint4* piece(u32 row, u32 index) { return &runs[index / 8][row][index % 8 ^ row % 8]; }
-  static DEVICE int bytes_before(int row, int column) { return (column / 64 * COUNT + row) * 128 + column % 64 * 2; }
-};
-
 // Turn 2 * t brings tile t's keys, and the next its values.
 struct Shared {
-  Heads<QUERIES> q;
-  Heads<KEYS> ring[BUFFERS];
+  Operand<QUERIES> q;
+  Operand<KEYS> ring[BUFFERS];
   Barrier filled[BUFFERS], emptied[BUFFERS];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-struct Block {
-  const Args& args;
+struct Block : Task {
   Shared& shared;
-  const Work work;
-  const Row row = args.rows[work.first_row];
-  const int end_key = row.position + work.num_rows + (SEES_AHEAD ? work.most_ahead(args.rows) : 0);
-  const int first_key = WINDOW ? max(row.position - WINDOW + 1, 0) / PAGE_TOKENS * PAGE_TOKENS : 0;
-  const int num_tiles = ceil_div(end_key - first_key, KEYS);
 
-  DEVICE Block(const Args& args, Shared& shared, Work work) : args(args), shared(shared), work(work) {}
+  DEVICE Block(const Args& args, Shared& shared, Work work) : Task(args, work), shared(shared) {}
 };
 
 struct Fetcher : Block {
@@ -64,11 +53,9 @@ struct Fetcher : Block {
   };
 
   DEVICE Pages pages_of(int turn) const {
-    const int* table = args.page_table + row.slot * args.table_stride;
     Pages pages;
 #pragma unroll
-    for (int i = 0; i < TILE_PAGES; i++)
-      pages.ids[i] = table[min(first_key + turn / 2 * KEYS + i * PAGE_TOKENS, end_key - 1) / PAGE_TOKENS];
+    for (int i = 0; i < TILE_PAGES; i++) pages.ids[i] = page_of(first_key + turn / 2 * KEYS + i * PAGE_TOKENS);
     return pages;
   }
 
@@ -87,7 +74,7 @@ struct Fetcher : Block {
     }
   }
 
-  DEVICE Heads<KEYS>& emptied_buffer(u32 turn) const {
+  DEVICE Operand<KEYS>& emptied_buffer(u32 turn) const {
     if (turn >= BUFFERS) shared.emptied[turn % BUFFERS].wait((turn / BUFFERS - 1) % 2);
     return shared.ring[turn % BUFFERS];
   }
@@ -96,7 +83,7 @@ struct Fetcher : Block {
 #pragma unroll 1
     for (int turn = 0; turn < 2 * num_tiles; turn++) {
       const Pages pages = pages_of(turn);
-      Heads<KEYS>& buffer = emptied_buffer(turn);
+      Operand<KEYS>& buffer = emptied_buffer(turn);
       for_each_own_piece(turn, pages, [&](int, int key, int piece, const Cached* source, bool valid) {
         copy_async(buffer.piece(key, piece), source, valid);
       });
@@ -118,7 +105,7 @@ struct Fetcher : Block {
     for (int turn = 0; turn < 2 * num_tiles; turn++) {
       const Pages pages = next;
       next = pages_of(turn + 2);
-      Heads<KEYS>& buffer = emptied_buffer(turn);
+      Operand<KEYS>& buffer = emptied_buffer(turn);
       for_each_own_piece(turn + 1, pages, [&](int count, int key, int piece, const Cached* source, bool valid) {
         const u32 low = codes[count].pairs[0], high = codes[count].pairs[1];
         const u32 nan = (low & 0x7F) == 0x7F ? 0x7FC0u : 0u;  // See `nan_bits`.
@@ -145,14 +132,9 @@ struct Gatherer : Block {
     return first_query + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * half;
   }
 
-  // Through a shuffle, the compiler knows a value to be the same across the warp, as an operand's address must be.
-  // Nor does it then work out every product's address ahead of the loop, for which there are no registers.
-  static DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
-
   DEVICE void fetch_queries() const {
     for_each_piece<QUERIES, PIECES>([&](int query, int piece) {
-      const bf16* head = args.qkv + u64(work.row_of(query)) * args.qkv_stride + work.head_of(query) * HEAD_DIM;
-      copy_async(shared.q.piece(query, piece), head + 8 * piece, query < work.num_queries());
+      copy_async(shared.q.piece(query, piece), input_of(query) + 8 * piece, query < work.num_queries());
     });
     commit_copies();
     wait_copies<0>();
@@ -160,7 +142,7 @@ struct Gatherer : Block {
     sync_workers();
   }
 
-  DEVICE Heads<KEYS>& filled_buffer(u32 turn) const {
+  DEVICE Operand<KEYS>& filled_buffer(u32 turn) const {
     shared.filled[turn % BUFFERS].wait(turn / BUFFERS % 2);
     publish_to_warpgroups();
     return shared.ring[turn % BUFFERS];
@@ -172,7 +154,7 @@ struct Gatherer : Block {
   }
 
   DEVICE void start_scores(int tile) {
-    const Heads<KEYS>& keys = filled_buffer(2 * tile);
+    const Operand<KEYS>& keys = filled_buffer(2 * tile);
     const void* queries = shared.q.runs[0][uniform(first_query)];
 #pragma unroll
     for (float& score : scores) score = 0.f;
@@ -192,13 +174,13 @@ struct Gatherer : Block {
 
   DEVICE void mask(int tile) {
     const int start = first_key + tile * KEYS;
-    if (start + KEYS - 1 <= row.position && (!WINDOW || end_key - 1 - start < WINDOW)) return;
+    if (PREFIX || (start + KEYS - 1 <= position && (!WINDOW || end_key - 1 - start < WINDOW))) return;
     int ahead[2] = {};
     if (SEES_AHEAD) ahead[0] = work.ahead_of(args.rows, query_of(0)), ahead[1] = work.ahead_of(args.rows, query_of(1));
 #pragma unroll
     for (int i = 0; i < KEYS / 2; i++) {
       const int key = start + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-      const int distance = row.position + query_of(i / 2 % 2) / GROUP - key;
+      const int distance = position + query_of(i / 2 % 2) / GROUP - key;
       if (distance < -ahead[i / 2 % 2] || (WINDOW && distance >= WINDOW)) scores[i] = minus_infinity();
     }
   }
@@ -242,7 +224,7 @@ struct Gatherer : Block {
     for (int key = 0; key < KEYS; key += 16)
 #pragma unroll
       for (int column = 0; column < COLUMNS; column += 64)
-        warpgroup_mma<64, true>(&out[column / 2], weights[key / 16], values, Heads<KEYS>::bytes_before(key, column));
+        warpgroup_mma<64, true>(&out[column / 2], weights[key / 16], values, Operand<KEYS>::bytes_before(key, column));
     commit_warpgroup_products();
     if (!IS_LAST) start_scores(tile + 1);
     wait_warpgroup_products<IS_LAST ? 0 : 1>();
@@ -254,8 +236,9 @@ struct Gatherer : Block {
   DEVICE void write() const {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const float factor = __fdividef(args.value_scale, reduce_lanes<4>(mass[half], Sum()));
-      bf16* target = args.out + work.output_of(query_of(half)) + first_column + threadIdx.x % 4 * 2;
+      const float total = reduce_lanes<4>(mass[half], Sum()), factor = __fdividef(args.value_scale, total);
+      if (first_column == 0 && threadIdx.x % 4 == 0) keep_mass(query_of(half), maximum[half], total);
+      bf16* target = output_of(query_of(half)) + first_column + threadIdx.x % 4 * 2;
 #pragma unroll
       for (int j = 0; j < COLUMNS / 8; j++) {
         const float pair[2] = {out[4 * j + 2 * half] * factor, out[4 * j + 2 * half + 1] * factor};

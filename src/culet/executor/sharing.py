@@ -1,0 +1,74 @@
+"""Finds the decodes whose page tables start alike, so that attention can read those pages once for all of them."""
+
+import numpy as np
+
+from culet.config.model import AttentionKind
+from culet.kernels.attention_work import Ints
+from culet.kernels.prefix_work import SPLIT_KEYS, Group
+from culet.kernels.runtime.gpu import Target
+from culet.pages.geometry import PAGE_TOKENS
+from culet.scheduler.step import Limits, StepPlan
+
+MIN_SEQUENCES = 5  # Fewer are bound by latency.
+MIN_SAVED_BYTES = 96 << 20  # Of one layer's reads. Less would not pay for two more kernels, since L2 saves some anyway.
+
+
+class SharedPrefixes:
+    """Keeps a copy of the page tables of the layers without a window."""
+
+    def __init__(self, limits: Limits, kind: int, min_saved_keys: int) -> None:
+        self._kind, self._min_saved_keys = kind, min_saved_keys
+        self._tables = np.zeros((limits.max_num_seqs, limits.max_model_len // PAGE_TOKENS + 1), dtype=np.int32)
+        self._decodes: list[int] = []
+        self._groups: list[Group] = []
+
+    @staticmethod
+    def of(limits: Limits, kinds: tuple[AttentionKind, ...], target: Target) -> "SharedPrefixes | None":
+        """None if no step could gain."""
+        full = [index for index, kind in enumerate(kinds) if kind.window is None]
+        if len(full) != 1 or not target.has_warpgroup_products:
+            return None
+        kind = kinds[full[0]]
+        min_saved_keys = MIN_SAVED_BYTES // (2 * kind.num_kv_heads * kind.head_dim * (1 if kind.fp8_cache else 2))
+        has_room = limits.max_num_seqs * limits.max_model_len > min_saved_keys
+        return SharedPrefixes(limits, full[0], min_saved_keys) if has_room else None
+
+    def follow(self, plan: StepPlan, next_positions: Ints) -> list[Group]:
+        """Takes in every step, with a bound on each slot's position. Returns the groups, if they are worth forming."""
+        for kind, slot, index, page in plan.grants:
+            if kind == self._kind:
+                if index == 0:  # A new sequence, which matches no other past its own pages.
+                    self._tables[slot], self._decodes = -1 - slot, []
+                self._tables[slot, index] = page
+        if plan.chunks or len(plan.decodes) < MIN_SEQUENCES:
+            return []
+        # A page in two tables is full and final, so groups hold for as long as the same sequences decode.
+        if plan.decodes != self._decodes:
+            groups = find_groups(self._tables[plan.decodes, : next_positions[plan.decodes].max() // PAGE_TOKENS + 1])
+            self._decodes, self._groups = plan.decodes, groups if _saved_keys(groups) >= self._min_saved_keys else []
+        return self._groups
+
+
+def find_groups(tables: Ints) -> list[Group]:
+    """Among rows of pages that all differ somewhere, the groups that save the most reads. None is within another.
+
+    In sorted order, every set of rows with a common prefix is a run. Runs are joined from the longest prefix to the
+    shortest, and each is left as one group or as the groups of its two parts, whichever saves more.
+    """
+    if len(set(tables[:, 0].tolist())) == len(tables):
+        return []
+    order = sorted(range(len(tables)), key=lambda row: tables[row].tobytes())
+    ordered = tables[order]
+    common_keys = ((ordered[1:] != ordered[:-1]).argmax(axis=1) * PAGE_TOKENS // SPLIT_KEYS * SPLIT_KEYS).tolist()
+    other_end = list(range(len(tables)))  # For the first and the last row of each run.
+    best: dict[int, list[Group]] = {}  # By a run's first row.
+    for link in sorted(np.flatnonzero(common_keys).tolist(), key=lambda link: -common_keys[link]):
+        first, last = other_end[link], other_end[link + 1]
+        other_end[first], other_end[last] = last, first
+        apart = best.pop(first, []) + best.pop(link + 1, [])
+        best[first] = max([Group(order[first : last + 1], common_keys[link])], apart, key=_saved_keys)
+    return [group for groups in best.values() for group in groups]
+
+
+def _saved_keys(groups: list[Group]) -> int:
+    return sum((len(group.sequences) - 1) * group.num_keys for group in groups)
