@@ -228,13 +228,16 @@ def test_every_drafting_build_fits_in_shared_memory(model, drafts, target):
     assert max(kernel.shared_bytes for kernel in kernels) <= target.dynamic_shared_bytes
 
 
-def test_steps_too_long_for_a_graph_need_no_new_build():
+def test_long_steps_have_graphs_up_to_a_limit_and_need_no_new_build():
     def kernels(shapes):
         return set(launched_kernels(MODELS["E4B"], "fp8", Target(90, 132), shapes))
 
-    shapes = PaddedShapes(LIMITS)
-    longer = [shapes.pad(Shape(999, outputs, True)) for outputs in (0, 1, 3, 100)]
-    assert kernels(longer) <= kernels(shapes.for_graphs())
+    shapes = PaddedShapes(replace(LIMITS, max_step_tokens=8192), graph_tokens=4096)
+    exact = (2049, 0), (3000, 3), (4096, 0), (4096, 100), (4097, 0), (8192, 3)
+    padded = [shapes.pad(Shape(tokens, outputs, True)) for tokens, outputs in exact]
+    assert [shape[:2] for shape in padded] == [(2560, 1), (3072, 16), (4096, 0), (4096, 128), (4097, 0), (8192, 4)]
+    assert [shape in shapes.for_graphs() for shape in padded] == [True] * 4 + [False] * 2
+    assert kernels(padded) <= kernels(covering(shapes.for_graphs()))
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_the_arena_agrees_with_a_list_of_references(seed):
                 key = rng.choice([None, bytes([rng.randrange(20)])])
                 contents.update(dict.fromkeys(bytes_of(kind, page), (kind, key)))
                 if key:
-                    arena.publish(kind, page, key)
+                    arena.publish(kind, [page], [key])
         elif action > 0.9 and cached:
             kind, page, _ = rng.choice(cached)
             references.append((kind, page))

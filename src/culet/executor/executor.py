@@ -77,7 +77,7 @@ class Executor:
             if config.enable_prefix_caching:
                 self._prefixes = SharedPrefixes.of(limits, models.config.kinds, device.gpu.target)
             draft_lengths = self.speculation.lengths if self.speculation else (0,)
-            shapes = PaddedShapes(limits, draft_lengths, may_share=self._prefixes is not None)
+            shapes = PaddedShapes(limits, draft_lengths, self._prefixes is not None, self.memory.graph_tokens)
             if isinstance(device.gpu, CheckedGpu):
                 self._prepare(config, device.gpu, shapes.for_graphs(), phases)
             self._shapes = shapes

@@ -97,9 +97,10 @@ class Graphs:
 
 
 def compile_kernels(gpu: Gpu, runner: Runner, shapes: list[Shape]) -> None:
-    """After this no step waits for a compiler: a shape without a graph uses the builds of the largest with one."""
+    """After this no step waits for a compiler: every other shape uses the builds of those that are rehearsed."""
+    shapes = covering(shapes)
     with gpu.rehearsal():
-        for part, arguments in launches_of(runner, covering(shapes)):
+        for part, arguments in launches_of(runner, shapes):
             part(*arguments)
         runner.forward_and_score(max(shape for shape in shapes if shape.has_chunks), [ScoredRun(0, 0, [0], 0)])
 

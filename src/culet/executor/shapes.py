@@ -1,17 +1,18 @@
 """The sizes that steps are padded to, so that a few graphs and a few builds of each kernel serve them all."""
 
 import bisect
+import itertools
 from typing import NamedTuple
 
 from culet.executor.sharing import MIN_SEQUENCES
 from culet.scheduler.step import Limits, StepPlan
 
-# A longer step keeps the GPU busy for longer than Python takes to launch it, so a graph would gain nothing.
-_MAX_GRAPH_TOKENS = 2048
+_SHORT_TOKENS = 2048  # A longer step needs no other builds, and hardly notices a few more outputs.
 _DECODE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128)
 _OUTPUT_SIZES = (1, 4, 16, 32, 64, 128)
-_TOKEN_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, _MAX_GRAPH_TOKENS)
+_TOKEN_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, _SHORT_TOKENS)
 _STRIDE = 64  # Between sizes past those listed.
+_LONG_STRIDE = 512  # Likewise, for tokens.
 _DRAFTED_STRIDE = 128  # Between the counts of outputs that only drafts reach.
 
 
@@ -33,11 +34,18 @@ def exact_shape(plan: StepPlan) -> Shape:
 
 
 class PaddedShapes:
-    def __init__(self, limits: Limits, draft_lengths: tuple[int, ...] = (0,), may_share: bool = False) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        draft_lengths: tuple[int, ...] = (0,),
+        may_share: bool = False,
+        graph_tokens: int = _SHORT_TOKENS,
+    ) -> None:
         self._draft_lengths, self._may_share = draft_lengths, may_share
         self._decodes = _sizes(_DECODE_SIZES, limits.max_num_seqs)
         self._outputs = _output_sizes(limits)
-        self._tokens = _sizes(_TOKEN_SIZES, min(limits.max_step_tokens, _MAX_GRAPH_TOKENS))
+        self._long_outputs = sorted({1, *self._outputs[::-3]})
+        self._tokens = _sizes(_TOKEN_SIZES, min(limits.max_step_tokens, graph_tokens), _LONG_STRIDE)
 
     def pad_decodes(self, num_sequences: int) -> int:
         return _round_up(self._decodes, num_sequences)
@@ -47,7 +55,8 @@ class PaddedShapes:
             return _decode_shape(self.pad_decodes(shape.tokens // (1 + shape.drafts)), shape.drafts)
         if shape.tokens > self._tokens[-1]:
             return Shape(shape.tokens, shape.outputs and _round_up(self._outputs, shape.outputs), True)
-        return Shape(_round_up(self._tokens, shape.tokens), _round_up(self._outputs, shape.outputs), True)
+        tokens = _round_up(self._tokens, shape.tokens)
+        return Shape(tokens, _round_up(self._outputs_for(tokens), shape.outputs), True)
 
     def for_graphs(self) -> list[Shape]:
         """Every padded shape that gets a graph, the largest first so that the others reuse its memory."""
@@ -58,15 +67,20 @@ class PaddedShapes:
         mixed = [
             Shape(tokens, outputs, True)
             for tokens in self._tokens
-            for fewer, outputs in zip([0, *self._outputs], self._outputs, strict=False)
+            for fewer, outputs in itertools.pairwise([0, *self._outputs_for(tokens)])
             if fewer < tokens
         ]
         return sorted(decodes + mixed, reverse=True)
 
+    def _outputs_for(self, tokens: int) -> list[int]:
+        """A long prompt's steps are full, and all but its last have no output."""
+        sizes = self._outputs if tokens <= _SHORT_TOKENS else self._long_outputs
+        return [0, *sizes] if tokens == self._tokens[-1] else sizes
+
 
 def covering(shapes: list[Shape]) -> list[Shape]:
     """Fewer shapes that need all the same builds, since each depends on the tokens or the outputs, never both."""
-    mixed = sorted(shape for shape in shapes if shape.has_chunks)
+    mixed = sorted(shape for shape in shapes if shape.has_chunks and shape.tokens <= _SHORT_TOKENS)
     largest = {*{shape.tokens: shape for shape in mixed}.values(), *{shape.outputs: shape for shape in mixed}.values()}
     return [shape for shape in shapes if not shape.has_chunks or shape in largest]
 
@@ -81,8 +95,8 @@ def _output_sizes(limits: Limits) -> list[int]:
     return [*(size for size in smaller if size <= finely_to or size % _DRAFTED_STRIDE == 0), largest]
 
 
-def _sizes(listed: tuple[int, ...], largest: int) -> list[int]:
-    return [*(size for size in listed if size < largest), *range(listed[-1] + _STRIDE, largest, _STRIDE), largest]
+def _sizes(listed: tuple[int, ...], largest: int, stride: int = _STRIDE) -> list[int]:
+    return [*(size for size in listed if size < largest), *range(listed[-1] + stride, largest, stride), largest]
 
 
 def _round_up(sizes: list[int], count: int) -> int:

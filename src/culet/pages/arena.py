@@ -30,9 +30,10 @@ class _KindPool:
     def pages_of(self, slab: int) -> range:
         return range(slab * self.pages_per_slab, (slab + 1) * self.pages_per_slab)
 
-    def forget(self, page: int) -> None:
-        if page in self.keys:
-            del self.pages[self.keys.pop(page)]
+    def forget(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            if key := self.keys.pop(page, None):
+                del self.pages[key]
 
 
 class PageArena:
@@ -112,17 +113,18 @@ class PageArena:
             if len(spare_pages) == pages_per_slab:
                 self._close(pool, slab)
 
-    def publish(self, kind: int, page: int, key: bytes) -> None:
-        """Offer a page in use, which must never be written again. It displaces an older copy."""
+    def publish(self, kind: int, pages: list[int], keys: list[bytes]) -> None:
+        """Offer pages in use, which must never be written again. They displace older copies."""
         pool = self._pools[kind]
-        if (older := pool.pages.get(key)) is not None:
-            del pool.keys[older]
+        for key in filter(pool.pages.__contains__, keys):
+            del pool.keys[older := pool.pages[key]]
             slab = older // pool.pages_per_slab
             if slab in self._idle_pools and pool.keys.keys().isdisjoint(pool.pages_of(slab)):
                 del self._idle_pools[slab]
                 self.idle.remove(slab)
                 self._free_slabs.append(slab)
-        pool.pages[key], pool.keys[page] = page, key
+        pool.pages.update(zip(keys, pages, strict=True))
+        pool.keys.update(zip(pages, keys, strict=True))
 
     def _allocate_run(self, pool: _KindPool, num_pages: int, page: int | None, packs: bool) -> list[int]:
         run: list[int] = []
@@ -131,7 +133,7 @@ class PageArena:
                 page += 1
             elif packs and pool.open_slabs:
                 page = next(iter(pool.open_slabs.values()))[-1]
-                pool.forget(page)
+                pool.forget([page])
             else:
                 slab = self._free_slabs.pop() if self._free_slabs else self._evict()
                 if num_pages - len(run) >= pool.pages_per_slab:  # As for most of a long prompt's pages.
@@ -152,8 +154,7 @@ class PageArena:
     def _evict(self) -> int:
         slab = self.idle.pop()
         pool = self._idle_pools.pop(slab)
-        for page in pool.pages_of(slab):
-            pool.forget(page)
+        pool.forget(pool.pages_of(slab))
         return slab
 
     @staticmethod

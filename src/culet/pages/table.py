@@ -70,10 +70,10 @@ class PageTable:
 
     def publish(self, keys: list[bytes], num_pages: int) -> None:
         """Offer the first so many pages, whose contents must be final, before any of them slides out."""
+        new_keys = keys[self.num_published : num_pages]
         for kind, run in enumerate(self._runs):
-            first_held = self._first_held(run)
-            for index in range(self.num_published, num_pages):
-                self._arena.publish(kind, run[index - first_held], keys[index])
+            first = self.num_published - self._first_held(run)
+            self._arena.publish(kind, run[first : first + len(new_keys)], new_keys)
         self.num_published = num_pages
 
     def slide_to(self, num_confirmed_tokens: int) -> None:

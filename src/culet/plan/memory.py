@@ -18,7 +18,9 @@ from culet.scheduler.step import MAX_STEPS_IN_FLIGHT, Limits
 
 _LARGE_GPU_BYTES = 40 * 10**9
 _CUDA_BYTES = 900 * 10**6  # What no tensor accounts for: the context, the libraries' code and the graphs' nodes.
-_GRAPH_TOKENS = 2048  # The longest step whose tensors lie in the graphs' pool.
+# Past this product of its tokens and a layer's MLP bytes, a step outlasts its launches, and padding it would only cost.
+_GRAPH_WORK = 8192 * 80 * 10**6
+_GRAPH_TOKENS = range(2048, 8192 + 1, 512)  # What the longest step with a graph may be.
 _FRAGMENTATION = 1.25
 _CPU_ARENA_BYTES = 4 * 10**9  # The host's memory is not ours to fill.
 _UNIFIED_SHARE = 0.25  # Nor is it where the GPU shares it. Of what is free, the most for the KV cache.
@@ -38,6 +40,7 @@ class MemoryPlan:
     arena: ArenaGeometry
     scratch_bytes: int  # For activations, logits, graphs and CUDA itself.
     weight_bytes: int  # On the device.
+    graph_tokens: int  # Of the longest step that has a graph.
     screen_bytes: int = 0  # Of the head's int8 copy, which `weight_bytes` includes; zero for none.
     host_bytes: int = 0  # Of the per-layer embedding table, if it stays in the host's memory.
     read_bytes: int = 0  # Of weights, by a step of one token.
@@ -90,7 +93,9 @@ def _fit(
 ) -> MemoryPlan:
     weight_bytes, on_gpu = weights.num_bytes, hardware.is_gpu
     limits = _wanted_limits(model, config, hardware.total_bytes, on_gpu)
-    scratch_bytes = _scratch_bytes(model, limits, element_bytes, on_gpu, widens=weights.main_format != "bf16")
+    graph_tokens = min(limits.max_step_tokens, _graph_tokens(model, weights.main_format))
+    widens = weights.main_format != "bf16"
+    scratch_bytes = _scratch_bytes(model, limits, graph_tokens, element_bytes, on_gpu, widens)
     room_bytes = max(hardware.free_bytes - weight_bytes - scratch_bytes, 0)
     if config.kv_cache_memory_bytes is not None:
         budget_bytes = config.kv_cache_memory_bytes
@@ -125,7 +130,7 @@ def _fit(
             modest_slabs = int(_UNIFIED_SHARE * room_bytes) // arena.slab_bytes
             most_slabs = min(most_slabs, max(modest_slabs, _slabs_for_one(arena, limits, longest)))
         arena = replace(arena, num_slabs=min(arena.num_slabs, most_slabs))
-    return MemoryPlan(limits, arena, scratch_bytes, weight_bytes)
+    return MemoryPlan(limits, arena, scratch_bytes, weight_bytes, graph_tokens)
 
 
 def _wanted_limits(model: ModelConfig, config: EngineConfig, total_bytes: int, on_gpu: bool) -> Limits:
@@ -147,7 +152,16 @@ def _wanted_limits(model: ModelConfig, config: EngineConfig, total_bytes: int, o
     return Limits(max_model_len, max_num_seqs, max_step_tokens, decode_tokens, whole_images)
 
 
-def _scratch_bytes(model: ModelConfig, limits: Limits, element_bytes: int, on_gpu: bool, widens: bool) -> int:
+def _graph_tokens(model: ModelConfig, weight_format: str) -> int:
+    expert_width = model.experts.num_chosen * model.experts.width if model.experts else 0
+    mlp_weights = 3 * model.hidden_size * (max(layer.mlp_width for layer in model.layers) + expert_width)
+    most = _GRAPH_WORK // (mlp_weights * (1 if weight_format == "fp8" else 2))  # Other formats multiply in bfloat16.
+    return max((tokens for tokens in _GRAPH_TOKENS if tokens <= most), default=_GRAPH_TOKENS.start)
+
+
+def _scratch_bytes(
+    model: ModelConfig, limits: Limits, graph_tokens: int, element_bytes: int, on_gpu: bool, widens: bool
+) -> int:
     """An estimate. Graphs and the steps that have none keep their tensors in separate pools."""
     mlp_width = max(layer.mlp_width for layer in model.layers)
     elements_per_token = (
@@ -158,7 +172,7 @@ def _scratch_bytes(model: ModelConfig, limits: Limits, element_bytes: int, on_gp
         + (model.experts.num_chosen * (model.hidden_size + model.experts.width) if model.experts else 0)
     )
     widened_elements = 2 * mlp_width * model.hidden_size if widens else 0
-    pool_tokens = limits.max_step_tokens, min(limits.max_step_tokens, _GRAPH_TOKENS)
+    pool_tokens = limits.max_step_tokens, graph_tokens
     pool_bytes = sum(tokens * elements_per_token + widened_elements for tokens in pool_tokens) * element_bytes
     # A large image's tower runs outside the graphs, ahead of its step.
     step_bytes = limits.max_step_tokens * elements_per_token * element_bytes
