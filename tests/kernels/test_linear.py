@@ -1,15 +1,19 @@
 """Products, with the norms and activations fused into them or set between them, against the twins."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 
 from culet.kernels import product
 from culet.kernels.activations import gate, gate_twin, quantize_rows
 from culet.kernels.head import Head, compute_logits, compute_logits_twin
-from culet.kernels.layouts import Fp8
+from culet.kernels.layouts import Dense, Fp8
 from culet.kernels.linear import gated_mlp, linear_sums, multiply_twin, normed_linear
+from culet.kernels.look_ahead import LookAhead
 from culet.kernels.product_tiles import Tiles
 from culet.kernels.residual import Stream, add_norm, add_norm_twin
+from culet.kernels.runtime.gpu import Target
 from tests.kernels.checks import assert_matches, noise, norm_weight, random_matrix, real_gpu
 
 formats = pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
@@ -38,11 +42,10 @@ def test_product_on_ragged_edges(gpu, tokens, fp8):
     "tiles",
     [
         Tiles(156, 156, 8, 5, 2, 128, 4, 4),
-        Tiles(78, 16, 2, 1, 4, 256, 3, 2, splits=3, resident=True, late=True),
-        Tiles(78, 16, 8, 1, 10, 1280, 2, 1, resident=True, bulk=True),
-        Tiles(144, 16, 8, 1, 10, 640, 3, 2, resident=True, bulk=True, fetch_warps=2),
+        Tiles(78, 16, 2, 2, 2, 256, 3, 2, splits=3, folded=True, late=True),
+        Tiles(78, 8, 8, 1, 10, 2560, 2, 1, folded=True, bulk=True),
+        Tiles(144, 20, 4, 1, 5, 640, 3, 2, folded=True, bulk=True, fetch_warps=2),
         Tiles(78, 78, 32, 4, 2, 256, 2, 2, splits=2, bulk=True, warpgroups=True),
-        Tiles(78, 64, 32, 4, 1, 640, 2, 2, splits=2, resident=True, warpgroups=True),
     ],
     ids=str,
 )
@@ -60,12 +63,33 @@ def test_any_tiles_give_the_same_product(gpu, monkeypatch, tiles, fp8):
     assert_matches(total(linear_sums(gpu, x, matrix)), multiply_twin(x, matrix))
 
 
-def test_every_fp8_code_is_widened_exactly(gpu):
+@pytest.mark.parametrize("tokens", [8, 16])
+def test_every_fp8_code_is_widened_exactly(gpu, tokens):
     codes = torch.arange(256, dtype=torch.uint8)
     codes = codes[codes & 127 != 127].view(torch.float8_e4m3fn)  # All but NaN.
     matrix = Fp8(codes.view(torch.uint8)[:, None].repeat(1, 16).view(codes.dtype), torch.ones(len(codes)))
-    x = torch.eye(16).bfloat16()
-    assert torch.equal(total(linear_sums(gpu, x, matrix)), codes.float().expand(16, -1))
+    x = torch.eye(16).bfloat16()[:tokens]
+    assert torch.equal(total(linear_sums(gpu, x, matrix)), codes.float().expand(tokens, -1))
+
+
+def test_few_tokens_keep_the_range_of_bfloat16(gpu):
+    """They pass through float16. Each has its own size, and one huge value must not drown the rest."""
+    sizes = torch.tensor([1e-20, 1e-6, 0.0, 1.0, 1e6, 1e25])[:, None]
+    x, matrix = noise(6, 256), random_matrix(16, 256, fp8=True)
+    x[:, 5], matrix.values.view(torch.uint8)[:, 5] = 1e7, 0
+    x = (x * sizes).bfloat16()
+    divisors = sizes.where(sizes > 0, 1)
+    assert_matches(total(linear_sums(gpu, x, matrix)) / divisors, multiply_twin(x, matrix) / divisors)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(3, 16), (40, 2560), (2560, 2112), (20480, 2560)])
+def test_a_look_ahead_stays_inside_its_matrix(outputs, inputs):
+    matrix = Dense(torch.empty(outputs, inputs, dtype=torch.bfloat16, device="meta"))
+    asked = defaultdict(int, LookAhead(matrix, 100_000).arguments(Target(90, 132)))
+    assert asked["ahead_bytes"] <= asked["ahead_stride"]
+    assert asked["ahead_runs"] * asked["ahead_stride"] <= matrix.values.nbytes
+    assert asked["ahead_bytes"] % 16 == asked["ahead_stride"] % 16 == 0
+    assert asked["ahead_runs"] * asked["ahead_bytes"] == pytest.approx(min(13.2e6, matrix.values.nbytes), abs=6e5)
 
 
 @formats

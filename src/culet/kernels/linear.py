@@ -12,6 +12,7 @@ from culet.kernels.activations import Activations, gate, gate_twin, quantize_row
 from culet.kernels.formats import widen
 from culet.kernels.fp4 import library_product, round_to_fp4, suits_fp4
 from culet.kernels.layouts import Fp8, Matrix, Stack, Unfused
+from culet.kernels.look_ahead import LookAhead
 from culet.kernels.residual import Stream, add_norm, add_norm_twin
 from culet.kernels.runtime.check import CheckedGpu, checked, has_failed
 from culet.kernels.runtime.gpu import Gpu
@@ -32,18 +33,22 @@ def linear(gpu: Gpu | None, x: Tensor, matrix: Matrix) -> Tensor:
     return linear_sums(gpu, x, matrix, may_split=False)[0]
 
 
-def linear_sums(gpu: Gpu | None, x: Tensor, matrix: Matrix, may_split: bool = True) -> Tensor:
+def linear_sums(
+    gpu: Gpu | None, x: Tensor, matrix: Matrix, may_split: bool = True, ahead: LookAhead | None = None
+) -> Tensor:
     """`x @ matrix^T` as raw partial sums, [parts, tokens, outputs], to be added to a `Stream`."""
     if gpu is None or product.is_few_rows(len(x), matrix):
-        return multiply_few(gpu, x, matrix, may_split)
+        return multiply_few(gpu, x, matrix, may_split, ahead)
     return _library(gpu, quantize_rows(gpu, x) if _takes_fp8(gpu, len(x), matrix) else x, matrix)[None]
 
 
-def normed_linear(gpu: Gpu | None, stream: Stream, norm: Tensor | None, stack: Stack) -> tuple[Tensor, Stream]:
+def normed_linear(
+    gpu: Gpu | None, stream: Stream, norm: Tensor | None, stack: Stack, ahead: LookAhead | None = None
+) -> tuple[Tensor, Stream]:
     """`norm(stream) @ stack^T`, and the stream with its branch added."""
     tokens, parts = len(stream.hidden), stack.parts if isinstance(stack, Unfused) else (stack,)
     if gpu is not None and all(product.is_few_rows(tokens, part) for part in parts):
-        return multiply_normed(gpu, stream, norm, parts)
+        return multiply_normed(gpu, stream, norm, parts, ahead=ahead)
     if gpu is not None and not isinstance(stack, Unfused):
         activations, stream = add_norm(gpu, stream, norm, _takes_fp8(gpu, tokens, stack))
         return _library(gpu, activations, stack), stream
@@ -60,6 +65,7 @@ def gated_mlp(
     second: Matrix,
     activation: Activation,
     factor: Tensor | None = None,
+    ahead: LookAhead | None = None,
 ) -> tuple[Tensor, Stream]:
     """The partial sums of `second(activation(first(norm(stream))) * factor)`, and the stream with its branch added.
 
@@ -67,8 +73,10 @@ def gated_mlp(
     """
     tokens = len(stream.hidden)
     if gpu is not None and not isinstance(first, Unfused) and product.is_few_rows(tokens, first):
-        x, stream = multiply_normed(gpu, stream, norm, (first,), activation, factor)
-        return linear_sums(gpu, x, second), stream
+        # Behind a small first product, the second starts early and fetches for itself.
+        between = LookAhead(second) if factor is None else None
+        x, stream = multiply_normed(gpu, stream, norm, (first,), activation, factor, between)
+        return linear_sums(gpu, x, second, ahead=ahead), stream
     x, stream = normed_linear(gpu, stream, norm, first)
     if factor is None:
         x, factor = x.chunk(2, dim=1)
@@ -79,8 +87,10 @@ def gated_mlp(
 
 
 @checked
-def multiply_few(gpu: Gpu | None, x: Tensor, matrix: Matrix, may_split: bool) -> Tensor:
-    return multiply_twin(x, matrix).to(x.dtype)[None] if gpu is None else product.multiply(gpu, x, matrix, may_split)
+def multiply_few(gpu: Gpu | None, x: Tensor, matrix: Matrix, may_split: bool, ahead: LookAhead | None = None) -> Tensor:
+    if gpu is None:
+        return multiply_twin(x, matrix).to(x.dtype)[None]
+    return product.multiply(gpu, x, matrix, may_split, ahead)
 
 
 @checked
@@ -91,9 +101,10 @@ def multiply_normed(
     parts: tuple[Matrix, ...],
     activation: Activation | None = None,
     factor: Tensor | None = None,
+    ahead: LookAhead | None = None,
 ) -> tuple[Tensor, Stream]:
     if gpu is not None:
-        return product.multiply_normed(gpu, stream, norm, parts, activation, factor)
+        return product.multiply_normed(gpu, stream, norm, parts, activation, factor, ahead)
     x, stream = add_norm_twin(stream, norm)
     sums = torch.cat([multiply_twin(x, part) for part in parts], dim=1)
     if activation is not None:

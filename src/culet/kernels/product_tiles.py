@@ -46,7 +46,7 @@ class Tiles:
     stages: int
     in_flight: int  # The most stages being filled at once.
     splits: int = 1  # Blocks that divide the columns, each leaving partial sums.
-    resident: bool = False  # The block keeps its part of x whole, instead of streaming it.
+    folded: bool = False  # Warps hold x in registers, as folded_sums.cuh says, instead of streaming it.
     bulk: bool = False  # Weights come by one bulk copy a row.
     warpgroups: bool = False
     late: bool = False  # The next kernel starts only once the last has ended, and so finds every SM alike.
@@ -68,18 +68,20 @@ class Tiles:
     def shared_bytes(self, problem: Problem) -> int:
         """The size of `struct Shared`, which the kernel checks."""
         form, slice_inputs = problem.format, self.slice_inputs(problem)
-        padding = 0 if self.warpgroups else 32 if form.code == Code.BF16 else 8
-        if self.resident:
-            x_values = self.num_slices(problem) * slice_inputs + padding
-        else:
-            x_values = self.stages * (slice_inputs + padding)
         stored = self.slice_bytes + slice_inputs // BLOCK_WEIGHTS * (form.block_bytes - form.offsets[0])
-        row_stride = stored | 16 if self.warpgroups else _round_up(stored - 64, 128) + 64
-        ring = 2 * self.tokens * x_values + self.stages * self.pass_rows * row_stride
+        if self.folded:
+            x_bytes, row_stride = 128, stored
+        elif self.warpgroups:
+            x_bytes, row_stride = 2 * self.tokens * slice_inputs, stored | 16
+        else:
+            padding = 32 if form.code == Code.BF16 else 8
+            x_bytes, row_stride = 2 * self.tokens * (slice_inputs + padding), _round_up(stored - 64, 128) + 64
+        ring = self.stages * (x_bytes + self.pass_rows * row_stride)
         sums = 4 * self.warps_k * self.tokens * (_round_up(self.rows, 8) + 4)
-        both = max(ring, sums) + 16 if self.tokens > 8 and self.pass_rows >= self.rows else ring + sums
+        both = max(ring, sums) + 16 if self.tokens > 8 else ring + sums
+        normed = 2 * self.tokens * problem.inputs if problem.normed else 16
         factors = 2 * self.rows * (self.tokens if problem.finish == Finish.GATE_FACTOR else 1)
-        return _round_up(both + 24 * self.stages + 4 * self.rows + factors, 16)
+        return _round_up(both + normed + 24 * self.stages + 4 * self.rows + factors, 16)
 
 
 def even_rows(problem: Problem, row_blocks: int) -> int:
@@ -89,49 +91,60 @@ def even_rows(problem: Problem, row_blocks: int) -> int:
 
 @functools.cache
 def choose_tiles(problem: Problem, target: Target) -> Tiles:
-    tiles = _few_tokens(problem, target) if problem.tokens <= 8 else _many_tokens(problem, target)
-    while tiles.shared_bytes(problem) > target.dynamic_shared_bytes and tiles.stages > 2:
-        tiles = replace(tiles, stages=tiles.stages - 1)
-    if tiles.shared_bytes(problem) > target.dynamic_shared_bytes:
-        tiles = Tiles(32, 32, min(problem.tokens, 64), 2, 2, _least_slice(problem), 2, 2, resident=problem.normed)
+    if problem.tokens <= 8:
+        choices = [_few_tokens(problem, target, widest_slice) for widest_slice in (3072, 1536, 768)]
+    else:
+        least = Tiles(32, 32, min(problem.tokens, 64), 2, 2, _least_slice(problem), 2, 2)
+        choices = [_many_tokens(problem, target), least]
+    tiles = next(
+        shortened
+        for choice in choices
+        for shortened in _shorter_rings(problem, choice)
+        if shortened.shared_bytes(problem) <= target.dynamic_shared_bytes
+    )
     is_ragged = problem.inputs % (tiles.slice_inputs(problem) * tiles.splits)
     if is_ragged or not (tiles.bulk and target.has_bulk_copies):
         tiles = replace(tiles, bulk=False, fetch_warps=4)
-    stages = min(tiles.stages, tiles.num_turns(problem))
     # Holding back loads only helps a kernel that is still running beside this one.
-    in_flight = min(tiles.in_flight, stages) if target.has_dependent_launch else stages
-    return replace(tiles, stages=stages, in_flight=in_flight)
+    return replace(tiles, in_flight=min(tiles.in_flight, tiles.stages) if target.has_dependent_launch else tiles.stages)
 
 
-def _few_tokens(problem: Problem, target: Target) -> Tiles:
+def _shorter_rings(problem: Problem, tiles: Tiles) -> list[Tiles]:
+    most = min(tiles.stages, tiles.num_turns(problem))
+    return [replace(tiles, stages=stages) for stages in range(most, min(most, 2) - 1, -1)]
+
+
+def _few_tokens(problem: Problem, target: Target, widest_slice: int) -> Tiles:
     """Bound by DRAM and by latency. Every SM takes an equal share, and keeps as much of it in its ring as it can."""
-    bits, is_long = problem.format.code.bits, problem.inputs * max(problem.tokens, 2) > 16384
-    splits = min(4 if is_long else 2, -(-problem.code_bytes // _least_slice(problem))) if problem.may_split else 1
-    rows = even_rows(problem, max(1, target.num_sms // splits))
-    block_bytes = rows * problem.code_bytes // splits
-    is_tiny, is_held_whole = block_bytes <= 16 * 1024, block_bytes <= 64 * 1024
-    slice_bytes = _even_slice(problem, splits, 5120 if is_tiny else 768 if is_held_whole and bits == 4 else 1536)
-    most_warps = 24 if bits == 4 and rows > 128 else 12  # Four bits take longer to widen.
-    warps_k = max(count for count in range(1, most_warps + 1) if slice_bytes // 64 % count == 0)
-    tiles = Tiles(64, 8, problem.tokens, max(1, 4 // warps_k), warps_k, slice_bytes, 4, 4, splits, True, bulk=True)
-    if rows > 512:  # A head. Many small blocks, several to an SM, cover each other's starts and ends.
-        return replace(tiles, late=True, fetch_warps=1)
+    is_slow = problem.format.code.bits == 4  # To widen, so it takes more warps.
+    is_tiny = problem.weight_rows * problem.code_bytes <= 16 * 1024 * target.num_sms
+    splits = 1 if is_tiny or not problem.may_split else 4 if problem.inputs > 6144 else 2
+    splits = min(splits, -(-problem.code_bytes // _least_slice(problem)))
+    slice_bytes = _even_slice(problem, splits, widest_slice)
+    runs = slice_bytes // 128
+    warps_k = runs if runs <= 12 or runs % 2 or is_slow else runs // 2
 
-    is_one_pass = rows <= 16 or is_tiny or (is_held_whole and splits > 1)
-    pass_rows = rows if is_one_pass else min(16, _round_up(rows // 2, 2))
-    ring_bytes = 84_000 if (problem.tokens > 2 if problem.may_split else bits == 4) else 104_000
-    return replace(
-        tiles,
-        rows=rows,
-        pass_rows=pass_rows,
-        warps_n=max(tiles.warps_n, -(-rows // (32 * warps_k))),
-        stages=max(2, ring_bytes // (slice_bytes * pass_rows)),
-        in_flight=max(3 if bits == 16 else 2, 32_000 // (slice_bytes * pass_rows)),
-        resident=problem.normed or not is_tiny,
-        bulk=not is_tiny,
-        late=not is_held_whole or (splits > 1 and not is_tiny and problem.tokens <= 2),
-        fetch_warps=1 if is_held_whole or problem.format.code == Code.UINT4 else 2 if bits == 4 else 4,
-    )
+    # Each warp leaves its own sums for every row and token, which limits a block's rows.
+    most_rows = min(56 * 1024, target.dynamic_shared_bytes // 3) // (4 * warps_k * problem.tokens)
+    row_blocks = max(1, target.num_sms // splits)
+    rows = even_rows(problem, row_blocks)
+    is_head = rows > 512  # Many small blocks, several to an SM, cover each other's starts and ends.
+    rows = min(64, most_rows // 4 * 4) if is_head else even_rows(problem, row_blocks * -(-rows // most_rows))
+    block_bytes = rows * problem.code_bytes // splits
+
+    is_one_pass = block_bytes <= 44 * 1024 and rows <= 64
+    warps_n = max(1, -(-rows // (32 * warps_k)), 4 // warps_k)
+    if is_slow or is_one_pass:
+        warps_n = max(warps_n, min(widest_slice // slice_bytes, -(-rows // 24)))
+    tiles_per_warp = min(8, max(1, widest_slice // (warps_n * slice_bytes)))
+    pass_rows = rows if is_one_pass else min(rows, 8 * warps_n * tiles_per_warp)
+    stage_kb = pass_rows * slice_bytes / 1024
+    ring_kb, flight_kb = (60, 40) if is_head else (124, 40) if is_slow else (140, 60)
+    stages, in_flight = max(2, int(ring_kb / stage_kb)), max(2, round(flight_kb / stage_kb))
+    tiles = Tiles(rows, pass_rows, problem.tokens, warps_n, warps_k, slice_bytes, stages, in_flight, splits)
+    is_long = block_bytes > 90 * 1024
+    fetch_warps = 2 if is_long and (is_slow or not is_head) else 1
+    return replace(tiles, folded=True, bulk=True, late=is_long and splits > 1, fetch_warps=fetch_warps)
 
 
 def _many_tokens(problem: Problem, target: Target) -> Tiles:

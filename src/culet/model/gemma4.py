@@ -12,6 +12,7 @@ from culet.kernels.collectives import all_reduce
 from culet.kernels.embedding import GatheredTable, SoftTokens, embed, embed_per_layer
 from culet.kernels.layouts import Matrix
 from culet.kernels.linear import gated_mlp, linear, linear_sums, normed_linear
+from culet.kernels.look_ahead import LookAhead
 from culet.kernels.residual import Stream, final_norm
 from culet.kernels.runtime.gpu import Gpu
 from culet.model.mixture import Mixture
@@ -90,7 +91,8 @@ class Gemma4:
         per_layer = self._per_layer.forward(gpu, step.rows, stream.hidden, step.soft) if self._per_layer else None
 
         for index, layer in enumerate(self._layers):
-            qkv, stream = normed_linear(gpu, stream, layer.input_norm, layer.projections.qkv)
+            during_attention = None if layer.mixture else LookAhead(layer.projections.gate_up, 100_000)
+            qkv, stream = normed_linear(gpu, stream, layer.input_norm, layer.projections.qkv, during_attention)
             if index == self._last_owner and step.outputs is not None:
                 # These are the last keys and values to store, so from here on only the rows that need logits matter.
                 q = rotate(gpu, qkv, layer.attention, *step.view_of(layer.config))
@@ -105,21 +107,36 @@ class Gemma4:
             sums = all_reduce(step.ranks, linear_sums(gpu, attended, layer.projections.out))
             stream = stream.plus(sums, layer.post_attention_norm)
             embedding = None if per_layer is None else per_layer[:, index]
-            stream = feed_forward(gpu, layer, step, stream, self._config.activation, embedding)
+            stream = feed_forward(gpu, layer, step, stream, self._config.activation, embedding, self._after(index))
 
         final_norm(gpu, stream, self._norm, out)
 
+    def _after(self, index: int) -> LookAhead | None:
+        """For the end of a layer. Behind the small per-layer products, the next q, k and v are already on their way."""
+        if index + 1 == len(self._layers):
+            return None
+        following = self._layers[index + 1].projections
+        return LookAhead(following.gate_up if self._per_layer else following.qkv)
+
 
 def feed_forward(
-    gpu: Gpu | None, layer: Layer, step: Step, stream: Stream, activation: Activation, embedding: Tensor | None
+    gpu: Gpu | None,
+    layer: Layer,
+    step: Step,
+    stream: Stream,
+    activation: Activation,
+    embedding: Tensor | None,
+    ahead: LookAhead | None = None,
 ) -> Stream:
     mlp, extra = layer.projections, layer.per_layer_input
-    sums, stream = gated_mlp(gpu, stream, layer.pre_feedforward_norm, mlp.gate_up, mlp.down, activation)
+    sums, stream = gated_mlp(
+        gpu, stream, layer.pre_feedforward_norm, mlp.gate_up, mlp.down, activation, ahead=None if extra else ahead
+    )
     sums = all_reduce(step.ranks, sums) if layer.mixture is None else layer.mixture.add_to(gpu, step, stream, sums)
     if extra is None:
         return stream.plus(sums, layer.post_feedforward_norm, layer.scalar)
     stream = stream.plus(sums, layer.post_feedforward_norm)
-    sums, stream = gated_mlp(gpu, stream, None, extra.gate, extra.projection, activation, factor=embedding)
+    sums, stream = gated_mlp(gpu, stream, None, extra.gate, extra.projection, activation, embedding, ahead)
     return stream.plus(sums, extra.post_norm, layer.scalar)
 
 

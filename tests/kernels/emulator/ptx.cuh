@@ -243,4 +243,18 @@ DEVICE u32 widen_fp8_to_f16(u32 codes) {
   return pack_f16(value(codes >> 16 * HALF), value(codes >> (16 * HALF + 8)));
 }
 
+constexpr bool HAS_FP8_CONVERSIONS = true;
+
+DEVICE u32 larger_magnitudes(u32 a, u32 b) {
+  const auto half = [&](u32 mask) { return (a & mask) > (b & mask) ? a & mask : b & mask; };
+  return half(0x7FFFu) | half(0x7FFF0000u) | ((a ^ b) & 0x80008000u);
+}
+
+// The kernels' float16 values all have few enough bits to be bfloat16 values too.
+DEVICE void mma_f16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  const auto same = [](u32 pair) { return pack_bf16(widen_f16(pair), widen_f16(pair >> 16)); };
+  const u32 left[4] = {same(a[0]), same(a[1]), same(a[2]), same(a[3])};
+  mma(c, left, same(b0), same(b1));
+}
+
 DEVICE float fast_exp2(float x) { return exp2f(x); }

@@ -19,7 +19,7 @@ struct Args {
 
 // What the ring and the sums leave open. A warp has 16 rows to itself, so no sums need to meet.
 constexpr int ROWS = 16 * WARPS, PASS_ROWS = ROWS, WARPS_K = 1, SPLITS = 1;
-constexpr bool RESIDENT = false, NORMED = false, BULK = false;
+constexpr bool FOLDED = false, NORMED = false, BULK = false;
 
 #include <ring.cuh>
 #include <product_sums.cuh>

@@ -11,6 +11,7 @@ struct Args {
   const bf16* x;
   const bf16* factor;
   void* out;
+  const u8* ahead;
   // With NORMED, x is computed here from the residual stream.
   const bf16* hidden;
   const bf16* branch;
@@ -24,13 +25,19 @@ struct Args {
   int outputs;
   int out_stride;
   int factor_stride;
+  int ahead_runs;
+  int ahead_bytes;
+  int ahead_stride;
+  int in_flight;
+  int late;
 };
 
 #include <product_block.cuh>
 #include <product_sums.cuh>
+#include <folded_sums.cuh>
 
 // With many tokens the sums are large, and take the ring's place once it is done with.
-constexpr bool SUMS_IN_RING = TOKENS > 8 && PASSES == 1;
+constexpr bool SUMS_IN_RING = TOKENS > 8;
 
 struct Shared {
   union {
@@ -38,6 +45,7 @@ struct Shared {
     float spent_ring[SUMS_IN_RING ? sizeof(SharedSums) / 4 : 4];
   };
   float own_sums[SUMS_IN_RING ? 4 : sizeof(SharedSums) / 4];
+  alignas(16) bf16 normed[NORMED ? TOKENS : 1][NORMED ? INPUTS : 8];
   Signals signals;
   float scales[ROWS];
   Packed<2> factors[FINISH == GATE_FACTOR ? TOKENS : 1][ROWS / 2];
@@ -99,13 +107,66 @@ DEVICE void write_outputs(const Block& block, Shared& shared) {
   }
 }
 
-// product_tiles.py explains LATE, and `Target.whole_waves` why some blocks have no outputs.
+// Every block repeats the norm: for one or two tokens that is quicker than one more kernel.
+DEVICE void compute_x(const Block& block, Shared& shared, const NormWeights& weights) {
+  constexpr int COUNT = NORMED ? TOKENS : 1;
+  float x[COUNT][VECTORS][8];
+  add_norm(x, block.args, weights, 0, block.first_output == 0);
+#pragma unroll
+  for (int token = 0; token < COUNT; token++)
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++)
+      if (vector_column(v) < INPUTS) store(&shared.normed[token][vector_column(v)], pack(x[token][v]));
+  sync_workers();
+}
+
+DEVICE void multiply_folded(const Block& block, Shared& shared) {
+  const int first_input = block.split * SLICES * SLICE_INPUTS;
+  Quartet x[QUARTETS];
+#pragma unroll
+  for (int j = 0; j < QUARTETS; j++)
+    x[j].read(4 * j, [&](int token, int input) {
+      const bf16* row = NORMED ? shared.normed[token] : block.args.x + block.token_row(token) * INPUTS + first_input;
+      return !RAGGED_X || first_input + input < INPUTS ? load<8>(row + input) : Packed<8>{};
+    });
+#pragma unroll
+  for (int j = 0; IN_F16 && j < QUARTETS; j++) x[j].turn_to_f16();
+
+  u32 stage = 0, parity = 0;
+#pragma unroll 1
+  for (int pass = 0; pass < PASSES; pass++) {
+    FoldedSums sums = {x};
+#pragma unroll
+    for (int slice = 0; slice < (FOLDED ? SLICES : 1); slice++) {
+      block.signals.weights_in[stage].wait(parity);
+      sums.add(shared.ring, stage, slice);
+      block.release(stage);
+      if (++stage == STAGES) stage = 0, parity ^= 1;
+    }
+    sums.share(shared.sums(), pass);
+  }
+}
+
+DEVICE void multiply_streamed(const Block& block, Shared& shared) {
+  Sums sums;
+#pragma unroll(SLICES <= 2 && !WARPGROUPS ? 2 : 1)
+  for (int slice = 0; slice < SLICES; slice++) {
+    Signals::wait(block.signals.weights_in, slice);
+    Signals::wait(block.signals.x_in, slice);
+    if (WARPGROUPS) publish_to_warpgroups();
+    sums.add(shared.ring, slice, slice);
+    block.release(slice % STAGES);
+  }
+  if (SUMS_IN_RING) sync_workers();
+  sums.share(shared.sums(), 0);
+}
+
+// product_tiles.py explains `late`, and `Target.whole_waves` why some blocks have no outputs.
 KERNEL(product) {
-  if (!LATE) launch_dependents();
+  if (!args.late) launch_dependents();
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
-  Signals& signals = shared.signals;
-  const Block block = {args, shared.ring, signals};
-  signals.prepare();
+  const Block block = {args, shared.ring, shared.signals};
+  shared.signals.prepare();
   if (threadIdx.x >= THREADS) return block.fetch_all();
 
   NormWeights norm_weights;
@@ -114,33 +175,11 @@ KERNEL(product) {
   const float scale = holds_scale ? load_early(args.weight_scales + block.weight_row(threadIdx.x)) : 1.f;
 
   wait_for_inputs();
-  if (LATE) launch_dependents();
-  if (FINISH == GATE_FACTOR) fetch_factors(block, shared);
-  if (NORMED) block.compute_x(norm_weights);
-  else if (RESIDENT) block.fetch_x<RESIDENT ? SLICES : 1, THREADS>(0, threadIdx.x);
-  commit_copies();
-  wait_copies<0>();
-  if (WARPGROUPS) publish_to_warpgroups();
-  if (RESIDENT) sync_workers();
-
-#pragma unroll 1
-  for (int pass = 0; pass < PASSES; pass++) {
-    Sums sums;
-#pragma unroll(SLICES <= 2 && !WARPGROUPS ? 2 : 1)
-    for (int slice = 0; slice < SLICES; slice++) {
-      const u32 turn = pass * SLICES + slice;
-      Signals::wait(signals.weights_in, turn);
-      if (!RESIDENT) Signals::wait(signals.x_in, turn);
-      if (!RESIDENT && WARPGROUPS) publish_to_warpgroups();
-      sums.add(shared.ring, turn, slice);
-      if (STAGES < PASSES * SLICES) {
-        __syncwarp();
-        if (threadIdx.x % 32 == 0) signals.stage_free[turn % STAGES].arrive();
-      }
-    }
-    if (SUMS_IN_RING) sync_workers();
-    sums.share(shared.sums(), pass);
-  }
+  if (args.late) launch_dependents();
+  if (FINISH == GATE_FACTOR) fetch_factors(block, shared), commit_copies();
+  if (NORMED) compute_x(block, shared, norm_weights);
+  FOLDED ? multiply_folded(block, shared) : multiply_streamed(block, shared);
+  if (FINISH == GATE_FACTOR) wait_copies<0>();
   if (holds_scale) shared.scales[threadIdx.x] = scale * ROW_GAIN;
   sync_workers();
   write_outputs(block, shared);

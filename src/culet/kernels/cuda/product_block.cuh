@@ -7,8 +7,8 @@ enum Finish { SUMS, GATE_UP, GATE_FACTOR, LOGITS };
 
 constexpr int COLUMNS = FINISH == GATE_UP ? ROWS / 2 : ROWS;  // Of the output, for each block.
 
-static_assert(INPUTS % 16 == 0 && COLUMNS % 2 == 0 && STAGES <= PASSES * SLICES && IN_FLIGHT <= STAGES);
-static_assert((SPLITS == 1 || (FINISH == SUMS && !NORMED)) && (RESIDENT || (PASSES == 1 && !NORMED)));
+static_assert(INPUTS % 16 == 0 && COLUMNS % 2 == 0 && STAGES <= PASSES * SLICES);
+static_assert((SPLITS == 1 || (FINISH == SUMS && !NORMED)) && (FOLDED || (PASSES == 1 && !NORMED)));
 
 // Rows and tokens past the end repeat the last, and their sums are dropped.
 struct Block {
@@ -27,7 +27,7 @@ struct Block {
     return min(first_output + int(row % COLUMNS), args.outputs - 1) + is_up * args.outputs;
   }
 
-  // The work of the block's extra warps. They stay only IN_FLIGHT turns ahead of what has arrived: that is enough to
+  // The work of the block's extra warps. They stay only `in_flight` turns ahead of what has arrived: that is enough to
   // keep DRAM busy, and a longer queue would hold up the loads of the earlier kernels that are still running.
   DEVICE void fetch_all() const {
     const u64 policy = evict_first_policy();
@@ -35,18 +35,27 @@ struct Block {
     for (int turn = 0; turn < PASSES * SLICES + 1; turn++) {
       if (turn == STAGES) {  // The ring is full, and nothing more can happen before the previous kernel has ended.
         wait_for_inputs();
-        if (LATE) launch_dependents();
+        if (args.late) launch_dependents();
 #pragma unroll 1
-        for (int slice = 0; !RESIDENT && slice < STAGES; slice++) stream_x(slice);
+        for (int slice = 0; !FOLDED && slice < STAGES; slice++) stream_x(slice);
       }
       if (turn == PASSES * SLICES) break;
       if (turn >= STAGES) Signals::wait(signals.stage_free, turn - STAGES);
-      if (IN_FLIGHT < STAGES && turn >= IN_FLIGHT) Signals::wait(signals.weights_in, turn - IN_FLIGHT);
-      if (!RESIDENT && turn >= STAGES) stream_x(turn);
+      if (args.in_flight < STAGES && turn >= args.in_flight) Signals::wait(signals.weights_in, turn - args.in_flight);
+      if (!FOLDED && turn >= STAGES) stream_x(turn);
       fetch_weights(turn, policy);
     }
+    if (FOLDED) fetch_ahead();
     commit_copies();
     wait_copies<0>();
+  }
+
+  // Brings an even sample of a later product's weights into L2, since DRAM would lie idle while small kernels run.
+  DEVICE void fetch_ahead() const {
+    const u32 first = (threadIdx.x - THREADS) * gridDim.x + blockIdx.x;
+#pragma unroll 1
+    for (u32 run = first; run < args.ahead_runs; run += FETCHERS * gridDim.x)
+      prefetch_l2(args.ahead + u64(run) * args.ahead_stride, args.ahead_bytes);
   }
 
   DEVICE void fetch_weights(u32 turn, u64 policy) const {
@@ -75,31 +84,18 @@ struct Block {
   }
 
   DEVICE void stream_x(int slice) const {
-    fetch_x<1, FETCHERS>(slice, threadIdx.x - THREADS);
-    signals.x_in[slice % STAGES].arrive_after_copies();
-  }
-
-  template <int NUM_SLICES, int TEAM>
-  DEVICE void fetch_x(int slice, int member) const {
-    for_each_piece<TOKENS, NUM_SLICES * SLICE_INPUTS / 8, TEAM>([&](int token, int piece) {
+    for_each_piece<TOKENS, SLICE_INPUTS / 8, FETCHERS>([&](int token, int piece) {
       const int input = (split * SLICES + slice) * SLICE_INPUTS + 8 * piece;
       const bool valid = !RAGGED_X || input < INPUTS;
       copy_async(ring.x(slice, token, 8 * piece), args.x + token_row(token) * INPUTS + input, valid);
-    }, member);
+    }, threadIdx.x - THREADS);
+    signals.x_in[slice % STAGES].arrive_after_copies();
   }
 
-  // Every block repeats the norm: for a few tokens that is quicker than one more kernel.
-  DEVICE void compute_x(const NormWeights& weights) const {
-    constexpr int COUNT = NORMED ? TOKENS : 1;
-    float x[COUNT][VECTORS][8];
-    add_norm(x, args, weights, 0, first_output == 0);
-#pragma unroll
-    for (int token = 0; token < COUNT; token++) {
-#pragma unroll
-      for (int v = 0; v < VECTORS; v++)
-        if (vector_column(v) < INPUTS) store(ring.x(0, token, vector_column(v)), pack(x[token][v]));
-      for (int input = INPUTS + vector_column(0); input < SLICES * SLICE_INPUTS; input += 8 * THREADS)
-        store(ring.x(0, token, input), Packed<8>{});
-    }
+  // By each warp, once it has read the stage.
+  DEVICE void release(u32 stage) const {
+    if (STAGES == PASSES * SLICES) return;
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) signals.stage_free[stage].arrive();
   }
 };

@@ -1,5 +1,5 @@
-// Multiplies the slices of a product's ring. Weights are the tensor cores' wide operand and are widened in registers,
-// so up to eight tokens cost the same, and every layout takes the same path.
+// Multiplies the slices of a product's ring by the tokens that come with them. Weights are the tensor cores' wide
+// operand and are widened in registers, so every layout takes the same path.
 #pragma once
 
 constexpr int WARPS_N = WARPS / WARPS_K;                  // Warps divide a slice both ways.

@@ -54,6 +54,10 @@ DEVICE float load_early(const float* global) {
 DEVICE void prefetch_l2(const void* global, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#else
+#pragma unroll 4
+  for (int at = 0; at < bytes; at += 128)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(global) + at));
 #endif
 }
 
@@ -182,6 +186,13 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// The same in float16.
+DEVICE void mma_f16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 // Hopper's products by four warps at once. On other GPUs these compile to nothing, and no tile choice calls for them.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define ON_HOPPER(...) asm volatile(__VA_ARGS__)
@@ -283,14 +294,25 @@ DEVICE u32 pack_bf16(float low, float high) {
   return pair;
 }
 
+#if __CUDA_ARCH__ >= 890
+constexpr bool HAS_FP8_CONVERSIONS = true;
+#define WITH_FP8(...) asm(__VA_ARGS__)
+#else
+constexpr bool HAS_FP8_CONVERSIONS = false;
+#define WITH_FP8(...) __trap()
+#endif
+
+// Of two pairs of bfloat16, with either sign.
+DEVICE u32 larger_magnitudes(u32 a, u32 b) {
+  u32 pair = 0;
+  WITH_FP8("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
 // Saturates at the largest e4m3 value. Only GPUs with FP8 tensor cores quantise activations.
 DEVICE u16 pack_fp8(float low, float high) {
   u16 pair = 0;
-#if __CUDA_ARCH__ >= 890
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-#else
-  __trap();
-#endif
+  WITH_FP8("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
@@ -325,12 +347,10 @@ DEVICE u32 widen_fp8(u32 codes) {
 // The same to float16, in one instruction and with NaN kept. From sm_89 on.
 template <int HALF>
 DEVICE u32 widen_fp8_to_f16(u32 codes) {
-  u32 pair = 0;
-#if __CUDA_ARCH__ >= 890
   u16 halves[2];
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[HALF]));
-#endif
+  u32 pair = 0;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));  // A shift would cost an instruction.
+  WITH_FP8("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[HALF]));
   return pair;
 }
 

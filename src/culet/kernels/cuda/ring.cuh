@@ -1,8 +1,8 @@
 // The ring in shared memory through which a block streams its part of a product's matrices.
 //
 // The block takes its ROWS in passes of PASS_ROWS, and each pass in slices of columns: one slice of one pass fills one
-// stage. DRAM is fastest on long runs, so with few tokens a pass is short and a slice wide, and x stays RESIDENT. With
-// many there is one pass, and x goes through the ring too.
+// stage. DRAM is fastest on long runs, so a FOLDED product, which holds its few tokens in registers, has short passes
+// and wide slices. With many tokens there is one pass, and x goes through the ring too.
 #pragma once
 
 constexpr int PASSES = ceil_div(ROWS, PASS_ROWS);
@@ -14,19 +14,21 @@ constexpr bool RAGGED_ROWS = SLICES * SPLITS * STORED_SLICE_BYTES > ROW_BYTES;
 constexpr int FETCHERS = BLOCK_THREADS - THREADS;
 
 // The strides are padded so that the lanes that read together use different banks.
-constexpr int ROW_STRIDE = WARPGROUPS ? STORED_SLICE_BYTES | 16 : (STORED_SLICE_BYTES + 63) / 128 * 128 + 64;
-constexpr int X_STRIDE = (RESIDENT ? SLICES : 1) * SLICE_INPUTS + (WARPGROUPS ? 0 : CODE == BF16 ? 32 : 8);
+constexpr int ROW_STRIDE = FOLDED       ? STORED_SLICE_BYTES
+                           : WARPGROUPS ? STORED_SLICE_BYTES | 16
+                                        : (STORED_SLICE_BYTES + 63) / 128 * 128 + 64;
+constexpr int X_STRIDE = SLICE_INPUTS + (WARPGROUPS ? 0 : CODE == BF16 ? 32 : 8);
 
 static_assert(SLICE_BYTES % 128 == 0 && (!TRAILER_BYTES || SLICE_INPUTS % BLOCK_WEIGHTS == 0));
 static_assert(!(BULK && RAGGED_ROWS), "a bulk copy cannot fill with zeros");
 
 // A turn is one slice of one pass. They are numbered in order and take the stages in rotation.
 struct Ring {
-  bf16 xs[RESIDENT ? 1 : STAGES][TOKENS * X_STRIDE];
+  bf16 xs[STAGES][FOLDED ? 64 : TOKENS * X_STRIDE];
   alignas(16) u8 rows[STAGES][PASS_ROWS][ROW_STRIDE];
 
   DEVICE bf16* x(int slice, int token, u32 input) {
-    bf16* stage = RESIDENT ? xs[0] + slice * SLICE_INPUTS * (WARPGROUPS ? TOKENS : 1) : xs[slice % STAGES];
+    bf16* stage = xs[slice % STAGES];
     if (WARPGROUPS) return stage + (input / 64 * TOKENS + token) * 64 + (input % 64 ^ token % 8 * 8);
     // Beside 4-bit weights a lane reads 64 bytes of x, so every other pair of lanes takes them in another order.
     return stage + token * X_STRIDE + (CODE_BITS == 4 ? input ^ (input >> 2 & 16) : input);
