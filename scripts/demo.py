@@ -78,7 +78,9 @@ def main() -> None:
     print(f"Serving {model} on the {'GPU' if device == 'cuda' else 'CPU'}, because {reason}.", flush=True)
     culet, port = Path(sys.executable).with_name("culet"), find_free_port()
     url = f"http://127.0.0.1:{port}"
-    with subprocess.Popen([culet, "serve", model, "--device", device, "--port", str(port)]) as server:
+    # The running log would land in the middle of the answer.
+    command = [culet, "serve", model, "--device", device, "--port", str(port), "--disable-log-stats"]
+    with subprocess.Popen(command) as server:
         try:
             wait_until_healthy(url, server)
             print_answer(url, model)
