@@ -1,5 +1,6 @@
 """What the engine's process and its parent say to each other: MessagePack values, each after its length."""
 
+import socket
 import struct
 from typing import Any, Generic, TypeVar
 
@@ -55,7 +56,7 @@ Command = Start | Add | Cancel | AskStats
 Report = Ready | Stepped | Stats | Failed
 
 _LENGTH = struct.Struct("<I")
-_KEPT_BYTES = 8 << 20
+_READ_BYTES, _KEPT_BYTES = 1 << 20, 8 << 20
 _encoder = msgspec.msgpack.Encoder()
 _Received = TypeVar("_Received")
 
@@ -79,6 +80,18 @@ class FrameReader(Generic[_Received]):
     def feed(self, data: bytes | memoryview) -> list[_Received]:
         stop = self._num_held + len(data)
         self._buffer[self._num_held : stop] = data
+        return self._decode_up_to(stop)
+
+    def receive(self, connection: socket.socket) -> list[_Received]:
+        """As `feed`, with one copy fewer. Raises `ConnectionResetError` once the other end hangs up."""
+        self._buffer += bytes(max(self._num_held + _READ_BYTES - len(self._buffer), 0))
+        with memoryview(self._buffer) as view:
+            count = connection.recv_into(view[self._num_held :])
+        if not count:
+            raise ConnectionResetError
+        return self._decode_up_to(self._num_held + count)
+
+    def _decode_up_to(self, stop: int) -> list[_Received]:
         messages, start = [], 0
         with memoryview(self._buffer) as view:
             while (body := start + _LENGTH.size) <= stop:
@@ -89,5 +102,5 @@ class FrameReader(Generic[_Received]):
             self._num_held = stop - start
             if start:
                 view[: self._num_held] = view[start:stop]
-        del self._buffer[max(self._num_held, _KEPT_BYTES) :]
+        del self._buffer[max(self._num_held + _READ_BYTES, _KEPT_BYTES) :]
         return messages

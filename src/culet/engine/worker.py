@@ -39,7 +39,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("culet.engine")
 
-_READ_BYTES = 1 << 20
 _IDLE_MS = 250
 _COMMANDS_SECONDS = 0.005  # Between two steps. A burst of long prompts would otherwise pause every stream.
 
@@ -53,7 +52,6 @@ class _Channel:
         self._poller = select.poll()
         self._poller.register(connection)
         self._reader = FrameReader[Command](Command)
-        self._received = memoryview(bytearray(_READ_BYTES))
         self._inbox: deque[Command] = deque()
         self._outbox = bytearray()
         self.while_idle: Callable[[], None] | None = None
@@ -75,9 +73,7 @@ class _Channel:
             if events & select.POLLOUT:
                 self._write()
             if events & ~select.POLLOUT:
-                if not (count := self._connection.recv_into(self._received)):
-                    raise ConnectionResetError
-                self._inbox += self._reader.feed(self._received[:count])
+                self._inbox += self._reader.receive(self._connection)
             elif not wait:
                 return None
             elif self.while_idle:

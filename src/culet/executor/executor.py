@@ -112,6 +112,8 @@ class Executor:
     def begin(self, plan: StepPlan, scored: Sequence[ScoredRun], shows_drafts: bool) -> BegunStep:
         """The first half of `launch`. The host can make masks while it runs, and must then `finish` the step."""
         runner, graphs = self._runner, self._graphs
+        if plan.chunks and self._media:  # First, so that the towers run while the host stages the step.
+            self._media.encode(plan, graphs)
         shape = self._shapes.pad(exact_shape(plan)) if self._shapes else exact_shape(plan)
         groups = self._prefixes.follow(plan, self._next_positions) if self._prefixes else []
         if groups:
@@ -131,8 +133,6 @@ class Executor:
         if plan.num_drafts:
             graphs.run(runner.draft, num_drafting, plan.num_drafts)
         drafts = self._fetch_drafts() if plan.num_drafts and shows_drafts else None
-        if plan.chunks and self._media:
-            self._media.encode(plan, graphs)
         runner.gather_embeddings(shape)
         if scored:
             return BegunStep(plan, shape, span, runner.forward_and_score(shape, scored), drafts)

@@ -60,8 +60,13 @@ class Service:
 
     async def prepare_with_media(self, job: Job, attachments: list[list[Attachment]]) -> Generation:
         """No thread waits while a URL is fetched, so a slow host holds up only the request that named it."""
-        media = await self.media.load(attachments, self.limits.max_model_len)
-        return await asyncio.to_thread(self.prepare, replace(job, media=media))
+        loading = self.media.load(attachments, self.limits.max_model_len)
+        media, ids = await asyncio.gather(loading, asyncio.to_thread(self._builder.encode, job), return_exceptions=True)
+        if isinstance(media, BaseException):
+            raise media
+        if isinstance(ids, BaseException):
+            raise ids
+        return await asyncio.to_thread(self.prepare, replace(job, media=media, prompt_ids=ids))
 
     async def stats(self) -> list[dict[str, int | float]]:
         """The counters of each replica."""

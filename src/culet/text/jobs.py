@@ -42,6 +42,7 @@ class Job:
     parses_replies: bool = True  # To conversations. Other replies are always plain text.
     clamps_max_tokens: bool = False  # To the room left in the context, where a larger value would be refused.
     media: Sequence[Sequence[Loaded]] = ()  # For each prompt, once its attachments have been loaded.
+    prompt_ids: Sequence[list[int]] = ()  # For each prompt, if it was encoded meanwhile.
 
     def attachments(self) -> list[list[Attachment]]:
         """Those in each prompt's messages."""
@@ -86,16 +87,20 @@ class JobBuilder:
             raise InvalidRequestError(
                 f"n times the size of the decoded media is {num_bytes} bytes; the most is {_MAX_MEDIA_BYTES}.", "n"
             )
-        pairs = zip(job.prompts, job.media or [()] * len(job.prompts), strict=True)
-        choices = [choice for prompt, media in pairs for choice in self._choices(prompt, media, job)]
+        each = zip(job.prompts, job.prompt_ids or self.encode(job), job.media or [()] * len(job.prompts), strict=True)
+        choices = [choice for prompt, ids, media in each for choice in self._choices(prompt, ids, media, job)]
         if (num_tokens := sum(len(choice.request.prompt) for choice in choices)) > _MAX_PROMPT_TOKENS:
             raise InvalidRequestError(
                 f"n times the prompts' length is {num_tokens} tokens; the most is {_MAX_PROMPT_TOKENS}.", "n"
             )
         return choices
 
-    def _choices(self, prompt: Prompt, media: Sequence[Loaded], job: Job) -> list[Choice]:
-        prompt_ids, items = place_media(self._encode(prompt, job), media)
+    def encode(self, job: Job) -> list[list[int]]:
+        """Each prompt's tokens, with one placeholder for each attachment."""
+        return [self._encode(prompt, job) for prompt in job.prompts]
+
+    def _choices(self, prompt: Prompt, encoded: list[int], media: Sequence[Loaded], job: Job) -> list[Choice]:
+        prompt_ids, items = place_media(encoded, media)
         params, max_model_len = job.params, self._limits.max_model_len
         if job.clamps_max_tokens and len(prompt_ids) + (params.max_tokens or 0) > max_model_len:
             params = replace(params, max_tokens=None)
