@@ -12,8 +12,8 @@ from culet.kernels.drafts import (
     draft_from_history,
     draft_from_logits,
 )
-from culet.kernels.sampling import NO_TOKEN, RESULT_WIDTH
-from culet.kernels.verdict import REJECTED, accept_drafts
+from culet.kernels.sampling import NO_TOKEN, REJECTED, RESULT_WIDTH
+from culet.kernels.verdict import accept_drafts
 from tests.kernels.checks import noise, norm_weight
 
 

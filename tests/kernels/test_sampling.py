@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from culet.kernels.batch import PADDING, SlotProgress
-from culet.kernels.sampling import RESULT_WIDTH, decode_result, encode_settings, sample
+from culet.kernels.sampling import REJECTED, RESULT_WIDTH, decode_result, encode_settings, sample
 from culet.request import MAX_LOGPROBS, Sampling
 
 UNTOUCHED = -7
@@ -55,7 +55,7 @@ def run(gpu, logits, settings, positions=None):
     lengths, last_tokens = progress.lengths.tolist()[::-1], progress.last_tokens.tolist()[::-1]
     for index, (sampling, words) in enumerate(zip(settings, results.cpu().numpy(), strict=True)):
         if sampling is None:
-            assert {lengths[index], last_tokens[index], *words} == {UNTOUCHED}
+            assert {lengths[index], last_tokens[index], *words[1:]} == {UNTOUCHED} and words[0] == REJECTED
             continue
         token, logprobs = decode_result(words, sampling.logprobs)
         assert (lengths[index], last_tokens[index]) == (positions[index] + 1, max(token, 0))

@@ -154,12 +154,9 @@ class Executor:
             if self._ranks:
                 self._graphs.run(runner.adopt_picks, step.shape.outputs)
             results[:outputs].copy_(runner.results[:outputs], non_blocking=True)
-        indices = runner.masks.fetch_indices().numpy()[:outputs] if masks else None
         step.span.end()
         num_logprobs = [self._num_logprobs[slot] for slot in slots]
-        return PendingStep(
-            plan, results.numpy()[:outputs], num_logprobs, self._next_positions, step.span, step.scores, indices
-        )
+        return PendingStep(plan, results.numpy()[:outputs], num_logprobs, self._next_positions, step.span, step.scores)
 
     def count_experts(self, plan: StepPlan) -> float:
         """The distinct experts of an average layer in the last step launched, which must be of decodes alone."""

@@ -1,7 +1,6 @@
 """A step's grammar masks, which the host fills while the forward pass runs."""
 
 import torch
-from torch import Tensor
 
 from culet.kernels.adjustments import UNMASKED, mask_words
 
@@ -22,8 +21,3 @@ class Masks:
         """
         self.indices.copy_(host.indices, non_blocking=True)
         self.bits[: len(host.bits)].copy_(host.bits, non_blocking=True)
-
-    def fetch_indices(self) -> Tensor:
-        """Queues a copy to the host, which alone tells it what the device saw."""
-        on_host = torch.empty_like(self.indices, device="cpu", pin_memory=self.indices.is_cuda)
-        return on_host.copy_(self.indices, non_blocking=True)

@@ -5,15 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from culet.executor.scoring import PendingScores
 from culet.executor.shapes import Shape
-from culet.kernels.adjustments import WITHHELD
 from culet.kernels.attention_work import Ints
-from culet.kernels.sampling import PICKED, decode_result
-from culet.kernels.verdict import REJECTED
+from culet.kernels.sampling import PICKED, REJECTED, decode_result
 from culet.scheduler.step import Sampled, StepPlan
 
 _new_event: Callable[..., Any] = torch.cuda.Event  # It has no types of its own.
@@ -72,16 +69,12 @@ class PendingStep:
     next_positions: Ints  # The executor's bounds, which count every draft as accepted until it is known not to be.
     span: Span
     scores: PendingScores | None
-    mask_indices: Ints | None  # Complete once `span` is over. The device writes no result for a withheld row.
 
     def collect(self) -> list[Sampled]:
         """Waits for the step. The results are in the order of its plan's `sampled_slots`."""
         self.span.wait()
         decodes, decode_rows = self.plan.decodes, 1 + self.plan.num_drafts
-        picks = self.results[:, PICKED]
-        if self.mask_indices is not None:
-            picks = np.where(self.mask_indices == WITHHELD, REJECTED, picks)
-        picked: list[int] = picks.tolist()
+        picked: list[int] = self.results[:, PICKED].tolist()
         sampled, end = [], 0
         for index, num_logprobs in enumerate(self.num_logprobs):
             first, end = end, end + (decode_rows if index < len(decodes) else 1)

@@ -35,6 +35,7 @@ SETTINGS_WIDTH = _SETTINGS_LAYOUT.size // 4
 # A row of results, which is `Result` of pick_tokens.cu. Only the token is written unless logprobs are asked for.
 RESULT_WIDTH = 2 + 2 * MAX_LOGPROBS
 NO_TOKEN = -1  # Picked from logits that are no distribution, and listed once the possible tokens have run out.
+REJECTED = -2  # In place of the token of a row of padding, or of one whose draft did not stand.
 PICKED, _LOGPROB, _TOP_TOKENS, _TOP_LOGPROBS = 0, 1, 2, 2 + MAX_LOGPROBS
 
 _NUM_SEGMENTS = 512  # Of a row. Each has a warp in the first kernel and a thread in the second.
@@ -138,7 +139,7 @@ def _launch(
     raw = summarised(logits)
     inputs = raw if adjusted is None else summarised(adjusted)
     gpu.launch(
-        Kernel.of("pick_tokens", _NUM_SEGMENTS, MAX_LOGPROBS=MAX_LOGPROBS, **shape),
+        Kernel.of("pick_tokens", _NUM_SEGMENTS, MAX_LOGPROBS=MAX_LOGPROBS, REJECTED=REJECTED, **shape),
         (num_rows,),
         **inputs,
         raw_logits=logits,
@@ -163,6 +164,7 @@ def sample_reference(
     for row, raw_logits, row_logits, result in zip(rows.tolist(), logits, picked_from, results, strict=True):
         slot, position = row[SLOT], row[POSITION]
         if slot < 0:
+            result[PICKED] = REJECTED
             continue
         wanted = decode_settings(settings[slot])
         token = _pick(row_logits, wanted, position) if row_logits.max().isfinite() else NO_TOKEN

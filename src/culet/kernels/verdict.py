@@ -12,9 +12,7 @@ from torch import Tensor
 from culet.kernels.batch import POSITION, SLOT, TOKEN, SlotProgress
 from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Gpu, Kernel
-from culet.kernels.sampling import PICKED, RESULT_WIDTH, shift_right, split_mix
-
-REJECTED = -2  # In place of the token of a row whose draft did not stand.
+from culet.kernels.sampling import PICKED, REJECTED, RESULT_WIDTH, shift_right, split_mix
 
 
 def accept_drafts_twin(

@@ -95,11 +95,14 @@ KERNEL(pick_tokens) {
   launch_dependents();
   wait_for_inputs();
   const Row row = args.rows[blockIdx.x];
-  if (row.slot < 0) return;
+  Result& result = args.results[blockIdx.x];
+  if (row.slot < 0) {
+    if (threadIdx.x == 0) result.token = REJECTED;
+    return;
+  }
   const Settings settings = args.settings[row.slot];
   const Summary segment = args.summaries[blockIdx.x * NUM_SEGMENTS + threadIdx.x];
   const float* logits = args.logits + u64(blockIdx.x) * VOCAB_SIZE;
-  Result& result = args.results[blockIdx.x];
 
   const Ranked top = across_block(ranked(segment.max, segment.winner), Larger{});
   const float max_logit = score_of(top);
