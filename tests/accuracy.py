@@ -15,8 +15,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from culet.config.engine import EngineConfig
 from culet.executor.executor import Executor
+from culet.executor.shapes import PaddedShapes, exact_shape
 from culet.kernels.layouts import Fp8
-from culet.kernels.product import MAX_ROWS
+from culet.kernels.warpgroup_product import MAX_WIDENED_ROWS
 from culet.pages.geometry import PAGE_TOKENS
 from culet.request import Sampling
 from culet.scheduler.step import Admission, Chunk, PageGrant, StepPlan
@@ -32,7 +33,7 @@ STEP_TOKENS = (300, 17, 130)  # Prompt tokens in successive steps: over 256, few
 @dataclass
 class Sequence:
     tokens: list[int]
-    in_big_step: list[bool] = field(default_factory=list)  # For each token computed so far.
+    step_rows: list[tuple[int, int]] = field(default_factory=list)  # For each token computed: its step's, and outputs.
     rows: list[tuple[str, int, torch.Tensor]] = field(default_factory=list)  # Phase, position and Culet's logits.
 
 
@@ -96,7 +97,7 @@ class _Driver:
             chunks = []
             for slot in waiting:
                 sequence = self._sequences[slot]
-                start = len(sequence.in_big_step)
+                start = len(sequence.step_rows)
                 if token_ids := sequence.tokens[start : start + room]:
                     chunks.append(Chunk(slot, start, token_ids, samples=start + room >= len(sequence.tokens)))
                     room -= len(token_ids)
@@ -106,14 +107,16 @@ class _Driver:
         counts = dict.fromkeys(decodes, 1) | {chunk.slot: len(chunk.token_ids) for chunk in chunks}
         grants = []
         for slot, count in counts.items():
-            computed = self._sequences[slot].in_big_step
-            for position in range(len(computed), len(computed) + count):
+            computed = len(self._sequences[slot].step_rows)
+            for position in range(computed, computed + count):
                 if position % PAGE_TOKENS == 0:
                     page_index = position // PAGE_TOKENS
                     grants += [PageGrant(k, slot, page_index, free.pop()) for k, free in enumerate(self._free_pages)]
-            computed += [sum(counts.values()) > MAX_ROWS] * count
         admissions = [Admission(chunk.slot, Sampling(logprobs=0)) for chunk in chunks if chunk.start == 0]
         plan = StepPlan(admissions, grants, decodes, chunks)
+        shape = PaddedShapes(self._executor.memory.limits).pad(exact_shape(plan))
+        for slot, count in counts.items():
+            self._sequences[slot].step_rows += [(shape.tokens, shape.outputs)] * count
 
         results = self._executor.launch(plan).collect()
         for row, (slot, result) in enumerate(zip(plan.sampled_slots, results, strict=True)):
@@ -154,23 +157,25 @@ def _errors(exact, culet, baseline):
 def _teacher_force(model, weights, batch, fp8_activations):
     """Padding goes on the right, where causal attention never looks, so it needs no mask."""
     tokens = pad_sequence([torch.tensor(sequence.tokens[:-1]) for sequence in batch], batch_first=True)
-    in_big_step = pad_sequence([torch.tensor(sequence.in_big_step) for sequence in batch], batch_first=True)
-    quantize = partial(_quantize_input, in_big_step.to(model.device))
+    step_rows = pad_sequence([torch.tensor(sequence.step_rows) for sequence in batch], batch_first=True)
     with ExitStack() as hooks:
-        for linear in _linears_with_fp8_inputs(model) if fp8_activations else []:
+        for linear, rows in _rows_of_linears(model, *step_rows.to(model.device).unbind(-1)) if fp8_activations else []:
+            quantize = partial(_quantize_input, rows > MAX_WIDENED_ROWS)
             hooks.enter_context(linear.register_forward_pre_hook(quantize))
         inputs = {"input_ids": tokens.to(model.device), "use_cache": False}
         return torch.func.functional_call(model, weights, kwargs=inputs, tie_weights=False).logits
 
 
-def _linears_with_fp8_inputs(model):
-    """Past the last write to the cache, a step keeps only the rows that need logits, and those are few."""
+def _rows_of_linears(model, tokens, outputs):
+    """Past the last write to the cache, a step keeps only the rows that need logits."""
     *earlier, last = (layer for layer in model.model.layers if hasattr(layer.self_attn, "k_proj"))
-    linears = [module for layer in earlier for name, module in layer.named_modules() if name.endswith("_proj")]
-    return [*linears, *filter(None, (last.self_attn.q_proj, last.self_attn.k_proj, last.self_attn.v_proj))]
+    whole = {module for layer in earlier for module in layer.modules()}
+    whole |= {last.self_attn.q_proj, last.self_attn.k_proj, last.self_attn.v_proj}
+    linears = (module for name, module in model.model.layers.named_modules() if name.endswith("_proj"))
+    return [(linear, tokens if linear in whole else outputs) for linear in linears]
 
 
-def _quantize_input(in_big_step, _linear, inputs):
+def _quantize_input(is_rounded, _linear, inputs):
     (activations,) = inputs
     rounded = Fp8.quantize(activations.flatten(0, 1)).widen(activations.dtype).view_as(activations)
-    return torch.where(in_big_step[..., None], rounded, activations)
+    return torch.where(is_rounded[..., None], rounded, activations)

@@ -13,7 +13,7 @@ from culet.engine.engine import Engine
 from culet.executor import executor, first_start
 from culet.executor.device import open_device
 from culet.executor.graphs import Graphs
-from culet.kernels import product
+from culet.kernels import product, warpgroup_product
 from culet.kernels.runtime import source
 from culet.kernels.runtime.check import CheckedGpu
 from culet.request import Request, Sampling
@@ -27,6 +27,7 @@ class Starter:
         self.recorded, self.identity = False, "one toolchain"
         monkeypatch.setattr(executor, "open_device", self._open)
         monkeypatch.setattr(product, "MAX_ROWS", 16)  # So that short prompts reach the library's products.
+        monkeypatch.setattr(warpgroup_product, "MAX_DENSE_ROWS", 0)
         if not torch.cuda.is_available():
             monkeypatch.setattr(Graphs, "own_stream", contextlib.nullcontext)
             monkeypatch.setattr(Graphs, "replay_once", staticmethod(lambda call: call()))

@@ -27,7 +27,7 @@ NUM_SLOTS, PAGES_EACH = 3, 6
 
 
 def tuned_executor(config, monkeypatch):
-    monkeypatch.setattr(product, "MAX_ROWS", 64)  # So that short prompts reach the library's products.
+    monkeypatch.setattr(product, "MAX_ROWS", 64)  # So that short prompts reach the products for many rows.
     if torch.cuda.is_available():
         return Executor(replace(config, device="cuda"))
     if not shutil.which("g++"):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from culet.kernels import product
-from culet.kernels.activations import gate, gate_twin, quantize_rows
+from culet.kernels.activations import quantize_rows
 from culet.kernels.head import Head, compute_logits, compute_logits_twin
 from culet.kernels.layouts import Dense, Fp8
 from culet.kernels.linear import gated_mlp, linear_sums, multiply_twin, normed_linear
@@ -14,10 +14,11 @@ from culet.kernels.look_ahead import LookAhead
 from culet.kernels.product_tiles import Tiles
 from culet.kernels.residual import Stream, add_norm, add_norm_twin
 from culet.kernels.runtime.gpu import Target
+from culet.kernels.warpgroup_product import MAX_WIDENED_ROWS
 from tests.kernels.checks import assert_matches, noise, norm_weight, random_matrix, real_gpu
 
 formats = pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
-# Rounding a token's activations to FP8 costs up to 4% in each product that the library runs.
+# Rounding a token's activations to FP8 costs up to 4% in each product.
 FP8_ACTIVATIONS = 6e-2
 
 
@@ -107,7 +108,7 @@ def test_normed_product(gpu, tokens, parts, branch_norm, fp8):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "activation", "fp8"), [(1, "gelu", True), (2, "silu", False), (17, "gelu", False), (129, "silu", False)]
+    ("tokens", "activation", "fp8"), [(1, "gelu", True), (2, "silu", False), (17, "gelu", False), (513, "silu", False)]
 )
 def test_mlp(gpu, tokens, activation, fp8):
     stream, norm = random_stream(tokens, 192), norm_weight(192)
@@ -133,10 +134,9 @@ def test_head(gpu, tokens, cap):
 def test_activations_in_fp8(gpu, width):
     if gpu.target.arch < 89:
         pytest.skip("this GPU has no FP8 tensor cores")
-    x, factor, stream, norm = noise(3, width), noise(3, width), random_stream(3, width), norm_weight(width)
+    x, stream, norm = noise(3, width), random_stream(3, width), norm_weight(width)
     for actual, exact in [
         (quantize_rows(gpu, x), x),
-        (gate(gpu, x, factor, "gelu", quantize=True), gate_twin(x, factor.float(), "gelu")),
         (add_norm(gpu, stream, norm, quantize=True)[0], add_norm_twin(stream, norm)[0]),
     ]:
         expected = Fp8.quantize(exact)
@@ -151,7 +151,7 @@ def test_activations_in_fp8(gpu, width):
 @pytest.mark.parametrize("tokens", [1, 2, 4, 8, 16, 31, 48, 64, 65, 128, 129, 300])
 def test_layer_at_real_sizes(gpu, tokens, fp8):
     """E4B's matrices, with the tiles that it is served with."""
-    tolerance = FP8_ACTIVATIONS if fp8 and tokens > product.MAX_ROWS else 1e-2
+    tolerance = FP8_ACTIVATIONS if fp8 and tokens > MAX_WIDENED_ROWS else 1e-2
     stream, norm = random_stream(tokens, 2560), norm_weight(2560)
     for outputs in (2048, 3072, 4096, 6144):
         arguments = stream, norm, random_matrix(outputs, 2560, fp8)

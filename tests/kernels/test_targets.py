@@ -42,6 +42,7 @@ compiler = pytest.importorskip("culet.kernels.runtime.compiler")
 TARGETS = [Target(80, 108), Target(89, 66), Target(90, 132), Target(120, 170)]
 # An RTX 3060, a B200, a Thor and a GB10, whose counts of SMs choose other tiles.
 OTHER_TARGETS = [Target(86, 28), Target(100, 148), Target(110, 20), Target(121, 48)]
+HOPPER_KERNELS = {"warpgroup_attention", "wide_attention", "warpgroup_product"}
 LIMITS = Limits(max_model_len=4096, max_num_seqs=128, max_step_tokens=320)
 DRAFTING_LIMITS = replace(LIMITS, max_step_tokens=512, decode_tokens=4)
 
@@ -187,7 +188,7 @@ def test_every_kernel_compiles(target):
     kernels += fp4_kernels(target) + media_kernels(target)
     kernels += launched_kernels(MODELS["26B-A4B"], "fp8", target, [Shape(1, 1, False)])
     kernels += launched_kernels(MODELS["E4B"], "fp8", target, [Shape(2048, 1, True)])
-    hopper_only = set() if target.has_warpgroup_products else {"warpgroup_attention", "wide_attention"}
+    hopper_only = set() if target.has_warpgroup_products else HOPPER_KERNELS
     assert {kernel.name for kernel in kernels} == {source.stem for source in SOURCE_FOLDER.glob("*.cu")} - hopper_only
     # Builds that differ only in their sizes share their code, so one of each will do.
     branching = {"CODE", "FINISH", "NORMED", "QUANTIZE", "GATED", "DECODE", "RAW", "OWNS_KV", "FP8_CACHE", "SEES_AHEAD"}

@@ -12,7 +12,6 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from culet.kernels.product import MAX_ROWS
 from tests import accuracy
 from tests.checkpoints import FULL, SLIDING, edit_config, tiny_gemma, tiny_llama
 
@@ -89,12 +88,7 @@ def test_gemma(gemma):
     assert_meets_rule(report("Gemma, bf16", accuracy.measure(gemma.model, gemma.record())))
 
 
-def test_gemma_with_fp8_weights_in_small_steps(gemma):
-    sequences = gemma.record(quantization="fp8", max_rows=MAX_ROWS)
-    assert_meets_rule(report("Gemma, FP8 weights", accuracy.measure(gemma.model, sequences, fp8_weights=True)))
-
-
-def test_gemma_with_fp8_weights_in_big_steps(gemma, device):
+def test_gemma_with_fp8_weights(gemma, device):
     sequences = gemma.record(quantization="fp8")
     report("The cost of FP8 activations", accuracy.measure(gemma.model, sequences, fp8_weights=True))
     on_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)  # Nowhere else are they quantised.

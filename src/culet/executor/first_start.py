@@ -21,7 +21,7 @@ from culet.scheduler.step import StepPlan
 
 logger = logging.getLogger(__name__)
 
-# One step of prompts, long enough for the library's products and to fill a window, then decodes of 32, 4 and 1.
+# One step of prompts, long enough for the products of many rows and to fill a window. Then decodes of 32, 4 and 1.
 _PROMPT_TOKENS = 640
 _REPLY_TOKENS = (4, 3, 3, 3, *[2] * 28)
 _SAMPLINGS = {1: Sampling(temperature=1.0, top_k=8), 4: Sampling(repetition_penalty=1.5, frequency_penalty=0.5)}

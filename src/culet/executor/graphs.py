@@ -102,7 +102,8 @@ def compile_kernels(gpu: Gpu, runner: Runner, shapes: list[Shape]) -> None:
     with gpu.rehearsal():
         for part, arguments in launches_of(runner, shapes):
             part(*arguments)
-        runner.forward_and_score(max(shape for shape in shapes if shape.has_chunks), [ScoredRun(0, 0, [0], 0)])
+        for shape in {shape.tokens: shape for shape in sorted(shapes) if shape.has_chunks}.values():
+            runner.forward_and_score(shape, [ScoredRun(0, 0, [0], 0)])
 
 
 def launches_of(runner: Runner, shapes: list[Shape]) -> list[_Launch]:

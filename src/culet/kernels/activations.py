@@ -1,4 +1,4 @@
-"""Activations on their way into a library product: gated, and in FP8 where the product is."""
+"""Activations between two products: gated after the library's, and rounded to FP8 for Hopper's."""
 
 import torch
 from torch import Tensor
@@ -18,11 +18,12 @@ def gate_twin(x: Tensor, factor: Tensor, activation: Activation) -> Tensor:
 
 
 @checked
-def gate(gpu: Gpu | None, x: Tensor, factor: Tensor, activation: Activation, quantize: bool) -> Activations:
+def gate(gpu: Gpu | None, x: Tensor, factor: Tensor, activation: Activation) -> Tensor:
     if gpu is None:
-        gated = gate_twin(x, factor, activation)
-        return Fp8.quantize(gated) if quantize else gated
-    return _launch(gpu, x, factor, activation == "gelu", quantize)
+        return gate_twin(x, factor, activation)
+    gated = _launch(gpu, x, factor, activation == "gelu", quantize=False)
+    assert isinstance(gated, Tensor)
+    return gated
 
 
 @checked

@@ -18,6 +18,7 @@ using u64 = unsigned long long;
   }                                                                                                        \
   static void name(const Args& args)
 #define WHOLE_SM_KERNEL KERNEL
+#define CLUSTER_KERNEL KERNEL
 
 namespace emulator {
 
@@ -121,6 +122,8 @@ struct alignas(8) Barrier {
 
   void prepare(int count) { *this = {0, u16(count), u16(count), 0}; }
   void arrive() { pending--, settle(); }
+  template <int BLOCKS>
+  void arrive_in_block(int) { arrive(); }  // Blocks run in turn, so each stands in for the others of its cluster.
   void arrive_after_copies() { commit_copies(), wait_copies<0>(), arrive(); }
   void arrive_expecting(int count) { bytes += count, arrive(); }
 
@@ -201,6 +204,62 @@ DEVICE void warpgroup_mma(float* c, const void* a, int a_skip, const void* b, in
   u32 left[4];
   for (int i = 0; i < 4; i++) left[i] = operand_pair<false>(a, a_skip, row + i % 2 * 8, i / 2 * 8 + 2 * q);
   warpgroup_mma<N>(c, left, b, b_skip);
+}
+
+template <int N, bool E4M3>
+DEVICE void wide_warpgroup_mma(float* c, const void* a, int a_skip, const void* b, int b_skip) {
+  constexpr int TERMS = E4M3 ? 32 : 16;
+  struct Terms { float values[TERMS]; };
+  const auto read = [](const void* rows, int skip, int row) {
+    Terms terms;
+    for (int k = 0; k < TERMS; k++) {
+      const u32 pair = operand_pair<false>(rows, skip, row, k / (TERMS / 8) * 2);
+      terms.values[k] = E4M3 ? emulator::fp8_value(pair >> k % 4 * 8) : emulator::half_of(pair, k % 2);
+    }
+    return terms;
+  };
+  // Each lane reads one row of each operand for the whole warp.
+  const int lane = threadIdx.x % 32;
+  const Terms* rows = emulator::exchange(read(a, a_skip, threadIdx.x / 32 % 4 * 16 + lane % 16));
+  const Terms left[2] = {rows[lane / 4], rows[lane / 4 + 8]};
+  for (int first = 0; first < N; first += 32) {
+    const Terms* right = emulator::exchange(read(b, b_skip, min(first + lane, N - 1)));
+    for (int i = 0; i < min(16, (N - first) / 2); i++) {
+      const float *one = left[i / 2 % 2].values, *other = right[i / 4 * 8 + lane % 4 * 2 + i % 2].values;
+      for (int k = 0; k < TERMS; k++) c[first / 2 + i] += one[k] * other[k];
+    }
+  }
+}
+
+// The fields of `TensorMap` in gpu.py.
+struct TensorMap {
+  const u8* values;
+  u64 rows, row_bytes, stride_bytes, box_rows, box_runs, unused[10];
+};
+
+DEVICE bool is_elected() { return threadIdx.x % 32 == 0; }
+DEVICE void prefetch_map(const TensorMap&) {}
+DEVICE void sync_cluster() { __syncthreads(); }
+
+DEVICE void copy_box(void* shared, const TensorMap& map, int row, int byte, Barrier& landed, u64) {
+  const size_t start = static_cast<u8*>(shared) - dynamic_shared(), bytes = 128 * map.box_rows * map.box_runs;
+  if (start % 1024 || map.stride_bytes % 16) abort();
+  for (size_t i = 0; i < bytes; i += 16) {
+    const u64 from_row = row + i / 128 % map.box_rows, from_byte = byte + i % 128, run = i / 128 / map.box_rows;
+    const u8* from = map.values + from_row * map.stride_bytes + from_byte + 128 * run;
+    const bool is_inside = from_row < map.rows && from_byte < map.row_bytes;
+    const uint4 piece = is_inside ? load_early(from) : uint4{};
+    memcpy(dynamic_shared() + start + (i ^ (i >> 3 & 0x70)), &piece, 16);
+  }
+  landed.bytes -= bytes, landed.settle();
+}
+
+template <int BLOCKS>
+DEVICE void copy_box_to_cluster(void* shared, const TensorMap& map, int row, int byte, Barrier& landed) {
+  for (int rank = 0; rank < BLOCKS; rank++) {
+    const int further = (rank - int(blockIdx.x % BLOCKS)) * map.box_rows;
+    copy_box(static_cast<u8*>(shared) + 128 * further, map, row + further, byte, landed, 0);
+  }
 }
 
 template <bool TRANSPOSED>

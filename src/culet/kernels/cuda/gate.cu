@@ -1,4 +1,4 @@
-// What lies between two library products, a block to a token: activate(x) * factor if GATED, then FP8 if QUANTIZE.
+// What lies between two products, a block to a token: activate(x) * factor if GATED, then FP8 if QUANTIZE.
 #include <row_output.cuh>
 
 struct Args {

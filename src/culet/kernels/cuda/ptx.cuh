@@ -12,6 +12,10 @@ using u64 = unsigned long long;
   extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ Args args)
 #define KERNEL(name) BOUNDED_KERNEL(name, BLOCK_THREADS)
 #define WHOLE_SM_KERNEL(name) BOUNDED_KERNEL(name, BLOCK_THREADS, 1)  // A block gets all of an SM's registers.
+// Blocks start in clusters of CLUSTER, and each thread with REGISTERS.
+#define CLUSTER_KERNEL(name) \
+  extern "C" __global__ void __maxnreg__(REGISTERS) __cluster_dims__(CLUSTER, 1, 1) \
+  name(const __grid_constant__ Args args)
 
 DEVICE u8* dynamic_shared() {
   extern __shared__ __align__(1024) u8 memory[];
@@ -122,6 +126,16 @@ struct alignas(8) Barrier {
     asm volatile("{ .reg .b64 old; mbarrier.arrive.shared.b64 old, [%0]; }" ::"r"(shared_address(this)) : "memory");
   }
 
+  // At this barrier's counterpart in a block of the cluster.
+  template <int BLOCKS>
+  DEVICE void arrive_in_block(int rank) {
+    if (BLOCKS == 1) return arrive();
+#if __CUDA_ARCH__ >= 900
+    asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }"
+                 ::"r"(shared_address(this)), "r"(rank) : "memory");
+#endif
+  }
+
   // Arrives once every `copy_async` that this thread has started has landed.
   DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
@@ -220,7 +234,8 @@ DEVICE void hold(T (&values)[N]) {
   for (int i = 0; i < N; i++) hold(values[i]);
 }
 
-// A warpgroup of a WHOLE_SM_KERNEL changes its count of registers. One waits for those that another gives up.
+// A warpgroup of a WHOLE_SM_KERNEL or CLUSTER_KERNEL changes its count of registers. One waits for those that
+// another gives up.
 template <int COUNT>
 DEVICE void give_up_registers() {
   ON_HOPPER("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
@@ -236,6 +251,43 @@ DEVICE void take_registers() {
 DEVICE u64 describe_operand(const void* rows, int skip_bytes) {
   const u32 start = ((shared_address(rows) & 0x3FFFF) >> 4 | 64 << 16) + skip_bytes / 16;
   return start | 64ull << 32 | 1ull << 62;
+}
+
+// A matrix as the copy engine knows it. A box lands as an operand for each of its runs, and is zero outside the matrix.
+struct alignas(64) TensorMap {
+  u8 opaque[128];
+};
+
+// True in one lane of a warp. Under this test the compiler starts a copy at once, and not in a loop over the lanes.
+DEVICE bool is_elected() {
+  u32 elected = 0;
+  ON_HOPPER("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+DEVICE void prefetch_map(const TensorMap& map) { ON_HOPPER("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+#define COPY_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define BOX_OPERANDS "r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&landed))
+
+DEVICE void copy_box(void* shared, const TensorMap& map, int row, int byte, Barrier& landed, u64 policy) {
+  ON_HOPPER(COPY_BOX ".L2::cache_hint [%0], [%1, {%2, %3, 0}], [%4], %5;" ::BOX_OPERANDS, "l"(policy) : "memory");
+}
+
+// To the same place in every block of a cluster, which between them copy adjacent boxes in order of rank.
+template <int BLOCKS>
+DEVICE void copy_box_to_cluster(void* shared, const TensorMap& map, int row, int byte, Barrier& landed) {
+  if constexpr (BLOCKS == 1) {
+    ON_HOPPER(COPY_BOX " [%0], [%1, {%2, %3, 0}], [%4];" ::BOX_OPERANDS : "memory");
+  } else {
+    const u16 all = (1 << BLOCKS) - 1;
+    ON_HOPPER(COPY_BOX ".multicast::cluster [%0], [%1, {%2, %3, 0}], [%4], %5;" ::BOX_OPERANDS, "h"(all) : "memory");
+  }
+}
+
+// Also shows each block's prepared barriers to the others.
+DEVICE void sync_cluster() {
+  ON_HOPPER("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 #define FOUR(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
@@ -271,6 +323,50 @@ DEVICE void warpgroup_mma(float* c, const void* a, int a_skip, const void* b, in
   } else {
     ON_HOPPER(WGMMA_64 "%32, %33, 1, 1, 1, 0, 0;" : SIXTEEN(0), SIXTEEN(16) : "l"(left), "l"(right));
   }
+}
+
+#define SIXTY_FOUR(i) SIXTEEN(i), SIXTEEN(i + 16), SIXTEEN(i + 32), SIXTEEN(i + 48)
+// The descriptors come first, as outputs, so that their numbers do not depend on the count of sums.
+#define SUMS_8 "%2,%3,%4,%5"
+#define SUMS_16 SUMS_8 ",%6,%7,%8,%9"
+#define SUMS_24 SUMS_16 ",%10,%11,%12,%13"
+#define SUMS_32 SUMS_24 ",%14,%15,%16,%17"
+#define SUMS_40 SUMS_32 ",%18,%19,%20,%21"
+#define SUMS_48 SUMS_40 ",%22,%23,%24,%25"
+#define SUMS_64 SUMS_48 ",%26,%27,%28,%29,%30,%31,%32,%33"
+#define SUMS_80 SUMS_64 ",%34,%35,%36,%37,%38,%39,%40,%41"
+#define SUMS_96 SUMS_80 ",%42,%43,%44,%45,%46,%47,%48,%49"
+#define SUMS_128 SUMS_96 ",%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65"
+#define SUMS_160 SUMS_128 ",%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81"
+#define SUMS_192 SUMS_160 ",%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97"
+#define SUMS_256 SUMS_192 ",%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114," \
+  "%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129"
+#define WIDE_WGMMA(n, types, tail, ...) \
+  ON_HOPPER("wgmma.mma_async.sync.aligned.m64n" #n types " {" SUMS_##n "}, %0, %1, 1, 1, 1" tail \
+            : "+l"(left), "+l"(right), __VA_ARGS__)
+#define IF_WIDTH(n, ...) \
+  if constexpr (N == n && E4M3) WIDE_WGMMA(n, "k32.f32.e4m3.e4m3", ";", __VA_ARGS__); \
+  else if constexpr (N == n) WIDE_WGMMA(n, "k16.f32.bf16.bf16", ", 0, 0;", __VA_ARGS__); \
+  else
+
+// As the second form, over 32 bytes of each row, which are bfloat16 or E4M3.
+template <int N, bool E4M3>
+DEVICE void wide_warpgroup_mma(float* c, const void* a, int a_skip, const void* b, int b_skip) {
+  u64 left = describe_operand(a, a_skip), right = describe_operand(b, b_skip);
+  IF_WIDTH(8, FOUR(0))
+  IF_WIDTH(16, FOUR(0), FOUR(4))
+  IF_WIDTH(24, FOUR(0), FOUR(4), FOUR(8))
+  IF_WIDTH(32, SIXTEEN(0))
+  IF_WIDTH(40, SIXTEEN(0), FOUR(16))
+  IF_WIDTH(48, SIXTEEN(0), FOUR(16), FOUR(20))
+  IF_WIDTH(64, SIXTEEN(0), SIXTEEN(16))
+  IF_WIDTH(80, SIXTEEN(0), SIXTEEN(16), FOUR(32), FOUR(36))
+  IF_WIDTH(96, SIXTEEN(0), SIXTEEN(16), SIXTEEN(32))
+  IF_WIDTH(128, SIXTY_FOUR(0))
+  IF_WIDTH(160, SIXTY_FOUR(0), SIXTEEN(64))
+  IF_WIDTH(192, SIXTY_FOUR(0), SIXTEEN(64), SIXTEEN(80))
+  IF_WIDTH(256, SIXTY_FOUR(0), SIXTY_FOUR(64))
+  static_assert(N < 0, "no instruction of this width is spelled out");
 }
 
 // As the first form, for float16 and 64 columns.

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import logging
 import os
 import time
@@ -13,7 +14,7 @@ import torch
 from cuda.bindings import driver
 
 from culet.kernels.runtime.compiler import cached_cubin, compiler_version
-from culet.kernels.runtime.gpu import Argument, Kernel, chosen_target
+from culet.kernels.runtime.gpu import Argument, Kernel, TensorMap, chosen_target
 from culet.kernels.runtime.source import pack_arguments
 
 logger = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ class CudaGpu:
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads + kernel.extra_threads, 1, 1
         config.sharedMemBytes = kernel.shared_bytes
         config.hStream = driver.CUstream(torch.cuda.current_stream(self._index).cuda_stream)
-        parameters = ctypes.c_char_p(pack_arguments(kernel.name, arguments))
+        parameters = ctypes.c_char_p(pack_arguments(kernel.name, arguments, _encode_map))
         _checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0), kernel)
 
     def _cubin(self, kernel: Kernel) -> bytes:
@@ -102,8 +103,27 @@ def _dependent_launch() -> Any:
     return attribute
 
 
-def _checked(result: tuple[Any, ...], kernel: Kernel) -> Any:
+@functools.lru_cache(maxsize=4096)
+def _encode_map(matrix: TensorMap) -> bytes:
+    result = driver.cuTensorMapEncodeTiled(
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        3,
+        matrix.address,
+        [driver.cuuint64_t(size) for size in (matrix.row_bytes, matrix.rows, matrix.box_runs)],
+        [driver.cuuint64_t(stride) for stride in (matrix.stride_bytes, 128)],
+        [driver.cuuint32_t(size) for size in (128, matrix.box_rows, matrix.box_runs)],
+        [driver.cuuint32_t(1)] * 3,
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    encoded = _checked(result, matrix)
+    return ctypes.string_at(encoded.getPtr(), 128)
+
+
+def _checked(result: tuple[Any, ...], subject: Kernel | TensorMap) -> Any:
     status, *values = result
     if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"{kernel} failed with {status.name}")
+        raise RuntimeError(f"{subject} failed with {status.name}")
     return values[0] if values else None

@@ -3,13 +3,33 @@
 import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from culet.errors import ConfigError
 
-Argument = Tensor | int | float | None
+
+class TensorMap(NamedTuple):
+    """A matrix that Hopper's copy engine reads in boxes: `box_runs` runs of 128 bytes from each of `box_rows` rows.
+
+    Only a box's first run is checked against the end of a row.
+    """
+
+    address: int
+    rows: int
+    row_bytes: int
+    stride_bytes: int
+    box_rows: int
+    box_runs: int
+
+    @staticmethod
+    def of(matrix: Tensor, box_rows: int, box_runs: int = 1) -> "TensorMap":
+        (rows, columns), size = matrix.shape, matrix.element_size()
+        return TensorMap(matrix.data_ptr(), rows, columns * size, matrix.stride(0) * size, box_rows, box_runs)
+
+
+Argument = Tensor | TensorMap | int | float | None
 
 # The most shared memory that one block can have, by compute capability. All the others have 99 KB.
 _SHARED_KB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}

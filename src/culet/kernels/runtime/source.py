@@ -3,17 +3,17 @@
 import functools
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from culet.kernels.runtime.gpu import Argument, Kernel
+from culet.kernels.runtime.gpu import Argument, Kernel, TensorMap
 
 SOURCE_FOLDER = Path(__file__).parent.parent / "cuda"
 
-_SCALAR_FORMATS = {"int": "i", "float": "f", "u64": "Q"}
+_SCALAR_FORMATS = {"int": "i", "float": "f", "u64": "Q", "TensorMap": "128s"}
 _POINTEE_DTYPES = {"bf16": torch.bfloat16, "float": torch.float32, "int": torch.int32, "Row": torch.int32}
 _FIELD = re.compile(r"^\s*(?:const )?(\w+)(\*?) (\w+);", re.MULTILINE)
 
@@ -37,10 +37,18 @@ def _signature(name: str) -> tuple[dict[str, torch.dtype | None], struct.Struct]
     body = read_source(f"{name}.cu").partition("struct Args {")[2].partition("};")[0]
     fields = _FIELD.findall(body)
     dtypes = {field: _POINTEE_DTYPES.get(kind) if star else None for kind, star, field in fields}
-    return dtypes, struct.Struct("".join("P" if star else _SCALAR_FORMATS[kind] for kind, star, _ in fields) + "0P")
+    layout = "".join("P" if star else _SCALAR_FORMATS[kind] for kind, star, _ in fields)
+    alignment = 64 if "TensorMap" in body else 8  # Maps come first, so only the struct's end needs padding.
+    return dtypes, struct.Struct(f"{layout}{-struct.calcsize(layout) % alignment}x")
 
 
-def pack_arguments(name: str, arguments: Mapping[str, Argument]) -> bytes:
+def _plain_map(matrix: TensorMap) -> bytes:
+    return struct.pack("6Q", *matrix)
+
+
+def pack_arguments(
+    name: str, arguments: Mapping[str, Argument], encode_map: Callable[[TensorMap], bytes] = _plain_map
+) -> bytes:
     dtypes, layout = _signature(name)
     assert arguments.keys() <= dtypes.keys(), f"{name} has no argument {arguments.keys() - dtypes.keys()}"
     values = []
@@ -49,5 +57,5 @@ def pack_arguments(name: str, arguments: Mapping[str, Argument]) -> bytes:
         if isinstance(value, Tensor):
             assert dtype in (None, value.dtype), f"{name} takes {field} as {dtype}, not {value.dtype}"
             value = value.data_ptr()
-        values.append(value or 0)
+        values.append(encode_map(value) if isinstance(value, TensorMap) else value or 0)
     return layout.pack(*values)

@@ -1,0 +1,82 @@
+"""Launches warpgroup_product.cu, Hopper's product for operands that need no widening."""
+
+import functools
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from culet.config.model import Activation
+from culet.kernels.activations import Activations
+from culet.kernels.layouts import Dense, Fp8, Stack
+from culet.kernels.product import is_few_rows
+from culet.kernels.product_tiles import Finish
+from culet.kernels.runtime.gpu import Gpu, Kernel, Target, TensorMap
+from culet.kernels.warpgroup_tiles import Problem, Tiles, choose_tiles, round_tokens
+
+MAX_WIDENED_ROWS = 8  # Up to this, product.cu takes every matrix, and activations stay in bfloat16.
+MAX_DENSE_ROWS = 512  # Past this, the library is as fast in bfloat16.
+_MIN_WEIGHTS = 1 << 21  # A smaller matrix is bound by latency, and product.cu's warps can divide its columns.
+
+
+def suits(stack: Stack, tokens: int, target: Target) -> bool:
+    if not target.has_warpgroup_products or not isinstance(stack, Dense | Fp8) or stack.shape[0] % 8:
+        return False
+    if is_few_rows(tokens, stack):
+        return tokens > MAX_WIDENED_ROWS and stack.values.numel() >= _MIN_WEIGHTS
+    return isinstance(stack, Fp8) or tokens <= MAX_DENSE_ROWS
+
+
+def multiply(
+    gpu: Gpu, x: Activations, matrix: Dense | Fp8, may_split: bool, activation: Activation | None, factor: Tensor | None
+) -> Tensor:
+    """`x @ matrix^T` as partial sums. With an activation there is one, gated by `factor` or by its own second half."""
+    finish = Finish.SUMS if activation is None else Finish.GATE_UP if factor is None else Finish.GATE_FACTOR
+    values, halves = x.values if isinstance(x, Fp8) else x, 2 if finish == Finish.GATE_UP else 1
+    tokens, outputs = len(values), matrix.shape[0] // halves
+    problem = Problem(matrix.shape[0], matrix.shape[1] * values.element_size(), round_tokens(tokens), finish, may_split)
+    tiles = choose_tiles(problem, gpu.target)
+    out = torch.empty(tiles.splits, tokens, outputs, dtype=torch.bfloat16, device=values.device)
+    gpu.launch(
+        _kernel(problem, tiles, isinstance(x, Fp8), activation == "gelu"),
+        (gpu.target.num_sms // tiles.cluster * tiles.cluster,),
+        weight=TensorMap.of(matrix.values, tiles.rows // halves),
+        x=TensorMap.of(values, tiles.tokens // tiles.cluster, tiles.depth),
+        weight_scales=matrix.scales if isinstance(matrix, Fp8) else None,
+        x_scales=x.scales if isinstance(x, Fp8) else None,
+        factor=factor,
+        factor_stride=0 if factor is None else factor.stride(0),
+        out=out,
+        tokens=tokens,
+        outputs=outputs,
+    )
+    return out
+
+
+@functools.cache
+def _kernel(problem: Problem, tiles: Tiles, fp8: bool, gelu: bool) -> Kernel:
+    # A block asks for few more registers than its sums take, so that the next kernel's can start beside it. Where an
+    # even share is too few, the fetching warps are made a whole warpgroup, which gives up all but 32 of its own.
+    groups = tiles.warpgroups
+    needed = -(-tiles.rows // 16) * 8 + (32 if groups == 2 and problem.finish != Finish.GATE_FACTOR else 48)
+    even_share = 64 // (groups + 1) * 8
+    taken = ((groups + 1) * even_share - 32) // groups // 8 * 8 if needed > even_share else 0
+    kernel = Kernel.of(
+        "warpgroup_product",
+        128 * groups,
+        tiles.shared_bytes,
+        ROW_BYTES=problem.row_bytes,
+        FP8=fp8,
+        FINISH=problem.finish,
+        GELU=gelu,
+        TOKENS=tiles.tokens,
+        ROWS=tiles.rows,
+        SPLITS=tiles.splits,
+        DEPTH=tiles.depth,
+        STAGES=tiles.stages,
+        IN_FLIGHT=min(tiles.in_flight, tiles.stages),
+        CLUSTER=tiles.cluster,
+        REGISTERS=min(needed, even_share),
+        TAKEN_REGISTERS=taken,
+    )
+    return replace(kernel, extra_threads=128 if taken else 64)
