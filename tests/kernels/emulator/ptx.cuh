@@ -165,6 +165,25 @@ DEVICE void load_matrices_transposed(u32 (&m)[4], const void* shared) {
 
 DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { emulator::warp_mma(c, a, b0, b1); }
 
+DEVICE void mma_f16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  using Floats [[gnu::vector_size(16)]] = float;
+  struct Fragments { Floats a[4]; float b[4]; } own;
+  for (int k = 0; k < 4; k++) {
+    const int shift = k % 2 * 16;
+    const float upper = emulator::f16_value(a[k / 2 * 2] >> shift), lower = emulator::f16_value(a[k | 1] >> shift);
+    own.a[k] = Floats{upper, upper, lower, lower}, own.b[k] = emulator::f16_value((k / 2 ? b1 : b0) >> shift);
+  }
+  const Fragments* lanes = emulator::exchange(own);
+  const Fragments *rows = lanes + threadIdx.x % 32 / 4 * 4, *columns = lanes + threadIdx.x % 4 * 8;
+  Floats sums = {c[0], c[1], c[2], c[3]};
+  for (int pair = 0; pair < 4; pair++)
+    for (int k = 0; k < 4; k++) {
+      const float even = columns[pair].b[k], odd = columns[4 + pair].b[k];
+      sums += rows[pair].a[k] * Floats{even, odd, even, odd};
+    }
+  memcpy(c, &sums, sizeof sums);
+}
+
 DEVICE void publish_to_warpgroups() {}
 DEVICE void begin_warpgroup_products() {}
 DEVICE void commit_warpgroup_products() {}
@@ -307,13 +326,6 @@ constexpr bool HAS_FP8_CONVERSIONS = true;
 DEVICE u32 larger_magnitudes(u32 a, u32 b) {
   const auto half = [&](u32 mask) { return (a & mask) > (b & mask) ? a & mask : b & mask; };
   return half(0x7FFFu) | half(0x7FFF0000u) | ((a ^ b) & 0x80008000u);
-}
-
-// The kernels' float16 values all have few enough bits to be bfloat16 values too.
-DEVICE void mma_f16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  const auto same = [](u32 pair) { return pack_bf16(widen_f16(pair), widen_f16(pair >> 16)); };
-  const u32 left[4] = {same(a[0]), same(a[1]), same(a[2]), same(a[3])};
-  mma(c, left, same(b0), same(b1));
 }
 
 DEVICE float fast_exp2(float x) { return exp2f(x); }

@@ -51,9 +51,9 @@ static_assert(OUT_TILES % 2 == 0 && KEYS % PAGE_TOKENS == 0 && GROUP <= QUERIES 
 using Tile = Heads<Cached, KEYS>;
 
 struct Shared {
-  Heads<bf16, QUERIES> q;
+  Heads<u16, QUERIES> q;  // These and the weights are as `pack_operand` makes them.
   Tile kv[STAGES][2];
-  bf16 weights[QUERIES][KEYS + 8];
+  u16 weights[QUERIES][KEYS + 8];
   float maxima[QUERIES][SCORERS];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
@@ -135,7 +135,9 @@ struct Block {
   DEVICE void fetch_queries() const {
     for_each_piece<QUERIES, PIECES>([&](int query, int piece) {
       const bf16* head = args.qkv + u64(work.row_of(query)) * args.qkv_stride + work.head_of(query) * HEAD_DIM;
-      copy_async(shared.q.piece(query, piece), head + 8 * piece, query < work.num_queries());
+      if (!FP8_CACHE) return copy_async(shared.q.piece(query, piece), head + 8 * piece, query < work.num_queries());
+      const Packed<8> q = query < work.num_queries() ? load<8>(head + 8 * piece) : Packed<8>{};
+      store(shared.q.piece(query, piece), pack_operand<8>({q[0], q[1], q[2], q[3], q[4], q[5], q[6], q[7]}));
     });
   }
 
@@ -150,7 +152,7 @@ struct Block {
       const int row = is_query ? work.row_of(job) : work.first_row + token;
       const int head = is_query ? work.head_of(job) : HEADS + cache_head;
       prepare_head(args, row, head, [&](int column, const float (&values)[RUN]) {
-        if (is_query) return store(shared.q.at(job, column), pack(values));
+        if (is_query) return store(shared.q.at(job, column), pack_operand(values));
         store_cached(cache_row(args, page, cache_head, first_new + token) + column, values);
         if (key < STAGES * KEYS) store_cached(shared.kv[key / KEYS][half].at(key % KEYS, column), values);
       });
@@ -205,19 +207,20 @@ struct Block {
       for (int j = 0; j < SCORE_TILES; j++) {
         const float weights[2] = {fast_exp2(scores[j][2 * half] - maximum),
                                   fast_exp2(scores[j][2 * half + 1] - maximum)};
-        store(&shared.weights[query_of(half)][8 * (member * SCORE_TILES + j) + lane % 4 * 2], pack(weights));
+        store(&shared.weights[query_of(half)][8 * (member * SCORE_TILES + j) + lane % 4 * 2], pack_operand(weights));
       }
     }
     __syncthreads();
   }
 
   DEVICE void gather(Softmax& softmax, int tile) const {
-    constexpr u32 ONES = 0x3F803F80u;
+    constexpr u32 ONES = FP8_CACHE ? 0x3C003C00u : 0x3F803F80u;
 #pragma unroll
     for (int key = 0; key < KEYS; key += 16) {
       u32 weights[4];
       load_matrices(weights, &shared.weights[first_query + lane % 16][key + lane / 16 * 8]);
-      mma(softmax.mass, weights, ONES, ONES);  // Gives every warp the sum of the weights, as they were rounded.
+      // Gives every warp the sum of the weights, as they were rounded.
+      (FP8_CACHE ? mma_f16 : mma)(softmax.mass, weights, ONES, ONES);
       multiply_values(softmax.out, weights, shared.kv[tile % STAGES][1], key, member * OUT_TILES);
     }
   }

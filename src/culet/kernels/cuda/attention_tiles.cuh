@@ -1,7 +1,16 @@
 // Attention's operands in shared memory, and one warp's two products on them. FP8 keys and values stay bytes there, and
-// are widened in registers.
+// are widened in registers to float16, which is cheaper than bfloat16.
 #pragma once
 #include <cache.cuh>
+
+// Queries and weights take the format that keys and values have by then.
+template <int N>
+DEVICE Packed<N> pack_operand(const float (&values)[N]) {
+  Packed<N> packed;
+#pragma unroll
+  for (int i = 0; i < N; i += 2) packed.pairs[i / 2] = (FP8_CACHE ? pack_f16 : pack_bf16)(values[i], values[i + 1]);
+  return packed;
+}
 
 // Rows of one head in pieces of 16 bytes, permuted so that the rows which one load reads are in different banks.
 template <class T, int COUNT>
@@ -49,7 +58,7 @@ DEVICE void multiply_keys(float (&even)[TILES][4], float (&odd)[TILES][4], Queri
         float(&sums)[4] = step % 2 ? odd[j] : even[j];
         if constexpr (FP8_CACHE) {
           const u32 nan = piece + step == 0 ? nan_bits(k[step]) : 0;
-          mma(sums, q[step], widen_fp8<0>(k[step]) | nan, widen_fp8<1>(k[step]));
+          mma_f16(sums, q[step], widen_fp8_to_f16<0>(k[step]) | nan, widen_fp8_to_f16<1>(k[step]));
         } else {
           mma(sums, q[step], k[2 * step], k[2 * step + 1]);
         }
@@ -73,8 +82,8 @@ DEVICE void multiply_values(float (&out)[TILES][4], const u32 (&weights)[4], Val
       // ldmatrix moves bytes in twos, so a register has two columns of one key and then the same two of the next.
       const u32 early = __byte_perm(v[j % 4], 0, 0x3120), late = __byte_perm(v[j % 4 + 1], 0, 0x3120);
       const u32 early_nan = j == 0 ? nan_bits(early) : 0, late_nan = j == 0 ? nan_bits(late) : 0;
-      mma(out[j], weights, widen_fp8<0>(early) | early_nan, widen_fp8<0>(late) | late_nan);
-      mma(out[j + 1], weights, widen_fp8<1>(early), widen_fp8<1>(late));
+      mma_f16(out[j], weights, widen_fp8_to_f16<0>(early) | early_nan, widen_fp8_to_f16<0>(late) | late_nan);
+      mma_f16(out[j + 1], weights, widen_fp8_to_f16<1>(early), widen_fp8_to_f16<1>(late));
     } else {
       load_matrices_transposed(v, values.piece(first_key + lane % 16, first_tile + j + lane / 16));
       mma(out[j], weights, v[0], v[1]);

@@ -46,8 +46,8 @@ DEVICE void store_cached(Cached* target, const float (&values)[N]) {
   }
 }
 
-// `widen_fp8` reads NaN as 480, and testing every code would slow attention down. So a head with any NaN is stored as
-// all NaN, and a reader tests one pair in each: this gives the bits that turn `widen_fp8<0>(codes)` into NaN.
+// Widening may read NaN as 480, and testing every code would slow attention down. So a head with any NaN is stored as
+// all NaN, and a reader tests one pair in each: this gives the bits that make that pair NaN, in either 16-bit format.
 DEVICE u32 nan_bits(u32 codes) {
   return ((codes & 0x7F) == 0x7F ? 0x7FC0u : 0u) | ((codes & 0x7F00) == 0x7F00 ? 0x7FC00000u : 0u);
 }

@@ -440,13 +440,18 @@ DEVICE u32 widen_fp8(u32 codes) {
   return fma_pairs((extended << 4) & 0x87F087F0u, 0x7B807B80u, 0x80008000u);
 }
 
-// The same to float16, in one instruction and with NaN kept. From sm_89 on.
+// The same to float16. From sm_89 on that is one instruction, which keeps NaN.
 template <int HALF>
 DEVICE u32 widen_fp8_to_f16(u32 codes) {
+  u32 pair;
+#if __CUDA_ARCH__ >= 890
   u16 halves[2];
-  u32 pair = 0;
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));  // A shift would cost an instruction.
-  WITH_FP8("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[HALF]));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[HALF]));
+#else
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(codes), "n"(HALF ? 0xB3A2 : 0x9180));
+  asm("mul.f16x2 %0, %1, %2;" : "=r"(pair) : "r"((pair << 7) & 0xBF80BF80u), "r"(0x5C005C00u));
+#endif
   return pair;
 }
 
