@@ -188,6 +188,9 @@ def test_every_kernel_compiles(target):
     kernels += fp4_kernels(target) + media_kernels(target)
     kernels += launched_kernels(MODELS["26B-A4B"], "fp8", target, [Shape(1, 1, False)])
     kernels += launched_kernels(MODELS["E4B"], "fp8", target, [Shape(2048, 1, True)])
+    if target.has_warpgroup_products:
+        shared = Shape(8, 8, False, shares_prefixes=True)
+        kernels += launched_kernels(MODELS["E4B"].with_cache_dtype("fp8"), "nvfp4", target, [shared])
     hopper_only = set() if target.has_warpgroup_products else HOPPER_KERNELS
     assert {kernel.name for kernel in kernels} == {source.stem for source in SOURCE_FOLDER.glob("*.cu")} - hopper_only
     # Builds that differ only in their sizes share their code, so one of each will do.
