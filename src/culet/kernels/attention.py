@@ -144,10 +144,9 @@ def _launch(gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cach
         splits = dict(zip(("split_out", "split_log_mass"), _empty_splits(out, kind, work), strict=True))
         role = {"DECODE": True, "SHARES": prefixes is not None}
         grid = _run(gpu, work, constants | role, arguments | splits | {"out": out})
-        many = work.tiles.many_sequences
         sizes = {name: constants[name] for name in ("HEAD_DIM", "HEADS", "KV_HEADS")}
         sizes |= {"QUERIES": work.tiles.queries, "PREFIX_QUERIES": prefixes.work.tiles.queries if prefixes else 0}
-        merge = Kernel.of("merge_splits", 256, BATCH=4 if many else 18, LATE=many, **sizes)
+        merge = Kernel.of("merge_splits", 256, BATCH=4 if work.tiles.many_sequences else 18, **sizes)
         gpu.launch(merge, grid, work=work.items, num_items=len(work.items), **splits, **merged)
     if work := batch.chunks:
         role = {"DECODE": False, "SHARES": False} if work.tiles.kernel == "attention" else {"PREFIX": False}

@@ -31,7 +31,7 @@ class AttentionTiles:
     blocks_per_sm: int = 1  # What splitting the keys of decodes aims for.
     late: bool = False  # As for a product's tiles.
     kernel: Literal["attention", "warpgroup_attention", "wide_attention"] = "attention"
-    many_sequences: bool = False  # Each then has few splits, and the blocks leave the SMs unevenly full.
+    many_sequences: bool = False  # Each then has few splits.
 
     def shared_bytes(self, head_dim: int, fp8_cache: bool) -> int:
         """The size of `struct Shared`, which the kernel checks."""
@@ -50,7 +50,7 @@ class AttentionTiles:
 def decode_tiles(head_dim: int, fp8_cache: bool, num_sequences: int, run_rows: int) -> AttentionTiles:
     if num_sequences <= 4:  # Bound by latency: every block takes a tile or two, and has them before it is released.
         warps = min(16 if run_rows > 1 else 8, head_dim // 16)  # A warp prepares one head of one row at a time.
-        return AttentionTiles(DECODE_QUERIES, 32, 2 if run_rows > 1 and head_dim <= 256 else 1, warps)
+        return AttentionTiles(DECODE_QUERIES, 32, 2 if fp8_cache or (run_rows > 1 and head_dim <= 256) else 1, warps)
     keys = 64 if fp8_cache else 32  # The same bytes in flight either way.
     stages, warps, blocks_per_sm = (1, 8, 2) if head_dim > 256 else (2, 4, 3)
     return AttentionTiles(DECODE_QUERIES, keys, stages, warps, blocks_per_sm, late=run_rows > 1, many_sequences=True)

@@ -61,10 +61,9 @@ DEVICE Packed<4> merged(const Args& args, const Work& work, int query, int colum
 }
 
 KERNEL(merge_splits) {
-  if (!LATE) launch_dependents();
+  launch_dependents();
   const Work work = read_work(args.work, args.num_items);
   wait_for_inputs();
-  if (LATE) launch_dependents();
   if (work.num_splits <= (PREFIX_QUERIES ? 0 : 1)) return;
   const int stride = 4 * THREADS * work.num_splits;
   for (int at = 4 * (work.split * THREADS + threadIdx.x); at < work.num_queries() * HEAD_DIM; at += stride)
