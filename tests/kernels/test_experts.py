@@ -56,7 +56,7 @@ def test_ragged_edges(gpu, layout, tokens):
 
 @pytest.mark.parametrize(
     "tiles",
-    [ExpertTiles(8, 3, 128, 5, early_jobs=1), ExpertTiles(128, 4, 128, 2, warpgroups=True)],
+    [ExpertTiles(8, 3, 128, 5), ExpertTiles(128, 4, 128, 2, warpgroups=True)],
     ids=str,
 )
 def test_lists_of_several_tiles_and_of_none(gpu, monkeypatch, tiles):

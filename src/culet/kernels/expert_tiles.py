@@ -16,7 +16,6 @@ class ExpertTiles:
     slice_bytes: int  # Of each row's codes, in one stage of the ring.
     stages: int
     warpgroups: bool = False
-    early_jobs: int = 0  # Whose weights the down product fetches while gate and up still run.
 
     def shared_bytes(self, form: Format) -> int:
         """The size of `struct Shared`, which the kernel checks."""
@@ -43,12 +42,11 @@ def choose_expert_tiles(tokens: int, form: Format, target: Target) -> ExpertTile
     least_slice = form.offsets[0] if form.scale_dtype else 128
     room_bytes = target.dynamic_shared_bytes
     if tokens == 8:
-        # Six warps divide one token's eight experts of 26B-A4B almost evenly among 132 SMs. Half of an SM's memory lets
-        # each kernel start beside the one before.
-        tiles = ExpertTiles(tokens, 6, 256, 4, early_jobs=2)
-        room_bytes = min(room_bytes, 110 * 1024)
+        # Six warps divide one token's eight experts of 26B-A4B almost evenly among 132 SMs. Four stages take over half
+        # of an SM's memory, so that none gets two blocks while another has none.
+        tiles = ExpertTiles(tokens, 6, 256, 4)
     elif tokens <= 32:
-        tiles = ExpertTiles(tokens, 8, 256, 4, tokens == 32 and target.has_warpgroup_products)
+        tiles = ExpertTiles(tokens, 8, 256, 3 if tokens == 16 else 4, tokens == 32 and target.has_warpgroup_products)
     else:
         # Bound by reading x from L2, once for each job. So jobs are as tall as the registers allow.
         warps = 8 if tokens == 128 and form.scale_dtype else 12

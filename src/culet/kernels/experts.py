@@ -176,7 +176,6 @@ def _multiply(
         SLICE_BYTES=tiles.slice_bytes,
         STAGES=tiles.stages,
         WARPGROUPS=tiles.warpgroups,
-        EARLY_JOBS=tiles.early_jobs,
         READ_ONCE=size <= 64,  # Larger tiles are chosen where most lists fill several.
         **format_constants(matrix),
     )

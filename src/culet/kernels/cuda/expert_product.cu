@@ -59,10 +59,6 @@ struct Job {
   DEVICE const u8* weights(const Args& args, u32 row) const {
     return static_cast<const u8*>(args.weight) + u64(weight_row(row)) * ROW_BYTES;
   }
-
-  DEVICE void prefetch(const Args& args) const {
-    for (int row = threadIdx.x - THREADS; row < ROWS; row += FETCHERS) prefetch_l2(weights(args, row), ROW_BYTES);
-  }
 };
 
 // The work of the block's extra warps.
@@ -126,19 +122,15 @@ DEVICE void multiply_job(const Args& args, Shared& shared, const Job& job, u32& 
   }
 }
 
-// Gate and up let the next kernel start only once the lists are complete. So down, which must be that kernel, may read
-// them at once, and has L2 fetch its first weights while it waits.
+// It lets the next kernel start only once all earlier ones have ended. So down, which must follow gate and up, may read
+// the lists at once, and merge_experts.cu the places and shares.
 KERNEL(expert_product) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   shared.signals.prepare();
   if (GATED) wait_for_inputs();
   const ListTiles<TOKENS> tiles(args.counts);
   const int num_jobs = tiles.num_tiles * TILE_JOBS, stride = gridDim.x, first = blockIdx.x;
-  if (!GATED) {
-    const int end = threadIdx.x < THREADS ? 0 : min(num_jobs, EARLY_JOBS * stride);
-    for (int number = first; number < end; number += stride) Job(tiles, number).prefetch(args);
-    wait_for_inputs();
-  }
+  if (!GATED) wait_for_inputs();
   launch_dependents();
 
   u32 turn = 0;

@@ -22,8 +22,17 @@ KERNEL(merge_experts) {
   launch_dependents();
   NormWeights weights;
   weights.fetch(args.dense_norm, args.routed_norm);
-  wait_for_inputs();
+  // These are final by now: see expert_product.cu.
   const int token = blockIdx.x;
+  float shares[CHOSEN];
+  int places[CHOSEN];
+#pragma unroll
+  for (int rank = 0; rank < CHOSEN; rank++) {
+    const int pair = min(token, args.tokens - 1) * CHOSEN + rank;
+    shares[rank] = load_early(args.shares + pair);
+    places[rank] = __float_as_int(load_early(reinterpret_cast<const float*>(args.places + pair)));
+  }
+  wait_for_inputs();
   if (token >= args.tokens) return;
   for (int expert = threadIdx.x; token == 0 && expert < MAX_EXPERTS; expert += THREADS) args.counts[expert] = 0;
 
@@ -32,9 +41,8 @@ KERNEL(merge_experts) {
   for (int part = 0; part < BRANCHES; part++) add_row(dense[0], args.dense, part * args.tokens + token, 1.f);
 #pragma unroll
   for (int rank = 0; rank < CHOSEN; rank++) {
-    const int pair = token * CHOSEN + rank;
     // The place of an expert that another rank holds may never have been written, and zero times NaN is NaN.
-    if (!APART || args.shares[pair] != 0.f) add_row(routed[0], args.routed, args.places[pair], args.shares[pair]);
+    if (!APART || shares[rank] != 0.f) add_row(routed[0], args.routed, places[rank], shares[rank]);
   }
   if (APART) {
     write_row<INPUTS>(dense[0], args.out, nullptr, token);
