@@ -53,11 +53,12 @@ class SimulatedDevice:
 
     def __init__(self, limits, geometry, is_live=lambda kind, page: True, is_writable=lambda kind, page: True):
         self.limits, self.geometry, self.is_live, self.is_writable = limits, geometry, is_live, is_writable
+        self.pages_per_slab = list(map(geometry.pages_per_slab, range(len(geometry.kinds))))
         self.salts = {}  # By seed.
         self.poisoned_seeds = set()
         self.queue = deque()
         self.slots, self.tables = {}, defaultdict(dict)
-        self.memory = {}  # By slab: its kind, and the state at each (page, offset).
+        self.memory = {}  # By slab: its kind, and each of its pages as a list of states.
         self.num_fed_tokens = 0
         self.rng = random.Random(0)
 
@@ -80,7 +81,7 @@ class SimulatedDevice:
             )
         for kind, slot, page_index, page in plan.grants:
             assert 0 <= page_index * PAGE_TOKENS < self.limits.max_model_len
-            assert 0 <= page < self.geometry.num_slabs * self.geometry.pages_per_slab(kind)
+            assert 0 <= page < self.geometry.num_slabs * self.pages_per_slab[kind]
             self.tables[slot][kind, page_index] = page
 
         results, reads = [], []
@@ -120,10 +121,10 @@ class SimulatedDevice:
         tops = [[((token + i) % VOCAB_SIZE, -token - i) for i in range(slot.sampling.logprobs)] for token in token_ids]
         return Sampled(token_ids, [TokenLogprobs(-token, top) for token, top in zip(token_ids, tops, strict=True)])
 
-    def _cell(self, slot, kind, position):
+    def _locate(self, slot, kind, position):
         page = slot.pages[kind, position // PAGE_TOKENS]
         assert self.is_live(kind, page)
-        return page // self.geometry.pages_per_slab(kind), (page, position % PAGE_TOKENS)
+        return page // self.pages_per_slab[kind], page
 
     def _feed(self, slot, token_id):
         slot.append(token_id)
@@ -131,16 +132,19 @@ class SimulatedDevice:
 
     def _write(self, slot, position, state):
         for kind in range(len(self.geometry.kinds)):
-            slab, cell = self._cell(slot, kind, position)
-            assert self.is_writable(kind, cell[0])
+            slab, page = self._locate(slot, kind, position)
+            assert self.is_writable(kind, page)
             if slab not in self.memory or self.memory[slab][0] != kind:
-                self.memory[slab] = (kind, {})  # Another kind's pages lay in the same bytes.
-            self.memory[slab][1][cell] = state
+                # Another kind's pages lay in the same bytes.
+                self.memory[slab] = (kind, defaultdict(lambda: ["unwritten"] * PAGE_TOKENS))
+            self.memory[slab][1][page][position % PAGE_TOKENS] = state
 
     def _check_visible(self, slot, first_query):
         for kind, page_kind in enumerate(self.geometry.kinds):
             first_key = max(0, first_query - page_kind.window + 1) if page_kind.window else 0
-            for position in range(first_key, len(slot.context)):
-                slab, cell = self._cell(slot, kind, position)
+            skipped, states = first_key % PAGE_TOKENS, []
+            for position in range(first_key - skipped, len(slot.context), PAGE_TOKENS):
+                slab, page = self._locate(slot, kind, position)
                 assert self.memory[slab][0] == kind
-                assert self.memory[slab][1][cell] == slot.states[position + 1]
+                states += self.memory[slab][1][page]
+            assert states[skipped:][: len(slot.context) - first_key] == slot.states[first_key + 1 :]
