@@ -4,6 +4,7 @@ import json
 import lzma
 import os
 import shutil
+import string
 from pathlib import Path
 
 import pytest
@@ -123,6 +124,26 @@ def small_e4b(gemma_text_files, tmp_path_factory):
     config["vision_config"] |= layers | {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 16}
     config["audio_config"] |= layers | {"output_proj_dims": 32}
     (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def abridged_e4b(small_e4b, tmp_path_factory):
+    """`small_e4b` with only its special tokens and its commonest, which spares each start some seconds."""
+    folder = shutil.copytree(small_e4b, tmp_path_factory.mktemp("abridged") / "gemma")
+    tokenizer, config = (json.loads((folder / name).read_bytes()) for name in ("tokenizer.json", "config.json"))
+    model, special = tokenizer["model"], {token["content"] for token in tokenizer["added_tokens"]}
+    needed = special | {"▁", *string.printable}
+    kept = [piece for piece, index in model["vocab"].items() if index < 12_000 or piece in needed]
+    new_ids = {model["vocab"][piece]: index for index, piece in enumerate(sorted(kept, key=model["vocab"].get))}
+    vocab = model["vocab"] = {piece: new_ids[model["vocab"][piece]] for piece in kept}
+    model["merges"] = [pair for pair in model["merges"] if vocab.keys() >= {*pair, "".join(pair)}]
+    for token in tokenizer["added_tokens"]:
+        token["id"] = new_ids[token["id"]]
+    config |= {key: new_ids[value] for key, value in config.items() if "_token_" in key and type(value) is int}
+    config["text_config"] |= dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), len(vocab))
+    for name, content in ("tokenizer.json", tokenizer), ("config.json", config):
+        (folder / name).write_text(json.dumps(content))
     return folder
 
 

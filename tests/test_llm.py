@@ -16,8 +16,8 @@ CPU = {"device": "cpu", "dtype": "float32", "max_model_len": 128, "max_num_seqs"
 
 
 @pytest.fixture(scope="module")
-def llm(gemma_folder):
-    return LLM(gemma_folder, skip_tokenizer_init=True, max_num_batched_tokens=32, **CPU)
+def llm(narrow_folder):
+    return LLM(narrow_folder, skip_tokenizer_init=True, max_num_batched_tokens=32, **CPU)
 
 
 @pytest.fixture(scope="module")
@@ -86,23 +86,23 @@ def test_one_bad_prompt_leaves_nothing_queued(llm, prompt, params, message):
     assert llm.stats() == before
 
 
-def test_an_unknown_keyword_is_named(gemma_folder):
+def test_an_unknown_keyword_is_named(narrow_folder):
     with pytest.raises(ConfigError, match="no keyword 'max_len'"):
-        LLM(gemma_folder, max_len=5)
+        LLM(narrow_folder, max_len=5)
 
 
-def test_vllms_own_keywords_fare_as_its_flags_do(gemma_folder):
+def test_vllms_own_keywords_fare_as_its_flags_do(narrow_folder):
     harmless = {"trust_remote_code": True, "block_size": 16, "pipeline_parallel_size": 1, "hf_overrides": {}}
-    llm = LLM(gemma_folder, device="cpu", dtype="float", quantization="modelopt", skip_tokenizer_init=True, **harmless)
+    llm = LLM(narrow_folder, device="cpu", dtype="float", quantization="modelopt", skip_tokenizer_init=True, **harmless)
     assert llm._engine.weight_format == "float32"
     for refused in {"enable_lora": True}, {"pipeline_parallel_size": 2}, {"hf_overrides": {"sliding_window": 8}}:
         with pytest.raises(ConfigError, match="is not supported"):
-            LLM(gemma_folder, **refused)
+            LLM(narrow_folder, **refused)
 
 
-def test_ctrl_c_cancels_the_batch_and_leaves_the_model_usable(gemma_folder, monkeypatch):
+def test_ctrl_c_cancels_the_batch_and_leaves_the_model_usable(narrow_folder, monkeypatch):
     executor = SimulatedExecutor().install(monkeypatch)
-    llm = LLM(gemma_folder, skip_tokenizer_init=True)
+    llm = LLM(narrow_folder, skip_tokenizer_init=True)
     expected, launch = reply(llm, PROMPT, GREEDY), executor.launch
 
     def interrupted_launch(*args):
@@ -121,16 +121,16 @@ def test_ctrl_c_cancels_the_batch_and_leaves_the_model_usable(gemma_folder, monk
     assert reply(llm, PROMPT, GREEDY) == expected
 
 
-def test_bad_logits_fail_one_reply_only(gemma_folder, monkeypatch):
+def test_bad_logits_fail_one_reply_only(narrow_folder, monkeypatch):
     SimulatedExecutor().install(monkeypatch).simulated.poisoned_seeds.add(1)
     params = [SamplingParams(seed=seed, ignore_eos=True) for seed in (1, 2)]
-    results = LLM(gemma_folder, skip_tokenizer_init=True).generate([PROMPT] * 2, params)
+    results = LLM(narrow_folder, skip_tokenizer_init=True).generate([PROMPT] * 2, params)
     assert [result.outputs[0].finish_reason for result in results] == ["error", "length"]
 
 
-def test_collecting_the_model_closes_its_device(gemma_folder, monkeypatch):
+def test_collecting_the_model_closes_its_device(narrow_folder, monkeypatch):
     executor = SimulatedExecutor().install(monkeypatch)
-    llm = LLM(gemma_folder, skip_tokenizer_init=True)
+    llm = LLM(narrow_folder, skip_tokenizer_init=True)
     llm.generate(PROMPT, GREEDY)
     assert "close" not in executor.calls
     del llm
@@ -172,8 +172,8 @@ def test_a_prefix_is_shared_only_under_one_salt_and_is_still_scored(llm):
     assert (first, [list(position) for position in later]) == (None, [[token_id] for token_id in range(101, 170)])
 
 
-def test_chat_returns_calls_or_the_raw_text(small_e4b):
-    llm = LLM(small_e4b, load_format="dummy", **CPU)
+def test_chat_returns_calls_or_the_raw_text(abridged_e4b):
+    llm = LLM(abridged_e4b, load_format="dummy", **CPU)
     asked, tools = [{"role": "user", "content": "Time?"}], [{"type": "function", "function": {"name": "now"}}]
     params = [SamplingParams(), SamplingParams(skip_special_tokens=False)]
     parsed, raw = (each.outputs[0] for each in llm.chat([asked] * 2, params, tools=tools, tool_choice=tools[0]))

@@ -41,7 +41,7 @@ def test_a_server_that_does_less_than_was_asked_gets_no_figure(answer, complaint
         shortened("http_json32").measure(Endpoint(server.url, "m"), PromptWriter(gemma_tokenizer), random.Random(0))
 
 
-def test_one_real_server_runs_the_workloads(small_e4b, monkeypatch, tmp_path, capfd):
+def test_one_real_server_runs_the_workloads(abridged_e4b, monkeypatch, tmp_path, capfd):
     names = ["http_chat32", "http_json32"]
     for name in names:
         monkeypatch.setitem(HTTP_WORKLOADS, name, shortened(name))
@@ -49,7 +49,7 @@ def test_one_real_server_runs_the_workloads(small_e4b, monkeypatch, tmp_path, ca
     monkeypatch.setattr(image_workload, "_NUM_TIMED", 2)
     monkeypatch.setenv("VLLM_API_KEY", "for another server")
     flags = f"--load-format dummy --device cpu --max-model-len 320 --json {tmp_path}/results.json"
-    assert main(["bench", "engine", str(small_e4b), "--workload", *names, "image", *flags.split()]) == 0
+    assert main(["bench", "engine", str(abridged_e4b), "--workload", *names, "image", *flags.split()]) == 0
 
     results = json.loads((tmp_path / "results.json").read_text())
     figures = results["figures"]["gemma+float32"]

@@ -37,7 +37,9 @@ class Starter:
 
     def __call__(self, folder, **options):
         self.recorded = False
-        return Engine(EngineConfig(str(folder), dtype="bfloat16", max_model_len=96, max_num_seqs=4, **options))
+        # The check copies and compares the whole cache, and the library's products run for every size of step.
+        limits = {"max_model_len": 48, "max_num_seqs": 4, "max_num_batched_tokens": 64}
+        return Engine(EngineConfig(str(folder), dtype="bfloat16", **limits | options))
 
     def _open(self, *arguments):
         device = open_device(*arguments)
@@ -109,7 +111,7 @@ def test_a_faulty_kernel_is_named_and_its_twin_takes_over(
         engine = start(llama_folder)
         assert list(start.gpu.failed) == [operation] and bool(start.gpu.compared) == is_first and not start.recorded
         assert [message.split(" (")[0] for message in caplog.messages] == [f"{operation} is faulty on this GPU"]
-    served, prompt = engine, list(range(70))
+    served, prompt = engine, list(range(40))
     monkeypatch.setattr(executor, "open_device", open_device)
     replies = [reply(each, prompt) for each in (served, start(llama_folder))]
     assert replies[0] == pytest.approx(replies[1], abs=0.1)

@@ -12,9 +12,9 @@ WORDS = ['{"', '":', '",', '"}', "true", "null", "call", ":", "name", "ab", "12"
 
 
 @pytest.fixture(scope="session")
-def folder(gemma_folder, tmp_path_factory):
+def folder(narrow_folder, tmp_path_factory):
     """The tiny Gemma, with a vocabulary of its markers, every byte and a few words. The last rows are padding."""
-    folder = shutil.copytree(gemma_folder, tmp_path_factory.mktemp("guided") / "model")
+    folder = shutil.copytree(narrow_folder, tmp_path_factory.mktemp("guided") / "model")
     pieces = [*MARKERS, *(f"<0x{byte:02X}>" for byte in range(256)), *WORDS]
     backend = Backend(models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True))
     backend.decoder = decoders.ByteFallback()

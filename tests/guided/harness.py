@@ -19,7 +19,9 @@ _request_ids = itertools.count()
 
 
 def load(folder, **flags):
-    return Engine(EngineConfig(str(folder), device="cpu", max_model_len=MAX_MODEL_LEN, max_num_seqs=8, **flags))
+    return Engine(
+        EngineConfig(str(folder), device="cpu", **{"max_model_len": MAX_MODEL_LEN, "max_num_seqs": 8} | flags)
+    )
 
 
 def request(turn=None, prompt=(20, 30, 40), **params):

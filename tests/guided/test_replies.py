@@ -118,7 +118,9 @@ def check_same(replies, expected):
         assert reply.logprobs == pytest.approx(other.logprobs, abs=1e-3)
 
 
-@pytest.mark.parametrize("flags", [{}, {"kv_cache_memory_bytes": 6_100_000, "max_num_batched_tokens": 40}])
+@pytest.mark.parametrize(
+    "flags", [{}, {"kv_cache_memory_bytes": 500_000, "max_model_len": 96, "max_num_batched_tokens": 40}]
+)
 def test_drafts_and_preemption_change_nothing(folder, tokenizer, undrafted, monkeypatch, flags):
     requests, patterns = mixed_requests(tokenizer), itertools.cycle([3, 3, 0, 3, 1, 3, 2])
     texts = {each.prompt[0]: each.prompt + reply.token_ids for each, reply in zip(requests, undrafted, strict=True)}
@@ -142,10 +144,10 @@ def test_drafts_and_preemption_change_nothing(folder, tokenizer, undrafted, monk
     assert (drafting.stats()["preemptions"] > 0) == bool(flags)
 
 
-def test_masks_that_are_always_late_change_nothing(folder, drafter_folder, tokenizer, undrafted, monkeypatch):
+def test_masks_that_are_always_late_change_nothing(folder, narrow_drafter_folder, tokenizer, undrafted, monkeypatch):
     monkeypatch.setattr(matching, "_LONGEST_WAIT_S", 0)
     monkeypatch.setattr(matching, "_SHORTEST_WAIT_S", 0)
-    drafting = load(folder, speculative_config={"model": str(drafter_folder), "num_speculative_tokens": 2})
+    drafting = load(folder, speculative_config={"model": str(narrow_drafter_folder), "num_speculative_tokens": 2})
     check_same(run(drafting, mixed_requests(tokenizer)), undrafted)
 
 
@@ -203,6 +205,6 @@ def test_cancelling_at_any_step_leaves_nothing(engine):
         assert run(engine, []) == [] and engine.stats()["waiting"] == engine.stats()["running"] == 0
 
 
-def test_a_model_without_a_tokenizer_refuses_grammars(gemma_folder):
-    (reply,) = run(load(gemma_folder), [request(structured_outputs=DIGITS)])
+def test_a_model_without_a_tokenizer_refuses_grammars(narrow_folder):
+    (reply,) = run(load(narrow_folder), [request(structured_outputs=DIGITS)])
     assert "tokenizer.json" in reply.updates[0].error and reply.updates[0].faulty_param

@@ -90,8 +90,9 @@ def test_gemma(gemma):
 
 def test_gemma_with_fp8_weights(gemma, device):
     sequences = gemma.record(quantization="fp8")
-    report("The cost of FP8 activations", accuracy.measure(gemma.model, sequences, fp8_weights=True))
     on_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)  # Nowhere else are they quantised.
+    if on_hopper:
+        report("The cost of FP8 activations", accuracy.measure(gemma.model, sequences, fp8_weights=True))
     errors = accuracy.measure(gemma.model, sequences, fp8_weights=True, fp8_activations=on_hopper)
     assert_meets_rule(report("Gemma, FP8 weights and activations", errors))
 

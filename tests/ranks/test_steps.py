@@ -36,8 +36,8 @@ def mixture_folder(tmp_path_factory):
     return folder
 
 
-def test_gemma_with_borrowing_layers_and_per_layer_embeddings(gemma_folder):
-    assert_matches_one_rank(gemma_folder)
+def test_gemma_with_borrowing_layers_and_per_layer_embeddings(narrow_folder):
+    assert_matches_one_rank(narrow_folder)
 
 
 def test_one_projection_for_keys_and_values_and_widths_that_do_not_divide(tmp_path):
@@ -55,11 +55,15 @@ def test_experts(mixture_folder, whole_experts):
     assert_matches_one_rank(mixture_folder, enable_expert_parallel=whole_experts)
 
 
-def test_a_drafter_with_fewer_heads_than_ranks_makes_the_same_drafts(gemma_folder, drafter_folder):
+def test_a_drafter_with_fewer_heads_than_ranks_makes_the_same_drafts(narrow_folder, narrow_drafter_folder):
     """Synthetic acceptance puts the drafts in the reply."""
-    speculation = {"model": str(drafter_folder), "num_speculative_tokens": 2, "rejection_sample_method": "synthetic"}
+    speculation = {
+        "model": str(narrow_drafter_folder),
+        "num_speculative_tokens": 2,
+        "rejection_sample_method": "synthetic",
+    }
     speculation["synthetic_acceptance_rates"] = [0.9, 0.5]
-    assert_matches_one_rank(gemma_folder, [4], load_format="dummy", speculative_config=speculation)
+    assert_matches_one_rank(narrow_folder, [4], load_format="dummy", speculative_config=speculation)
 
 
 def test_tokens_are_those_of_rank_0_whatever_the_others_would_draft_or_pick(llama_folder, monkeypatch):
@@ -80,8 +84,8 @@ def test_tokens_are_those_of_rank_0_whatever_the_others_would_draft_or_pick(llam
     assert 0 < llm.stats()["accepted_tokens"] < llm.stats()["drafted_tokens"]
 
 
-def test_a_cached_prefix_is_reused_on_every_rank(gemma_folder):
-    llm, options = load(gemma_folder, 2), {"lengths": (70,), "prompt_logprobs": None}
+def test_a_cached_prefix_is_reused_on_every_rank(narrow_folder):
+    llm, options = load(narrow_folder, 2), {"lengths": (70,), "prompt_logprobs": None}
     assert_same(answers(llm, **options), answers(llm, **options))
     assert llm.generate(prompts_of(70), SamplingParams(max_tokens=1))[0].num_cached_tokens == 64
 
