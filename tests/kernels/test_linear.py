@@ -11,11 +11,11 @@ from culet.kernels.head import Head, compute_logits, compute_logits_twin
 from culet.kernels.layouts import Dense, Fp8
 from culet.kernels.linear import gated_mlp, linear_sums, multiply_twin, normed_linear
 from culet.kernels.look_ahead import LookAhead
-from culet.kernels.product_tiles import Tiles
+from culet.kernels.product_tiles import Finish, Problem, Tiles, choose_tiles
 from culet.kernels.residual import Stream, add_norm, add_norm_twin
 from culet.kernels.runtime.gpu import Target
 from culet.kernels.warpgroup_product import MAX_WIDENED_ROWS
-from tests.kernels.checks import assert_matches, noise, norm_weight, random_matrix, real_gpu
+from tests.kernels.checks import PACKED_FORMATS, assert_matches, noise, norm_weight, random_matrix, real_gpu
 
 formats = pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
 # Rounding a token's activations to FP8 costs up to 4% in each product.
@@ -54,12 +54,12 @@ def test_any_tiles_give_the_same_product(gpu, monkeypatch, tiles, fp8):
     if (tiles.warpgroups or tiles.bulk) and not gpu.target.has_warpgroup_products:
         pytest.skip("these tiles need Hopper")
 
-    def choose_tiles(problem, target):
+    def these_tiles(problem, target):
         if tiles.shared_bytes(problem) > target.dynamic_shared_bytes:
             pytest.skip("these tiles need more shared memory")
         return tiles
 
-    monkeypatch.setattr(product, "choose_tiles", choose_tiles)
+    monkeypatch.setattr(product, "choose_tiles", these_tiles)
     x, matrix = noise(5, 2560), random_matrix(168, 2560, fp8)
     assert_matches(total(linear_sums(gpu, x, matrix)), multiply_twin(x, matrix))
 
@@ -175,3 +175,14 @@ def test_head_at_real_size(gpu, tokens):
     )
     compute_logits(gpu, hidden, head, logits)
     assert_matches(logits, compute_logits_twin(hidden, head), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("target", "layout", "inputs", "tokens"), [(Target(87, 16), "w4a16", 3840, 1), (Target(89, 58), "q6_k", 8192, 2)]
+)
+def test_tiles_fit_whatever_share_of_the_rows_falls_to_an_sm(target, layout, inputs, tokens):
+    for share in range(4, 520, 4):
+        problem = Problem(share * target.num_sms, inputs, PACKED_FORMATS[layout], tokens, Finish.SUMS, True, False)
+        tiles = choose_tiles(problem, target)
+        assert tiles.rows <= tiles.threads <= 1024 - 32 * tiles.fetch_warps
+        assert tiles.shared_bytes(problem) <= target.dynamic_shared_bytes

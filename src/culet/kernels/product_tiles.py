@@ -9,6 +9,7 @@ from culet.kernels.packed import BLOCK_WEIGHTS, Code, Format
 from culet.kernels.runtime.gpu import Target
 
 _TURN_COST_BYTES = 64  # Of each row: what one more turn of the ring is worth.
+_MAX_THREADS = 1024 - 128  # Of a block, less the warps that fetch.
 
 
 class Finish(IntEnum):
@@ -92,13 +93,14 @@ def even_rows(problem: Problem, row_blocks: int) -> int:
 @functools.cache
 def choose_tiles(problem: Problem, target: Target) -> Tiles:
     if problem.tokens <= 8:
-        choices = [_few_tokens(problem, target, widest_slice) for widest_slice in (3072, 1536, 768)]
+        choices = [_few_tokens(problem, target, widest_slice) for widest_slice in (3072, 1536, 768, 256)]
     else:
         least = Tiles(32, 32, min(problem.tokens, 64), 2, 2, _least_slice(problem), 2, 2)
         choices = [_many_tokens(problem, target), least]
     tiles = next(
         shortened
         for choice in choices
+        if choice.threads <= _MAX_THREADS
         for shortened in _shorter_rings(problem, choice)
         if shortened.shared_bytes(problem) <= target.dynamic_shared_bytes
     )
