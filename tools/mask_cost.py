@@ -1,6 +1,8 @@
 """The host's time for each step's grammar masks, with 32 streams that write JSON under a schema. Needs no weights.
 
 python tools/mask_cost.py MODEL
+
+A sleep stands in for the forward pass, so a mask that the host did not wait for counts if it is done by then.
 """
 
 import functools
@@ -26,6 +28,7 @@ from culet.text.tokenizer import Tokenizer
 from culet.weights.hub import fetch_metadata
 
 NUM_STREAMS, NUM_STEPS, ACCEPTANCE = 32, 300, 0.65
+FORWARD_S = 0.004  # About E4B's on an H100.
 FIELDS = {
     "name": {"type": "string", "maxLength": 40},
     "note": {"type": "string"},
@@ -68,7 +71,9 @@ def main(model: str) -> None:
             start = time.perf_counter(), time.process_time()
             guidance.observe(updates)
             masks, refusals = guidance.mask(plan, slots, drafts, new_masks)
-            times.append((time.perf_counter() - start[0], time.process_time() - start[1]))
+            waited_s = time.perf_counter() - start[0]
+            time.sleep(max(FORWARD_S - waited_s, 0))
+            times.append((waited_s, time.process_time() - start[1]))
             assert not refusals, refusals
             updates = []
             for slot, indices in zip(slots, masks.indices.view(-1, 1 + num_drafts).tolist(), strict=False):
