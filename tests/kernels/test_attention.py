@@ -144,6 +144,8 @@ def test_several_tokens_share_a_decode_tile(gpu, geometry):
 @pytest.mark.parametrize("geometry", ["12b", "26b-fp8", "llama"])
 def test_decodes_share_prefixes(gpu, geometry):
     """Two groups, one of which overflows a block of 12B's, and a sequence in neither."""
+    if not gpu.target.has_warpgroup_products:
+        pytest.skip("only Hopper reads a prefix once")
     layer, decodes = make_layer(*GEOMETRIES[geometry]), [192, 70, 200, 30, 64, 260, 193, 207]
     qkv, batch, cache = make_step(gpu.target, layer, decodes, [])
     groups = [Group([4, 1], 64), Group([5, 0, 7, 2, 6], 192)]
