@@ -30,14 +30,12 @@ class Engine:
         if config.has_replicas:
             raise ConfigError("data_parallel_size and Ray are for `culet serve`; in a process, run one engine.")
         self._guidance, self._prompt_scores = Guidance(config), PromptScores()
-        preloading = self._guidance.compiler.preload() if preload_grammars else None
+        self._lacks_grammar_index = preload_grammars
         self._num_ranks = config.tensor_parallel_size
         self._executor = Executor(config) if self._num_ranks == 1 else Leader(config)
         self._watch = self._executor.watch if isinstance(self._executor, Leader) else nullcontext
         while not defer_graphs and not self.is_warm:
             self.warm_up()
-        if preloading:
-            preloading.result()
         self.model_config = self._executor.model_config
         self.limits = self._executor.memory.limits
         self.device_name = self._executor.device_name
@@ -60,7 +58,7 @@ class Engine:
 
     @property
     def is_warm(self) -> bool:
-        return self._executor.has_all_graphs
+        return self._executor.has_all_graphs and not self._lacks_grammar_index
 
     @property
     def setup(self) -> Setup:
@@ -102,8 +100,12 @@ class Engine:
             raise
 
     def warm_up(self) -> None:
-        """Records one more graph, which takes a few tens of milliseconds."""
-        self._executor.record_a_graph()
+        """Records one more graph, in tens of milliseconds. The last call indexes the vocabulary instead, in seconds."""
+        if self._executor.has_all_graphs:
+            self._guidance.compiler.preload().result()
+            self._lacks_grammar_index = False
+        else:
+            self._executor.record_a_graph()
 
     def count_experts(self) -> float | None:
         """For benchmarks: the distinct experts of an average layer in the step in flight, which is run once more.
