@@ -5,18 +5,31 @@ import json
 import re
 import sys
 import threading
+from contextlib import closing
 
 import pytest
 
 from culet import StructuredOutputsParams as Structured
+from culet.config.engine import EngineConfig
 from culet.engine import grammars, matching
+from culet.engine.engine import Engine
 from culet.errors import InvalidRequestError
 from culet.executor.drafting import Drafting
 from culet.kernels.batch import ROW_WIDTH, SLOT
 from culet.scheduler import room
 from culet.text.grammar import Turn
 from culet.text.tool_choice import ToolChoice
-from tests.guided.harness import CLOSE_THOUGHT, OPEN_CALL, OPEN_THOUGHT, STOP_IDS, load, request, run, spelled
+from tests.guided.harness import (
+    CLOSE_THOUGHT,
+    MAX_MODEL_LEN,
+    OPEN_CALL,
+    OPEN_THOUGHT,
+    STOP_IDS,
+    load,
+    request,
+    run,
+    spelled,
+)
 
 PROPERTIES = {
     "name": {"type": "string", "maxLength": 4},
@@ -208,3 +221,15 @@ def test_cancelling_at_any_step_leaves_nothing(engine):
 def test_a_model_without_a_tokenizer_refuses_grammars(narrow_folder):
     (reply,) = run(load(narrow_folder), [request(structured_outputs=DIGITS)])
     assert "tokenizer.json" in reply.updates[0].error and reply.updates[0].faulty_param
+
+
+def test_a_server_answers_before_it_indexes_its_vocabulary_and_does_that_once(folder, tokenizer, monkeypatch):
+    reads, read = [], grammars._read_tokenizer
+    monkeypatch.setattr(grammars, "_read_tokenizer", lambda config: reads.append(config) or read(config))
+    config = EngineConfig(str(folder), device="cpu", max_model_len=MAX_MODEL_LEN)
+    with closing(Engine(config, preload_grammars=True, defer_graphs=True)) as engine:
+        assert run(engine, [request(max_tokens=2)])[0].finish_reason and not reads and not engine.is_warm
+        engine.warm_up()
+        assert engine.is_warm and len(reads) == 1
+        check_json(tokenizer, run(engine, [request(structured_outputs=JSON)])[0].token_ids)
+        assert len(reads) == 1

@@ -23,9 +23,9 @@ class Engine:
     """A loaded model that serves token ids. Call `step` while it is `busy`, all from one thread."""
 
     def __init__(self, config: EngineConfig, preload_grammars: bool = False, defer_graphs: bool = False) -> None:
-        """Without `preload_grammars`, the first request with a grammar pauses the others for a second or two.
+        """With `defer_graphs`, call `warm_up` while idle, until the engine `is_warm`. It can serve before that.
 
-        With `defer_graphs`, call `warm_up` while idle, until the engine `is_warm`. It can serve before that.
+        `preload_grammars` adds their index to that work. Otherwise the first one pauses the other streams for seconds.
         """
         if config.has_replicas:
             raise ConfigError("data_parallel_size and Ray are for `culet serve`; in a process, run one engine.")
