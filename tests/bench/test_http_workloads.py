@@ -1,10 +1,11 @@
 import json
 import random
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
-from culet.bench import image_workload
+from culet.bench import image_workload, server_process
 from culet.bench.client import Endpoint
 from culet.bench.http_workloads import HTTP_WORKLOADS, PromptWriter
 from culet.bench.workloads import Load
@@ -39,6 +40,17 @@ def test_prompts_come_to_the_lengths_of_chat32(gemma_tokenizer):
 def test_a_server_that_does_less_than_was_asked_gets_no_figure(answer, complaint, gemma_tokenizer):
     with mock_server(answer) as server, pytest.raises(EngineError, match=complaint):
         shortened("http_json32").measure(Endpoint(server.url, "m"), PromptWriter(gemma_tokenizer), random.Random(0))
+
+
+def test_timing_waits_until_every_engine_is_warm(monkeypatch):
+    pages = [b"", *(b'culet:engine_warm{engine="0"} 1\nculet:engine_warm{engine="1"} %d\n' % warm for warm in (0, 1))]
+    connection = Mock()
+    connection.getresponse().read.side_effect = [*pages, ConnectionResetError]
+    monkeypatch.setattr(server_process.http.client, "HTTPConnection", lambda *_, **__: connection)
+    server_process.wait_until_warm(Endpoint("http://127.0.0.1:1", "m"))
+    assert connection.request.call_count == len(pages)
+    with pytest.raises(EngineError, match="ended while it was warming up"):
+        server_process.wait_until_warm(Endpoint("http://127.0.0.1:1", "m"))
 
 
 def test_one_real_server_runs_the_workloads(abridged_e4b, monkeypatch, tmp_path, capfd):

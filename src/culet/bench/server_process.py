@@ -9,8 +9,10 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import msgspec
+from prometheus_client.parser import text_string_to_metric_families
 
 from culet.bench.client import Endpoint
 from culet.config.setup import Setup
@@ -56,6 +58,24 @@ def serving(engine_arguments: Sequence[str], variables: Mapping[str, str] = os.e
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_PATIENCE_SECONDS)
             process.kill()
+
+
+def wait_until_warm(endpoint: Endpoint) -> None:
+    """A server that is ready still records graphs whenever it is idle, and each would delay the next request."""
+    address = urlsplit(endpoint.base_url).netloc
+    while True:
+        try:
+            with closing(http.client.HTTPConnection(address, timeout=_PATIENCE_SECONDS)) as connection:
+                connection.request("GET", "/metrics")
+                families = text_string_to_metric_families(connection.getresponse().read().decode())
+        except OSError as error:
+            raise EngineError("The server ended while it was warming up; its log is above.") from error
+        gauges = [
+            sample.value for family in families if family.name == "culet:engine_warm" for sample in family.samples
+        ]
+        if gauges and all(gauges):
+            return
+        time.sleep(_POLL_SECONDS)
 
 
 def _fetch_card(port: int) -> _Card | None:

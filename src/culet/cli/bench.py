@@ -2,7 +2,6 @@
 
 import argparse
 import random
-import time
 from contextlib import closing
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from culet.bench.expert_use import check_expert_use
 from culet.bench.http_workloads import HTTP_WORKLOADS, HttpWorkload, PromptWriter
 from culet.bench.image_workload import IMAGE, measure_image
 from culet.bench.results import Run, merge_results, model_name, read_results, source_commit, variant_name
-from culet.bench.server_process import serving
+from culet.bench.server_process import serving, wait_until_warm
 from culet.bench.start import START, measure_start
 from culet.bench.workloads import WORKLOAD_NAMES, Figures, Workload, select_workloads
 from culet.cli import bench_serve
@@ -21,8 +20,6 @@ from culet.config.parse import read_model_config
 from culet.config.setup import Setup
 from culet.text.tokenizer import Tokenizer
 from culet.weights.hub import fetch_metadata, fetch_tokenizer
-
-_SETTLING_S = 6  # A server that is ready still records its graphs for a while.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +63,7 @@ def _measure_over_http(args: argparse.Namespace, config: EngineConfig, workloads
         for workload in workloads:
             workload.shape.check_fits(server.max_model_len)
         measured = _begin_run(args, config, model_config, server.setup)
-        time.sleep(0 if server.setup.device == "CPU" else _SETTLING_S)
+        wait_until_warm(server.endpoint)
         rng = random.Random(config.seed)
         for workload in workloads:
             _report(args, measured, workload.measure(server.endpoint, writer, rng))

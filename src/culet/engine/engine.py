@@ -135,7 +135,7 @@ class Engine:
         return self._executor.memory.peak_bytes, self._executor.peak_bytes()
 
     def stats(self) -> dict[str, int | float]:
-        stats = self._scheduler.stats() | {"gpu_memory_bytes": self._executor.held_bytes()}
+        stats = self._scheduler.stats() | {"gpu_memory_bytes": self._executor.held_bytes(), "warm": int(self.is_warm)}
         return stats | {"waiting": stats["waiting"] + self._guidance.num_compiling, "ranks": self._num_ranks}
 
     def close(self) -> None:

@@ -31,6 +31,7 @@ _COUNTERS = (
 # Culet's own. Only replicas have the last two.
 _OWN = (
     (GaugeMetricFamily, "gpu_memory_bytes", "gpu_memory_bytes", "What the engine's allocator holds of its GPU."),
+    (GaugeMetricFamily, "engine_warm", "warm", "1 once the engine has done the idle work that follows its start."),
     (GaugeMetricFamily, "replica_up", "up", "1 while the replica takes requests."),
     (CounterMetricFamily, "replica_restarts", "restarts", "Times that the replica has come back after dying."),
 )
