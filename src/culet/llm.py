@@ -38,7 +38,7 @@ from culet.text.tokenizer import Tokenizer
 from culet.text.tools import Tool
 from culet.weights.hub import fetch_metadata, fetch_tokenizer
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -225,7 +225,7 @@ class _Reply:
         if update.faulty_param:
             raise failure(update)
         if update.error:
-            _log.warning("Request %d failed: %s", update.request_id, update.error)
+            logger.warning("Request %d failed: %s", update.request_id, update.error)
         self.num_cached_tokens += update.num_cached_tokens or 0
         if self._text is None or update.error:
             delta = Delta([], update.token_ids, update.logprobs, update.finish_reason, update.prompt_logprobs)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from culet.config.vllm_table import NOTHING_TO_DO, REFUSED, STAND_INS, SYNONYMS
 from culet.errors import ConfigError
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _ENTRY = re.compile(r"(?P<name>[\w-]+)(?:/(?P<short>\w+))?(?P<kind>[=+]?)(?P<harmless>.*)")
 _ARITIES: dict[str, dict[str, Any]] = {"": {"action": argparse.BooleanOptionalAction}, "=": {}, "+": {"nargs": "+"}}
@@ -67,13 +67,13 @@ def settle_vllm_flags(args: argparse.Namespace) -> dict[str, Any]:
     for (name, value), (stand_in, reason) in STAND_INS.items():
         if settings[name] == value:
             settings[name] = stand_in
-            _log.warning("--%s %s is not followed: %s.", name.replace("_", "-"), value, reason)
+            logger.warning("--%s %s is not followed: %s.", name.replace("_", "-"), value, reason)
 
     if variables := sorted(name for name in os.environ if name.startswith("VLLM_") and name != "VLLM_API_KEY"):
         idle["vLLM's own variables"] = variables
     if idle:
         groups = (f"{', '.join(names)} ({reason})" for reason, names in idle.items())
-        _log.info("Nothing to do for %s.", "; ".join(groups))
+        logger.info("Nothing to do for %s.", "; ".join(groups))
     return settings
 
 

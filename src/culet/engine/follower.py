@@ -18,7 +18,7 @@ from culet.engine.messages import FrameReader, frame
 from culet.engine.ranks import Follower
 from culet.errors import CuletError
 
-_log = logging.getLogger("culet.engine")
+logger = logging.getLogger("culet.engine")
 
 
 def follow(connection: socket.socket) -> None:
@@ -30,7 +30,7 @@ def follow(connection: socket.socket) -> None:
         if isinstance(error, CuletError):
             parting = Parting(type(error).__name__, str(error))
         else:
-            _log.exception("This rank failed.")
+            logger.exception("This rank failed.")
             parting = Parting("EngineError", f"{type(error).__name__}: {error}".splitlines()[0])
         with contextlib.suppress(OSError):
             connection.sendall(frame(parting))

@@ -18,7 +18,7 @@ from culet.engine.process import EngineProcess
 from culet.engine.ray_host import WorkerHost
 from culet.errors import ConfigError, EngineError
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _PLACING_S = 30.0  # After which the log says what a replica is waiting for.
 _CONNECT_S = 10.0
@@ -56,13 +56,15 @@ class RayCluster:
             raise EngineError(f"{name} could not start on its Ray node: {error}") from error
         environment = {key: os.environ[key] for key in _FORWARDED_VARIABLES if key in os.environ}
         child = _RemoteChild(host, host.run.remote(running_logger().level, name, environment), connection.dup())
-        _log.info("%s is on the Ray node at %s.", name, address)
+        logger.info("%s is on the Ray node at %s.", name, address)
         return await EngineProcess.attach(child, connection, config)
 
     async def _wait_placed(self, host: Any, name: str) -> Any:
         invitation = asyncio.ensure_future(host.invitation.remote())
         if not (await asyncio.wait([invitation], timeout=_PLACING_S))[0]:
-            _log.warning("%s is waiting for a Ray node with a free CPU and %d free GPUs.", name, self._gpus_per_replica)
+            logger.warning(
+                "%s is waiting for a Ray node with a free CPU and %d free GPUs.", name, self._gpus_per_replica
+            )
         return await invitation
 
 

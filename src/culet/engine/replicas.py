@@ -19,7 +19,7 @@ from culet.engine.routing import Router, prefix_keys
 from culet.errors import EngineError
 from culet.request import Request
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # The pause before a restart doubles for as long as a replica keeps dying young, so a broken GPU costs little.
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S, _STEADY_S = 0.25, 60.0, 60.0
@@ -116,7 +116,9 @@ class Replicas:
                 if not replica.first_start.done():
                     replica.first_start.set_exception(error)
                     return
-                _log.error("%s is down, and restarts in %g s. %s", replica_name(replica.index), replica.pause_s, error)
+                logger.error(
+                    "%s is down, and restarts in %g s. %s", replica_name(replica.index), replica.pause_s, error
+                )
             await asyncio.sleep(replica.pause_s)
             replica.pause_s = min(2 * replica.pause_s, _LONGEST_PAUSE_S)
 
@@ -128,7 +130,7 @@ class Replicas:
             replica.engine, ready_at = engine, time.monotonic()
             if replica.first_start.done():
                 replica.num_restarts += 1
-                _log.info("%s is serving again.", replica_name(replica.index))
+                logger.info("%s is serving again.", replica_name(replica.index))
             else:
                 replica.first_start.set_result(ready)
             await engine.wait_ended()

@@ -37,7 +37,7 @@ from culet.request import Update
 if TYPE_CHECKING:
     from culet.engine.engine import Engine
 
-_log = logging.getLogger("culet.engine")
+logger = logging.getLogger("culet.engine")
 
 _IDLE_MS = 250
 _COMMANDS_SECONDS = 0.005  # Between two steps. A burst of long prompts would otherwise pause every stream.
@@ -101,7 +101,7 @@ def run_worker(connection: socket.socket, load_engine: Callable[[EngineConfig], 
     except CuletError as error:
         reason = str(error)
     except Exception as error:
-        _log.exception("The engine failed.")
+        logger.exception("The engine failed.")
         reason = f"The engine failed with {type(error).__name__}: {error}".splitlines()[0]
     with suppress(ConnectionError):
         channel.send_last(Failed(reason))

@@ -11,7 +11,7 @@ from culet.errors import EngineError, InvalidRequestError
 from culet.server import anthropic, openai
 from culet.server.body import Json
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _CODES = {401: "invalid_api_key"}
 _RETRY_AFTER_SECONDS = 1
@@ -52,7 +52,7 @@ async def shape_errors(request: web.Request, handler: Handler) -> web.StreamResp
 def report_bug(request: web.Request, error: Exception) -> str:
     """Logs where it happened but not its message, which may quote a prompt. Returns what to tell the client."""
     frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-    _log.error("%s failed with %s. Traceback:\n%s", request.path, type(error).__name__, frames)
+    logger.error("%s failed with %s. Traceback:\n%s", request.path, type(error).__name__, frames)
     return "The server failed on this request; its log has the details."
 
 

@@ -15,7 +15,7 @@ from culet.text.conversation import Conversation
 from culet.text.jobs import Job
 from culet.text.media.attachments import image_budget
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _UNSUPPORTED: Unsupported = {
     **UNSUPPORTED,
@@ -146,4 +146,4 @@ def _flatten_tools(given: list[_Tool]) -> tuple[list[Json], dict[str, ToolName]]
 
 @lru_cache(maxsize=32)  # An agent lists the same tools with every request.
 def _note_skipped(tool_type: str) -> None:
-    _log.info("Tools of the type %r run on OpenAI's servers, so the model is not offered them.", tool_type)
+    logger.info("Tools of the type %r run on OpenAI's servers, so the model is not offered them.", tool_type)

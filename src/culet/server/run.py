@@ -19,7 +19,7 @@ from culet.server.intake import Intake
 from culet.server.routes import Api
 from culet.server.service import Service
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _BACKLOG_CONNECTIONS = 2048  # Load generators open all their connections at once.
 _LAST_WRITES_SECONDS = 1.0
@@ -60,7 +60,7 @@ async def _serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     chores = [asyncio.create_task(drop_slow_readers(runner.server, config.limits.client_timeout))]
     try:
         url = await _listen(runner, config)
-        _log.info("Listening on %s while %s loads.", url, engine_config.model)
+        logger.info("Listening on %s while %s loads.", url, engine_config.model)
         service = await Service.start(engine_config, config.chat_template, config.default_chat_template_kwargs)
         async with aclosing(service):
             api.open(service)
@@ -68,7 +68,7 @@ async def _serve(engine_config: EngineConfig, config: ServerConfig) -> None:
             if engine_config.has_replicas:
                 gc.set_threshold(*_GC_THRESHOLDS)
             gc.freeze()  # What is alive now stays, and walking it would pause every stream.
-            _log.info("Ready at %s/v1 with a context of %d tokens.", url, service.limits.max_model_len)
+            logger.info("Ready at %s/v1 with a context of %d tokens.", url, service.limits.max_model_len)
             await service.engine.wait_ended()
             raise EngineError(service.engine.end_reason)
     finally:
@@ -83,7 +83,7 @@ async def _drain_on_sigterm(intake: Intake, timeout_s: float, serving: asyncio.T
     loop.add_signal_handler(signal.SIGTERM, is_asked.set)
     await is_asked.wait()
     loop.add_signal_handler(signal.SIGTERM, serving.cancel)
-    _log.info("Stopping once open requests have finished, or in %g s.", timeout_s)
+    logger.info("Stopping once open requests have finished, or in %g s.", timeout_s)
     with suppress(TimeoutError):
         await asyncio.wait_for(intake.drain(), timeout_s)
     serving.cancel()
@@ -99,5 +99,5 @@ async def _listen(runner: web.AppRunner, config: ServerConfig) -> str:
     host, port = runner.addresses[0][:2]
     for address, *_ in runner.addresses:
         if not config.api_keys and not ipaddress.ip_address(address).is_loopback:
-            _log.warning("Anyone who can reach %s can use this server; --api-key prevents that.", address)
+            logger.warning("Anyone who can reach %s can use this server; --api-key prevents that.", address)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
