@@ -47,7 +47,7 @@ def multiply_normed(
 
     With an activation there is one, gated by `factor` or by its own second half.
     """
-    finish = Finish.SUMS if activation is None else Finish.GATE_UP if factor is None else Finish.GATE_FACTOR
+    finish = Finish.of(activation is not None, factor is not None)
     tokens = len(stream.hidden)
     normed = tokens <= MAX_NORMED_ROWS
     if normed:

@@ -20,6 +20,13 @@ class Finish(IntEnum):
     GATE_FACTOR = 2
     LOGITS = 3
 
+    @classmethod
+    def of(cls, has_activation: bool, has_factor: bool) -> "Finish":
+        """An activation without a factor is gated by the product's own second half."""
+        if not has_activation:
+            return cls.SUMS
+        return cls.GATE_FACTOR if has_factor else cls.GATE_UP
+
 
 class Problem(NamedTuple):
     weight_rows: int

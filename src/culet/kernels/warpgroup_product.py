@@ -31,7 +31,7 @@ def multiply(
     gpu: Gpu, x: Activations, matrix: Dense | Fp8, may_split: bool, activation: Activation | None, factor: Tensor | None
 ) -> Tensor:
     """`x @ matrix^T` as partial sums. With an activation there is one, gated by `factor` or by its own second half."""
-    finish = Finish.SUMS if activation is None else Finish.GATE_UP if factor is None else Finish.GATE_FACTOR
+    finish = Finish.of(activation is not None, factor is not None)
     values, halves = x.values if isinstance(x, Fp8) else x, 2 if finish == Finish.GATE_UP else 1
     tokens, outputs = len(values), matrix.shape[0] // halves
     problem = Problem(matrix.shape[0], matrix.shape[1] * values.element_size(), round_tokens(tokens), finish, may_split)

@@ -109,3 +109,9 @@ struct alignas(16) Row {
     int soft;
   };
 };
+
+// One arrival, once every lane has come.
+DEVICE void arrive_as_warp(Barrier& barrier) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) barrier.arrive();
+}

@@ -95,7 +95,6 @@ struct Block {
   // By each warp, once it has read the stage.
   DEVICE void release(u32 stage) const {
     if (STAGES == PASSES * SLICES) return;
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) signals.stage_free[stage].arrive();
+    arrive_as_warp(signals.stage_free[stage]);
   }
 };

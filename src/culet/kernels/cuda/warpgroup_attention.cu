@@ -3,26 +3,6 @@
 // One warpgroup streams keys and values through a ring in shared memory, widening FP8 on the way. The other two each
 // gather 64 queries by at most 256 columns, which fills their registers. So a 512-wide head is theirs by halves, and
 // both score all of it: that costs less than meeting to exchange scores, since L2 limits such a block anyway.
-#include <attention_work.cuh>
-#include <cache.cuh>
-
-struct Args {
-  const bf16* qkv;
-  const Row* rows;
-  const Work* work;
-  const Share* shares;
-  const int* page_table;
-  Cached* cache;
-  bf16* out;
-  float* log_mass;
-  float score_scale;  // With the keys' scale in it.
-  float value_scale;
-  int num_items;
-  int qkv_stride;
-  int table_stride;
-  int page_stride;
-};
-
 #include <warpgroup_block.cuh>
 
 constexpr int COLUMNS = smaller(HEAD_DIM, 256);
@@ -148,10 +128,7 @@ struct Gatherer : Block {
     return shared.ring[turn % BUFFERS];
   }
 
-  DEVICE void release(u32 turn) const {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) shared.emptied[turn % BUFFERS].arrive();
-  }
+  DEVICE void release(u32 turn) const { arrive_as_warp(shared.emptied[turn % BUFFERS]); }
 
   DEVICE void start_scores(int tile) {
     const Operand<KEYS>& keys = filled_buffer(2 * tile);

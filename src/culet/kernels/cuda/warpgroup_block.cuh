@@ -1,8 +1,27 @@
-// What a block of warpgroup_attention.cu or wide_attention.cu has to do. Needs their Args.
+// What a block of warpgroup_attention.cu or wide_attention.cu is given, and has to do.
 //
 // It has adjacent tokens of one prompt. Or with PREFIX it has decodes of several sequences and one split of the keys
 // that all of them share, and leaves its results for merge_splits.cu.
 #pragma once
+#include <attention_work.cuh>
+#include <cache.cuh>
+
+struct Args {
+  const bf16* qkv;
+  const Row* rows;
+  const Work* work;
+  const Share* shares;
+  const int* page_table;
+  Cached* cache;
+  bf16* out;
+  float* log_mass;
+  float score_scale;  // With the keys' scale in it.
+  float value_scale;
+  int num_items;
+  int qkv_stride;
+  int table_stride;
+  int page_stride;
+};
 
 constexpr int SPLIT_KEYS = 64;  // A prefix and its splits are multiples of this, so no key of theirs needs a mask.
 

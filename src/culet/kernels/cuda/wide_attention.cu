@@ -3,26 +3,6 @@
 // Both products are transposed, so that keys and values are the operand that comes from registers. They are widened
 // there, to float16 since that takes one instruction, and shared memory holds only their bytes. One warpgroup scores a
 // tile's keys against all 64 queries and leaves the weights in shared memory. Two more gather half of the columns each.
-#include <attention_work.cuh>
-#include <cache.cuh>
-
-struct Args {
-  const bf16* qkv;
-  const Row* rows;
-  const Work* work;
-  const Share* shares;
-  const int* page_table;
-  Cached* cache;
-  bf16* out;
-  float* log_mass;
-  float score_scale;  // With the keys' scale in it.
-  float value_scale;
-  int num_items;
-  int qkv_stride;
-  int table_stride;
-  int page_stride;
-};
-
 #include <warpgroup_block.cuh>
 
 constexpr int STRIPS = 8, STRIP_KEYS = KEYS / STRIPS;
@@ -68,11 +48,6 @@ struct Handover {
     if (tile >= STAGES) emptied[tile].wait((tile / STAGES - 1) % 2);
   }
 };
-
-DEVICE void arrive_as_warp(Barrier& barrier) {
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) barrier.arrive();
-}
 
 struct Shared {
   Operand<QUERIES> q;

@@ -16,6 +16,7 @@ SOURCE_FOLDER = Path(__file__).parent.parent / "cuda"
 _SCALAR_FORMATS = {"int": "i", "float": "f", "u64": "Q", "TensorMap": "128s"}
 _POINTEE_DTYPES = {"bf16": torch.bfloat16, "float": torch.float32, "int": torch.int32, "Row": torch.int32}
 _FIELD = re.compile(r"^\s*(?:const )?(\w+)(\*?) (\w+);", re.MULTILINE)
+_INCLUDE = re.compile(r"^#include <(.+)>", re.MULTILINE)
 
 
 @functools.cache
@@ -34,7 +35,9 @@ def program_text(kernel: Kernel) -> str:
 @functools.cache
 def _signature(name: str) -> tuple[dict[str, torch.dtype | None], struct.Struct]:
     """Each field with the dtype it points to, if that is fixed, and the struct's layout."""
-    body = read_source(f"{name}.cu").partition("struct Args {")[2].partition("};")[0]
+    own = read_source(f"{name}.cu")
+    text = "".join([own, *map(read_source, _INCLUDE.findall(own))])  # Kernels with the same Args keep it in a header.
+    body = text.partition("struct Args {")[2].partition("};")[0]
     fields = _FIELD.findall(body)
     dtypes = {field: _POINTEE_DTYPES.get(kind) if star else None for kind, star, field in fields}
     layout = "".join("P" if star else _SCALAR_FORMATS[kind] for kind, star, _ in fields)
