@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from concurrent.futures import wait
 from dataclasses import dataclass, field
 
 from culet.config.engine import EngineConfig
@@ -40,10 +41,17 @@ class Reply:
         return self.updates[-1].finish_reason if self.updates else None
 
 
-def run(engine, requests, after_step=lambda replies: None):
+def await_grammars(engine):
+    """A request joins the batch once its grammar is compiled. After this, all do so in the next step and in order."""
+    assert not wait([future for _, future in engine._guidance._compiling.values()], timeout=60).not_done
+
+
+def run(engine, requests, after_step=lambda replies: None, together=True):
     replies = {each.id: Reply() for each in requests}
     for each in requests:
         engine.add(each)
+    if together:
+        await_grammars(engine)
     while engine.busy:
         for update in engine.step():
             reply = replies[update.request_id]

@@ -25,6 +25,7 @@ from tests.guided.harness import (
     OPEN_CALL,
     OPEN_THOUGHT,
     STOP_IDS,
+    await_grammars,
     load,
     request,
     run,
@@ -188,7 +189,7 @@ def test_a_stuck_grammar_holds_up_no_other_request(engine, monkeypatch, stage):
             assert replies[0].finish_reason is None
             others_are_done.set()
 
-    check_same(run(engine, [stuck, free, bound], release), expected)
+    check_same(run(engine, [stuck, free, bound], release, together=False), expected)
 
 
 def test_a_failing_grammar_is_the_requests_fault_and_harms_no_other(engine):
@@ -213,6 +214,7 @@ def test_cancelling_at_any_step_leaves_nothing(engine):
     for num_steps in range(5):
         engine.add(cancelled := request(structured_outputs=DIGITS, prompt_logprobs=0))
         for _ in range(num_steps):
+            await_grammars(engine)
             engine.step()
         engine.cancel(cancelled.id)
         assert run(engine, []) == [] and engine.stats()["waiting"] == engine.stats()["running"] == 0
