@@ -16,7 +16,7 @@ from culet.config.shard import Shard
 from culet.executor.device import open_device
 from culet.executor.diagnosis import likely_causes
 from culet.executor.first_start import check_kernels, needs_twins
-from culet.executor.graphs import Graphs, compile_kernels, launches_of
+from culet.executor.graphs import Graphs, launches_of, rehearse_steps
 from culet.executor.loading import load_models
 from culet.executor.masks import Masks
 from culet.executor.media import MediaEncoder
@@ -179,17 +179,24 @@ class Executor:
         runner, graphs, ranks = self._runner, self._graphs, self._ranks
         model = self._shard, config.model, config.revision, config.quantization, self.speculation
         with graphs.own_stream(), ranks.alone() if ranks else contextlib.nullcontext():
-            compile_kernels(gpu, runner, shapes)
+            self._compile(gpu, shapes)
             phases.end("kernels")
             check_kernels(gpu, model, self.memory, self.model_config.vocab_size, self.launch, graphs.replay_once)
             if gpu.failed and not needs_twins(gpu):
-                compile_kernels(gpu, runner, shapes)
+                self._compile(gpu, shapes)
         phases.end("check")
         has_graphs = not config.enforce_eager and not needs_twins(gpu)
         if ranks:  # NCCL requires that all record a collective, or none.
             has_graphs = all(ranks.gather("graphs", has_graphs and ranks.fits_in_graphs))
         if has_graphs:
             graphs.expect(launches_of(runner, shapes))
+
+    def _compile(self, gpu: CheckedGpu, shapes: list[Shape]) -> None:
+        """After this no request waits for a compiler."""
+        with gpu.rehearsal():
+            rehearse_steps(self._runner, shapes)
+            if self._media:
+                self._media.rehearse(gpu)
 
     def _stage(self, inputs: Tensor, plan: StepPlan, shape: Shape, num_drafting: int, groups: list[Group]) -> slice:
         """Fills the host's inputs, and returns the part of them that the step reads."""

@@ -1,4 +1,4 @@
-"""Compiles every kernel that a step can need, and records the steps as CUDA graphs."""
+"""Lists the calls that steps can make, and records them as CUDA graphs."""
 
 import contextlib
 import logging
@@ -11,7 +11,6 @@ import torch
 from culet.executor.runner import Logits, Runner
 from culet.executor.scoring import ScoredRun
 from culet.executor.shapes import Shape, covering
-from culet.kernels.runtime.gpu import Gpu
 
 logger = logging.getLogger("culet.engine")  # The last graph may be recorded while the engine serves.
 
@@ -40,7 +39,7 @@ class Graphs:
         part(*arguments) if graph is None else graph.replay()
 
     def run_and_keep(self, part: Callable[..., None], *arguments: Hashable) -> None:
-        """For a call that could not be expected. The first one loads its kernels, and leaves a graph for the rest."""
+        """For a call that could not be expected. The first one loads torch's kernels, and leaves a graph for the rest."""
         self.run(part, *arguments)
         if self._is_on and (part, arguments) not in self._recorded:
             self._record((part, arguments))
@@ -96,14 +95,13 @@ class Graphs:
         return result
 
 
-def compile_kernels(gpu: Gpu, runner: Runner, shapes: list[Shape]) -> None:
-    """After this no step waits for a compiler: every other shape uses the builds of those that are rehearsed."""
+def rehearse_steps(runner: Runner, shapes: list[Shape]) -> None:
+    """Asks for every build that a step can need: other shapes use the builds of those that are rehearsed."""
     shapes = covering(shapes)
-    with gpu.rehearsal():
-        for part, arguments in launches_of(runner, shapes):
-            part(*arguments)
-        for shape in {shape.tokens: shape for shape in sorted(shapes) if shape.has_chunks}.values():
-            runner.forward_and_score(shape, [ScoredRun(0, 0, [0], 0)])
+    for part, arguments in launches_of(runner, shapes):
+        part(*arguments)
+    for shape in {shape.tokens: shape for shape in sorted(shapes) if shape.has_chunks}.values():
+        runner.forward_and_score(shape, [ScoredRun(0, 0, [0], 0)])
 
 
 def launches_of(runner: Runner, shapes: list[Shape]) -> list[_Launch]:

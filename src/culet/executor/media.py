@@ -10,6 +10,7 @@ from culet.executor.loading import Models
 from culet.kernels.embedding import SoftTokens
 from culet.kernels.resize import resize
 from culet.kernels.runtime.gpu import Gpu
+from culet.model.towers.vision import VisionTower
 from culet.request import MediaItem
 from culet.scheduler.step import StepPlan
 
@@ -45,6 +46,13 @@ class MediaEncoder:
                 if span.stop < item.stop:
                     self._unfinished[chunk.slot] = tokens.clone()
             first_row += len(chunk.token_ids)
+
+    def rehearse(self, gpu: Gpu) -> None:
+        """Asks for every build that an image can need. Clips need none."""
+        if self._towers.image:
+            resize(gpu, self._squares[0], 1, 1)
+        if isinstance(self._towers.image, VisionTower):
+            self._towers.image.rehearse(gpu)
 
     def _see(self, item: MediaItem, graphs: Graphs) -> Tensor:
         side = self._squares.shape[1]
