@@ -39,7 +39,7 @@ class Graphs:
         part(*arguments) if graph is None else graph.replay()
 
     def run_and_keep(self, part: Callable[..., None], *arguments: Hashable) -> None:
-        """For a call that could not be expected. The first one loads torch's kernels, and leaves a graph for the rest."""
+        """For a call that could not be expected. The first loads torch's kernels, and leaves a graph for the rest."""
         self.run(part, *arguments)
         if self._is_on and (part, arguments) not in self._recorded:
             self._record((part, arguments))
