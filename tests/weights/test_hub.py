@@ -46,6 +46,7 @@ class Hub(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         if not self.server.is_answering.is_set():
             self.server.num_ignored += 1
+            self.server.has_ignored.set()
             self.server.is_answering.wait(20)
         elif self.server.is_down:
             self.close_connection = True
@@ -96,6 +97,7 @@ def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.is_down, server.serves_ranges, server.sent_bytes = False, False, 0
         server.is_answering, server.num_ignored, server.head = threading.Event(), 0, COMMIT
+        server.has_ignored = threading.Event()
         server.is_answering.set()
         monkeypatch.setattr("culet.weights.hub._is_silent", {})
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
@@ -242,6 +244,7 @@ def test_a_hub_that_never_answers_is_waited_for_once(hub, monkeypatch):
     assert (fetch_metadata(config), fetch_weights(config), fetch_metadata(gguf)) == (folder, folder, file)
     with pytest.raises(CheckpointError, match=r"no answer in 0\.3 s"):
         fetch_metadata(EngineConfig("org/open:Q4_K_M"))
+    assert hub.has_ignored.wait(60)  # The client may give up before the hub has read its question.
     assert hub.num_ignored == 1
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 20)
     hub.is_answering.set()
