@@ -126,7 +126,9 @@ def test_a_failure_is_reported_in_one_line(error, reason):
     assert child.status.result() == 1
 
 
-def test_a_real_child_serves_refuses_and_closes(llama_folder):
+def test_a_real_child_serves_refuses_and_closes(llama_folder, monkeypatch):
+    monkeypatch.setattr("culet.engine.process._STATS_PATIENCE_SECONDS", None)  # Or a slow child gives no counters.
+
     async def scenario():
         engine = await EngineProcess.spawn(EngineConfig(str(llama_folder), device="cpu", max_model_len=64))
         try:
