@@ -4,13 +4,17 @@ import json
 
 import jinja2
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from culet import parse_reply
 from culet.errors import InvalidRequestError
+from culet.request import Update
 from culet.text.conversation import Conversation, tidy_messages
-from culet.text.markers import QUOTE
+from culet.text.markers import ENDS_OF_TURN, MARKERS, QUOTE
+from culet.text.params import SamplingParams
+from culet.text.parser import ReplyParser, calls_among
+from culet.text.reply import ReplyText
 from culet.text.template import ChatTemplate
 
 THINKING = {"enable_thinking": True}
@@ -199,9 +203,17 @@ VALUES = st.recursive(SCALARS | WORDS, lambda each: st.lists(each) | st.dictiona
 
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.dictionaries(KEYS, VALUES, max_size=3))
-def test_the_parser_reads_back_any_call_that_the_template_writes(render, arguments):
-    text = render([ASKED, calling(call("a", arguments=json.dumps(arguments)))]).partition("<|turn>model\n")[2]
-    assert parse_reply([text])["tool_calls"] == [{"name": "f", "arguments": arguments}]
+@example({"a": [*MARKERS, *ENDS_OF_TURN]})
+def test_the_parser_reads_back_any_call_that_the_template_writes(gemma_tokenizer, arguments):
+    written = json.dumps(arguments)
+    token_ids = gemma_tokenizer.encode_chat(Conversation([ASKED, calling(call("a", arguments=written))]))
+    token_ids = token_ids[len(gemma_tokenizer.encode_chat(Conversation([ASKED]))) :]
+    reply = ReplyText(gemma_tokenizer, SamplingParams(), ReplyParser(None, in_thought=False))
+    calls = calls_among(reply.push(Update(0, token_ids, finish_reason="stop")).parts)
+    assert [(each.name, each.arguments) for each in calls] == [("f", arguments)]
+    # Once decoded, a string that spells a marker cannot be told from the marker.
+    if not any(json.dumps(marker)[1:-1] in written for marker in (*MARKERS, *ENDS_OF_TURN)):
+        assert parse_reply([gemma_tokenizer.decode(token_ids)])["tool_calls"] == [{"name": "f", "arguments": arguments}]
 
 
 KEYWORDS = "type properties items required enum const anyOf oneOf allOf $ref description additionalProperties"
