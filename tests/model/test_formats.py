@@ -93,6 +93,7 @@ def test_modelopt(tmp_path, recipe):
 
 @pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"])
 def test_gguf_types(tmp_path, kind):
+    torch.manual_seed(0)  # K-quants are written with random blocks.
     model = tiny_gemma(tmp_path / "source", **WHOLE_BLOCKS if kind.endswith("K") else SHALLOW)
     check(write_gguf(tmp_path / "model.gguf", model, lambda name: Type[kind]), model)
 

@@ -80,6 +80,7 @@ def test_gguf(tmp_path, gate_beside_up):
     def q4_k_m(name):
         return Type.Q5_0 if "ffn_down" in name else Type.Q4_K
 
+    torch.manual_seed(0)  # K-quants are written with random blocks.
     model, edit = tiny_gemma(tmp_path, **SMALL, hidden_size=256), None if gate_beside_up else part_gate_from_up
     file = write_gguf(tmp_path / "model.gguf", model, q4_k_m, edit=edit)
     check(file, model)

@@ -34,6 +34,7 @@ ONE_LAYER |= {"hidden_size": 256, "intermediate_size": 768, "hidden_size_per_lay
 @pytest.mark.parametrize("layout", [name for name in PACKED_FORMATS if name != "int8"])
 @pytest.mark.parametrize("columns", [range(256, 768), range(80), range(176, 528), range(512, 800), range(6, 21)])
 def test_packed_columns_keep_their_values(layout, columns):
+    torch.manual_seed(0)
     whole = random_packed(5, 800, PACKED_FORMATS[layout])
     part = cut_columns(Part(whole.format, 5, whole.rows), Cut(5, 800, range(5), columns))
     own = fuse([part], len(columns), CPU, torch.float32)
@@ -76,6 +77,7 @@ def test_gguf_files(one_layer, tmp_path, kind):
     gguf = pytest.importorskip("gguf")
     from tests.gguf_files import write_gguf
 
+    torch.manual_seed(0)  # K-quants are written with random blocks.
     path = write_gguf(tmp_path / "model.gguf", one_layer[1], lambda name: gguf.GGMLQuantizationType[kind])
     assert_ranks_make_up_the_whole(path)
 

@@ -33,6 +33,7 @@ def load(file, **flags):
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)
 def test_blocks_convert_without_rounding(name):
+    torch.manual_seed(0)
     kind, (form, convert) = Type[name], BLOCK_TYPES[name]
     data = random_k_blocks(kind, 7, 768) if name.endswith("K") else gguf.quantize(torch.randn(7, 288).numpy(), kind)
     packed = convert(torch.from_numpy(data).view(7, -1, gguf.GGML_QUANT_SIZES[kind][1]))

@@ -33,6 +33,7 @@ def test_rounding_loses_what_the_bits_predict(form, inputs):
 
 @pytest.mark.parametrize("form", [formats.FP8, formats.NVFP4], ids=formats.name_of)
 def test_parts_read_in_pieces_make_the_whole(monkeypatch, form):
+    torch.manual_seed(0)
     monkeypatch.setattr(stack, "_PIECE_WEIGHTS", 3 * 64)
     matrix = torch.randn(15, 64)
     parts = [Part(form, len(m), lambda rows, m=m: quantize(m[rows], form)) for m in matrix.split([7, 8])]
