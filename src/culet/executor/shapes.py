@@ -5,12 +5,12 @@ import itertools
 from typing import NamedTuple
 
 from culet.executor.sharing import MIN_SEQUENCES
+from culet.kernels.warpgroup_tiles import TOKEN_SIZES
 from culet.scheduler.step import Limits, StepPlan
 
-_SHORT_TOKENS = 2048  # A longer step needs no other builds, and hardly notices a few more outputs.
+_SHORT_TOKENS = TOKEN_SIZES[-1]  # A longer step needs no other builds, and hardly notices a few more outputs.
 _DECODE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128)
 _OUTPUT_SIZES = (1, 4, 16, 32, 64, 128)
-_TOKEN_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, _SHORT_TOKENS)
 _STRIDE = 64  # Between sizes past those listed.
 _LONG_STRIDE = 512  # Likewise, for tokens.
 _DRAFTED_STRIDE = 128  # Between the counts of outputs that only drafts reach.
@@ -45,7 +45,7 @@ class PaddedShapes:
         self._decodes = _sizes(_DECODE_SIZES, limits.max_num_seqs)
         self._outputs = _output_sizes(limits)
         self._long_outputs = sorted({1, *self._outputs[::-3]})
-        self._tokens = _sizes(_TOKEN_SIZES, min(limits.max_step_tokens, graph_tokens), _LONG_STRIDE)
+        self._tokens = _sizes(TOKEN_SIZES, min(limits.max_step_tokens, graph_tokens), _LONG_STRIDE)
 
     def pad_decodes(self, num_sequences: int) -> int:
         return _round_up(self._decodes, num_sequences)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from culet.kernels.product_tiles import Finish
 from culet.kernels.runtime.gpu import Target
 
-_TOKEN_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)  # With builds of their own.
+TOKEN_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)  # With builds of their own.
 _TILE_TOKENS = (16, 32, 64, 128, 192, 256)
-_TILE_ROWS = (8, 16, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256)  # ptx.cuh spells an instruction for each.
+_TILE_ROWS = (8, 16, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256)  # Each is spelled in ptx_products.cuh.
 _MAX_SUMS = 256 * 160  # Of a tile. They take five eighths of an SM's registers.
 _L2_BYTES_PER_CYCLE = 40  # For each SM.
 
@@ -55,13 +55,13 @@ class Tiles:
 
 
 def round_tokens(tokens: int) -> int:
-    return next((size for size in _TOKEN_SIZES if size >= tokens), -(-tokens // 256) * 256)
+    return next((size for size in TOKEN_SIZES if size >= tokens), -(-tokens // 256) * 256)
 
 
 @functools.cache
 def choose_tiles(problem: Problem, target: Target) -> Tiles:
-    if problem.tokens > _TOKEN_SIZES[-1]:
-        built = (choose_tiles(problem._replace(tokens=size), target) for size in _TOKEN_SIZES if size > 128)
+    if problem.tokens > TOKEN_SIZES[-1]:
+        built = (choose_tiles(problem._replace(tokens=size), target) for size in TOKEN_SIZES if size > 128)
         return min(built, key=lambda tiles: _cycles(tiles, problem, target))
     tiles = min(_shapes(problem), key=lambda tiles: _cycles(tiles, problem, target))
     return _with_rings(tiles, problem, target)
