@@ -102,7 +102,7 @@ class Engine:
     def warm_up(self) -> None:
         """Records one more graph, in tens of milliseconds. The last call indexes the vocabulary instead, in seconds."""
         if self._executor.has_all_graphs:
-            self._guidance.compiler.preload().result()
+            self._guidance.compiler.preload()
             self._lacks_grammar_index = False
         else:
             self._executor.record_a_graph()

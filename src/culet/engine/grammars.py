@@ -4,11 +4,10 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -23,8 +22,6 @@ from culet.kernels.adjustments import mask_words
 from culet.kernels.attention_work import Ints
 from culet.request import Grammar
 from culet.weights.hub import fetch_metadata, fetch_tokenizer
-
-_Result = TypeVar("_Result")
 
 _NUM_THREADS = 4
 _NUM_REMEMBERED = 16
@@ -58,28 +55,22 @@ class Compiler:
         self._passes_trial = functools.lru_cache(_NUM_REMEMBERED)(self._trials.passes)
         weakref.finalize(self, self._trials.close)
 
-    def preload(self) -> Future[None]:
+    def preload(self) -> None:
         """Builds llguidance's tokenizer ahead of need. That holds the GIL, for over a second with Gemma's."""
-        return self._submit(self._preload)
+        with suppress(CuletError), self._one_at_a_time:  # The first request with a grammar will hear of it.
+            self._read_tokenizer()
 
     def submit(self, grammar: Grammar) -> Future[Compiled]:
         """The future raises `InvalidRequestError` if the grammar is of no use."""
-        return self._submit(lambda: self._compile(grammar))
+        usual_bytes = threading.stack_size(SAFE_STACK_BYTES)  # The pool starts its threads here.
+        try:
+            return self._threads.submit(self._compile, grammar)
+        finally:
+            threading.stack_size(usual_bytes)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._trials.close()
-
-    def _submit(self, work: Callable[[], _Result]) -> Future[_Result]:
-        usual_bytes = threading.stack_size(SAFE_STACK_BYTES)  # The pool starts its threads here.
-        try:
-            return self._threads.submit(work)
-        finally:
-            threading.stack_size(usual_bytes)
-
-    def _preload(self) -> None:
-        with suppress(CuletError), self._one_at_a_time:  # The first request with a grammar will hear of it.
-            self._read_tokenizer()
 
     def _compile(self, grammar: Grammar) -> Compiled:
         """Anew for each request. Copies of one matcher share a lock, for which they wait with the GIL held."""
