@@ -65,9 +65,7 @@ def wait_until_warm(endpoint: Endpoint) -> None:
     address = urlsplit(endpoint.base_url).netloc
     while True:
         try:
-            with closing(http.client.HTTPConnection(address, timeout=_PATIENCE_SECONDS)) as connection:
-                connection.request("GET", "/metrics")
-                families = text_string_to_metric_families(connection.getresponse().read().decode())
+            families = text_string_to_metric_families(_get(address, "/metrics")[1].decode())
         except OSError as error:
             raise EngineError("The server ended while it was warming up; its log is above.") from error
         gauges = [
@@ -80,8 +78,15 @@ def wait_until_warm(endpoint: Endpoint) -> None:
 
 def _fetch_card(port: int) -> _Card | None:
     """None until the model has loaded."""
-    with suppress(OSError), closing(http.client.HTTPConnection(_HOST, port, timeout=_PATIENCE_SECONDS)) as connection:
-        connection.request("GET", "/v1/models")
-        if (response := connection.getresponse()).status == 200:
-            return msgspec.json.decode(response.read(), type=_Cards).data[0]
-    return None
+    try:
+        status, body = _get(f"{_HOST}:{port}", "/v1/models")
+    except OSError:
+        return None
+    return msgspec.json.decode(body, type=_Cards).data[0] if status == 200 else None
+
+
+def _get(address: str, path: str) -> tuple[int, bytes]:
+    with closing(http.client.HTTPConnection(address, timeout=_PATIENCE_SECONDS)) as connection:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        return response.status, response.read()
