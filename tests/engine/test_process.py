@@ -1,6 +1,7 @@
 """The engine's side of the socket with a scripted engine, and the parent's side with a real child."""
 
 import asyncio
+import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
+import uvloop
 
 from culet.config.engine import EngineConfig
 from culet.config.setup import Setup
@@ -147,3 +149,27 @@ def test_a_real_child_serves_refuses_and_closes(llama_folder, monkeypatch):
     refusal, *served = asyncio.run(asyncio.wait_for(scenario(), PATIENCE_SECONDS))
     assert (refusal.request_id, refusal.finish_reason) == (2, "error")
     assert [(update.request_id, len(update.token_ids)) for update in served] == [(1, 1)] * 5
+
+
+def test_a_child_that_is_slow_to_be_reaped_holds_up_nothing_and_its_requests_hear_why():
+    is_asked, is_reaped = threading.Event(), threading.Event()
+
+    def wait(timeout):
+        is_asked.set()
+        assert is_reaped.wait(PATIENCE_SECONDS)
+        return -signal.SIGKILL
+
+    async def scenario():
+        (ours, theirs), inbox = socket.socketpair(), Inbox()
+        engine = await EngineProcess.attach(SimpleNamespace(wait=wait), ours, EngineConfig("m"))
+        engine.add([request(1, 5), request(2, 5)], inbox)
+        theirs.close()
+        await asyncio.to_thread(is_asked.wait, PATIENCE_SECONDS)
+        with pytest.raises(EngineError, match="process died"):
+            engine.add([request(3, 5)], inbox)
+        engine.cancel([1])  # uvloop would refuse a write to the closed socket.
+        is_reaped.set()
+        return await inbox.take()
+
+    (update,) = uvloop.run(scenario())
+    assert update.request_id == 2 and "was killed" in update.error

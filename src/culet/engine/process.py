@@ -30,6 +30,7 @@ from culet.request import Request, Update
 
 _SEND_BUFFER_BYTES = 4 << 20
 _EXIT_GRACE_SECONDS = 3.0
+_REAPING_SECONDS = 1.0  # A socket closes before its process can be reaped, and on a busy machine well before.
 _STATS_PATIENCE_SECONDS = 1.0
 _GPU_STALL_SECONDS = 60.0
 _CPU_STALL_SECONDS = 600.0  # There, one step of a large model takes minutes.
@@ -151,7 +152,8 @@ class EngineProcess(asyncio.Protocol):
 
     def cancel(self, request_ids: Iterable[int]) -> None:
         """Harmless for requests that have finished."""
-        if open_ids := [request_id for request_id in request_ids if self._inboxes.pop(request_id, None)]:
+        open_ids = [request_id for request_id in request_ids if self._inboxes.pop(request_id, None)]
+        if open_ids and self.end_reason is None:
             self._transport.write(frame(Cancel(open_ids)))
 
     async def stats(self) -> dict[str, int | float]:
@@ -198,7 +200,12 @@ class EngineProcess(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self.end_reason is None:
-            self._end(f"The engine's process {describe_exit(self._child)}.")
+            self.end_reason = "The engine's process died."  # New requests are refused before the cause is known.
+            self._ending = asyncio.create_task(self._end_with_cause())
+
+    async def _end_with_cause(self) -> None:
+        self.end_reason = f"The engine's process {await asyncio.to_thread(describe_exit, self._child)}."
+        self._end(self.end_reason)
 
     def _watch(self, timeout_s: float) -> None:
         """An engine that yields tokens is never asked. One that is idle, or reads a long prompt, answers in a step."""
@@ -231,7 +238,7 @@ class EngineProcess(asyncio.Protocol):
 
 def describe_exit(child: Child) -> str:
     try:
-        status = child.wait(timeout=0.2)  # Its socket closes a moment before it can be reaped.
+        status = child.wait(timeout=_REAPING_SECONDS)
     except subprocess.TimeoutExpired:
         return "died"
     if status == -signal.SIGKILL:
