@@ -1,6 +1,7 @@
 import json
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -92,8 +93,10 @@ def test_as_many_requests_as_asked_are_open_at_once():
     assert sorted(reply.sent_s for reply in replies)[3] >= min(reply.last_token_s for reply in replies)
 
 
-def test_a_request_in_flight_at_the_time_limit_counts_and_is_the_last():
-    outcome = load(lambda body: time.sleep(0.5) or GOOD, ["Hi"] * 5, max_seconds=0.5)
+def test_a_request_in_flight_at_the_time_limit_counts_and_is_the_last(monkeypatch):
+    bodies = []  # The clock moves a second with each that arrives.
+    monkeypatch.setattr("culet.bench.client.time", SimpleNamespace(perf_counter=lambda: len(bodies)))
+    outcome = load(lambda body: bodies.append(body) or GOOD, ["Hi"] * 5, max_seconds=0.5)
     assert (len(outcome.replies), outcome.errors) == (1, [])
 
 
