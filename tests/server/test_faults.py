@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from http.client import HTTPResponse
 
 from safetensors.torch import load_file
 
@@ -17,6 +18,14 @@ STREAM = {"prompt": "Hi", "temperature": 0, "ignore_eos": True, "stream": True, 
 
 def open_stream(server, max_tokens):
     return server.open(COMPLETIONS, json.dumps(STREAM | {"max_tokens": max_tokens}).encode())
+
+
+def admit_stream(server, max_tokens):
+    """Needs no token from the engine. The server asks for a body in the same turn that it gives the request a place."""
+    body, go_on = json.dumps(STREAM | {"max_tokens": max_tokens}).encode(), b"HTTP/1.1 100 Continue\r\n\r\n"
+    with server.send(COMPLETIONS, body, headers="Expect: 100-continue\r\n") as client:
+        assert client.recv(len(go_on)) == go_on
+        return HTTPResponse(client)  # Which keeps the connection open.
 
 
 def events(response):
@@ -55,13 +64,15 @@ def test_nan_fails_one_request_and_a_stall_fails_them_all(toy_folder, tmp_path):
 
 def test_sigterm_lets_open_requests_finish_and_refuses_new_ones(toy_folder):
     with Server(toy_folder, *FLAGS, "--shutdown-timeout", "600") as server:
-        stream, engine = open_stream(server.wait_ready(), 200), server.engine_pid
+        engine = server.wait_ready().engine_pid
         os.kill(engine, signal.SIGSTOP)  # So that the stream is still open below.
+        stream = admit_stream(server, 200)
         for pid in (engine, server.process.pid):  # As systemd does.
             os.kill(pid, signal.SIGTERM)
         server.wait_draining()
         assert server.fetch("/health")[0] == server.post(COMPLETIONS, prompt="Hi")[0] == 503
         os.kill(engine, signal.SIGCONT)
+        stream.begin()
         assert events(stream)[-1]["timings"]["predicted_n"] == 200
         assert server.wait_exit() == 0
     assert "Traceback" not in server.log
