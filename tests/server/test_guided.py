@@ -42,6 +42,7 @@ def test_a_chat_tool_loop_with_a_budget_and_a_cached_prefix(gemma):
 
 def test_a_responses_tool_loop(gemma):
     options = {"model": "gemma", "tools": [{"type": "function", **FUNCTION, "strict": False}], "max_output_tokens": 99}
+    options["extra_body"] = {"seed": 0}
     with gemma.responses.stream(input=ASKED, tool_choice="required", parallel_tool_calls=False, **options) as stream:
         (call,) = stream.get_final_response().output
     assert fits(json.loads(call.arguments))
@@ -52,6 +53,7 @@ def test_a_responses_tool_loop(gemma):
 
 def test_a_messages_tool_loop(gemma_server):
     options = {"model": "gemma", "tools": [{"name": "tide", "input_schema": SCHEMA}], "max_tokens": 99}
+    options["extra_body"] = {"temperature": 0}  # This dialect has no seed.
     with gemma_server.anthropic_client("secret") as client:
         with client.messages.stream(messages=ASKED, tool_choice={"type": "tool", "name": "tide"}, **options) as stream:
             calling = stream.get_final_message()
