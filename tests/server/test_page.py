@@ -62,17 +62,29 @@ def script(page, *pieces):
     page.route(CHAT, lambda route: route.fulfill(body=b"".join(pieces)), times=1)
 
 
+def amend(page, **fields):
+    page.route(CHAT, lambda route: route.continue_(post_data=route.request.post_data_json | fields))
+
+
 def test_a_conversation_streams_remembers_and_starts_afresh(page):
-    page.route(CHAT, lambda route: route.continue_(post_data=route.request.post_data_json | {"temperature": 0}))
+    amend(page, temperature=0)
     ask(page, "What is the capital of France?")
     expect(finished(page).locator(".answer")).to_have_text("The capital of France is Paris.")
-    expect(page.locator("footer span")).to_contain_text(["tok/s", "first token in", "8 tokens"])
+    expect(page.locator("footer span")).to_contain_text(["first token in", "8 tokens"])
 
     script(page, DONE)
     assert ask(page, "Why?")["messages"][1] == {"role": "assistant", "content": "The capital of France is Paris."}
     page.get_by_role("button", name="New chat").click()
     script(page, DONE)
     assert ask(page, "Hi")["messages"] == [{"role": "user", "content": "Hi"}]
+
+
+def test_a_finished_reply_shows_its_speed(page):
+    """Tokens that arrive together have no speed, so here the clock moves by 100 ms whenever it is read."""
+    page.evaluate("{ let ms = 0; performance.now = () => (ms += 100) }")
+    script(page, delta(content="One"), delta(content=" two"), usage(3, 2), DONE)
+    ask(page, "Count.")
+    expect(finished(page).locator("footer span")).to_have_text(["10 tok/s", "first token in 100 ms", "2 tokens"])
 
 
 def test_the_key_is_asked_for_until_it_is_right_and_a_live_reply_can_be_stopped(blank, gemma_server):
@@ -84,6 +96,7 @@ def test_the_key_is_asked_for_until_it_is_right_and_a_live_reply_can_be_stopped(
         page.keyboard.press("Enter")
     expect(page.locator("#model")).to_have_text("gemma")
 
+    amend(page, ignore_eos=True)
     for _ in range(2):  # The server has one slot, so a second reply shows that the first gave it up.
         ask(page, "Go on for ever.")
         expect(page.locator(".reply[aria-busy=true] footer")).to_contain_text("tok/s")
