@@ -8,7 +8,7 @@ import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
 
@@ -20,6 +20,12 @@ from tests.replicas.loopback_ray import ABSENT_GPUS, ENVIRONMENT, loopback_ray
 from tests.server.harness import PATIENCE_SECONDS, Server
 
 PREFIX_TOKENS, SUFFIX_TOKENS = 96, 8
+# `culet`, but its metrics wait for a slow engine, where they would repeat the counters that it last sent.
+PATIENT_CULET = f"""
+from unittest.mock import patch
+with patch("culet.engine.process._STATS_PATIENCE_SECONDS", {PATIENCE_SECONDS}):
+    import culet.__main__
+"""
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +42,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["mp", "ray"])
 def server(request, model):
-    flags = f"-dp 2 --distributed-executor-backend {request.param} --load-format dummy"
+    flags = f"-dp 2 --distributed-executor-backend {request.param} --load-format dummy --kv-cache-memory-bytes 64M"
     with ExitStack() as stack:
         patch, cluster = stack.enter_context(pytest.MonkeyPatch.context()), None
         patch.setenv("CUDA_VISIBLE_DEVICES", ",".join(ABSENT_GPUS))
@@ -45,7 +51,7 @@ def server(request, model):
             cluster = stack.enter_context(loopback_ray())
             for name, value in (ENVIRONMENT | {"RAY_ADDRESS": cluster.address}).items():
                 patch.setenv(name, value)
-        server = stack.enter_context(Server(model, *flags.split(), "--kv-cache-memory-bytes", "64M"))
+        server = stack.enter_context(Server(model, *flags.split(), program=("-c", PATIENT_CULET)))
         server.cluster = cluster
         yield server.wait_ready()
     assert server.process.returncode == 0 and "Traceback" not in server.log, server.log
@@ -61,21 +67,29 @@ def metric(server, name):
 
 def wait_until(is_so):
     deadline = time.monotonic() + PATIENCE_SECONDS
-    while not is_so():
+    while not (found := is_so()):
         assert time.monotonic() < deadline
         time.sleep(0.05)
+    return found
+
+
+def unless_gone(read):
+    """Nothing if the process or thread has ended, as Ray's do at any time."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return read()
+    return ""
 
 
 def descendants(pid):
-    for path in Path(f"/proc/{pid}/task").glob("*/children"):
-        for child in map(int, path.read_text().split()):
+    for thread in unless_gone(lambda: list(Path(f"/proc/{pid}/task").iterdir())):
+        for child in map(int, unless_gone((thread / "children").read_text).split()):
             yield child
             yield from descendants(child)
 
 
 def worker_pid(server, index):
     family = descendants((server.cluster or server).process.pid)
-    (pid,) = (pid for pid in family if f"\0Replica {index}\0" in Path(f"/proc/{pid}/cmdline").read_text())
+    (pid,) = (pid for pid in family if f"\0Replica {index}\0" in unless_gone(Path(f"/proc/{pid}/cmdline").read_text))
     return pid
 
 
@@ -108,25 +122,33 @@ def test_a_batch_is_shared_out_and_each_reply_is_the_same_on_either_replica(serv
     assert last == pytest.approx(first, abs=1e-4) and second != pytest.approx(first, abs=1e-4)
 
 
+def errors_in(stream, max_events=None):
+    with stream:
+        events = islice((line for line in stream if line.startswith(b"data: {")), max_events)
+        return [event["error"] for line in events if "error" in (event := json.loads(line[6:]))]
+
+
 def check_that_only_its_own_requests_are_lost(server, kill_one):
     restarts = sum(metric(server, "culet:replica_restarts_total"))
     generated = metric(server, "vllm:generation_tokens_total")
     endless = json.dumps({"prompt": [1], "max_tokens": 60_000, "ignore_eos": True, "stream": True}).encode()
-    streams = [server.open("/v1/completions", endless) for _ in range(8)]
-    assert metric(server, "vllm:num_requests_running") == [4, 4]
+    streams = [], []  # By replica.
+    for _ in range(8):
+        stream = server.open("/v1/completions", endless)
+        is_on_first = metric(server, "vllm:num_requests_running")[0] > len(streams[0])
+        streams[0 if is_on_first else 1].append(stream)
+    assert metric(server, "vllm:num_requests_running") == list(map(len, streams)) == [4, 4]
     kill_one()
-    wait_until(lambda: sum(metric(server, "culet:replica_up")) == 1)
+    up = wait_until(lambda: sum(each := metric(server, "culet:replica_up")) == 1 and each)
     assert server.fetch("/health")[0] == server.post("/v1/completions", prompt=[1], max_tokens=2)[0] == 200
-    assert metric(server, "vllm:num_requests_running") == [4 * is_up for is_up in metric(server, "culet:replica_up")]
+    assert metric(server, "vllm:num_requests_running") == [4 * is_up for is_up in up]
 
     # A stream that was spared goes on for more events than any could have had by now.
     enough = int(max(map(operator.sub, metric(server, "vllm:generation_tokens_total"), generated))) + 20
-    errors = []
-    for stream in streams:
-        with stream:
-            events = islice((line for line in stream if line.startswith(b"data: {")), enough)
-            errors += [event["error"] for line in events if "error" in (event := json.loads(line[6:]))]
-    assert len(errors) == 4 and all("The engine's process" in error["message"] for error in errors)
+    assert not any(errors_in(stream, enough) for stream in streams[up.index(1)])
+    for stream in streams[up.index(0)]:
+        (error,) = errors_in(stream)
+        assert "The engine's process" in error["message"]
 
     wait_until(lambda: metric(server, "culet:replica_up") == [1, 1])
     wait_until(lambda: metric(server, "vllm:num_requests_running") == [0, 0])

@@ -74,8 +74,8 @@ class Reachable:
 
 
 class Server(Reachable):
-    def __init__(self, model, *flags, process_group=None, variables=()):
-        command = [sys.executable, "-m", "culet", "serve", str(model), "--port", "0", *flags]
+    def __init__(self, model, *flags, process_group=None, variables=(), program=("-m", "culet")):
+        command = [sys.executable, *program, "serve", str(model), "--port", "0", *flags]
         self.process = subprocess.Popen(
             command, stderr=subprocess.PIPE, text=True, process_group=process_group, env=os.environ | dict(variables)
         )
