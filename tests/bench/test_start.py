@@ -1,5 +1,9 @@
 import json
+import socket
 
+import pytest
+
+from culet.bench.server_process import _reserved_port
 from culet.cli.main import main
 
 
@@ -11,3 +15,10 @@ def test_start_times_two_launches_of_the_server(toy_folder, monkeypatch, tmp_pat
     figures = json.loads(results.read_text())["figures"]["tiny"]
     assert figures.keys() == {"start_cold_s", "start_warm_s"} and min(figures.values()) > 0
     assert capfd.readouterr().err.count("Loaded on the CPU in") == 2
+
+
+def test_the_port_is_held_until_the_server_listens_on_it():
+    with _reserved_port() as port:
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(("127.0.0.1", port))
+        socket.create_server(("127.0.0.1", port)).close()

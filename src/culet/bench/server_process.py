@@ -42,11 +42,12 @@ class _Cards(msgspec.Struct):
 @contextmanager
 def serving(engine_arguments: Sequence[str], variables: Mapping[str, str] = os.environ) -> Iterator[Served]:
     """The server logs to our standard error, and has given its GPU back when the block ends."""
-    with socket.create_server((_HOST, 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "culet", "serve", *engine_arguments, f"--host={_HOST}", f"--port={port}"]
     environment = {name: value for name, value in variables.items() if name != "VLLM_API_KEY"}
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment) as process:
+    command = [sys.executable, "-m", "culet", "serve", *engine_arguments, f"--host={_HOST}"]
+    with (
+        _reserved_port() as port,
+        subprocess.Popen([*command, f"--port={port}"], stdin=subprocess.DEVNULL, env=environment) as process,
+    ):
         try:
             while (card := _fetch_card(port)) is None:
                 if process.poll() is not None:
@@ -74,6 +75,15 @@ def wait_until_warm(endpoint: Endpoint) -> None:
         if gauges and all(gauges):
             return
         time.sleep(_POLL_SECONDS)
+
+
+@contextmanager
+def _reserved_port() -> Iterator[int]:
+    """A server can still listen on it, but no program that asks for any free port is given it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((_HOST, 0))
+        yield holder.getsockname()[1]
 
 
 def _fetch_card(port: int) -> _Card | None:
