@@ -23,6 +23,7 @@ MTP_JSON = '{"method":"mtp","model":"google/gemma-4-E4B-it-assistant","num_specu
 @pytest.fixture
 def start(monkeypatch, caplog):
     monkeypatch.setattr(os, "environ", {})
+    caplog.set_level(logging.NOTSET, running_logger().name)  # To be restored, since --disable-log-stats changes it.
     caplog.set_level(logging.INFO, "culet")
 
     def start(line):
