@@ -163,8 +163,10 @@ def test_a_child_that_is_slow_to_be_reaped_holds_up_nothing_and_its_requests_hea
         (ours, theirs), inbox = socket.socketpair(), Inbox()
         engine = await EngineProcess.attach(SimpleNamespace(wait=wait), ours, EngineConfig("m"))
         engine.add([request(1, 5), request(2, 5)], inbox)
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        asking = asyncio.get_running_loop().run_in_executor(None, is_asked.wait, PATIENCE_SECONDS)  # And fills it.
         theirs.close()
-        await asyncio.to_thread(is_asked.wait, PATIENCE_SECONDS)
+        assert await asking
         with pytest.raises(EngineError, match="process died"):
             engine.add([request(3, 5)], inbox)
         engine.cancel([1])  # uvloop would refuse a write to the closed socket.

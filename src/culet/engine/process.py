@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Protocol, cast
 
@@ -34,6 +35,7 @@ _REAPING_SECONDS = 1.0  # A socket closes before its process can be reaped, and 
 _STATS_PATIENCE_SECONDS = 1.0
 _GPU_STALL_SECONDS = 60.0
 _CPU_STALL_SECONDS = 600.0  # There, one step of a large model takes minutes.
+_DIED = "The engine's process died."
 _SILENT_LOOKS = 10  # Counted and not timed, so that a suspended machine or a busy event loop is no stall.
 
 
@@ -200,12 +202,17 @@ class EngineProcess(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self.end_reason is None:
-            self.end_reason = "The engine's process died."  # New requests are refused before the cause is known.
+            self.end_reason = _DIED  # New requests are refused before the cause is known.
             self._ending = asyncio.create_task(self._end_with_cause())
 
     async def _end_with_cause(self) -> None:
-        self.end_reason = f"The engine's process {await asyncio.to_thread(describe_exit, self._child)}."
-        self._end(self.end_reason)
+        thread = ThreadPoolExecutor(1)  # The loop's own may all be busy with requests.
+        try:
+            cause = await asyncio.wrap_future(thread.submit(describe_exit, self._child))
+            self.end_reason = f"The engine's process {cause}."
+        finally:
+            thread.shutdown(wait=False)
+            self._end(self.end_reason or _DIED)
 
     def _watch(self, timeout_s: float) -> None:
         """An engine that yields tokens is never asked. One that is idle, or reads a long prompt, answers in a step."""
