@@ -1,5 +1,6 @@
 import json
 import socket
+import sys
 
 import pytest
 
@@ -17,6 +18,7 @@ def test_start_times_two_launches_of_the_server(toy_folder, monkeypatch, tmp_pat
     assert capfd.readouterr().err.count("Loaded on the CPU in") == 2
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can hold a port for another process")
 def test_the_port_is_held_until_the_server_listens_on_it():
     with _reserved_port() as port:
         with socket.socket() as other, pytest.raises(OSError, match="in use"):

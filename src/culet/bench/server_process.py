@@ -83,7 +83,10 @@ def _reserved_port() -> Iterator[int]:
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((_HOST, 0))
-        yield holder.getsockname()[1]
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":  # Elsewhere it would keep the server off too.
+            holder.close()
+        yield port
 
 
 def _fetch_card(port: int) -> _Card | None:
