@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -155,6 +156,8 @@ def test_a_child_that_is_slow_to_be_reaped_holds_up_nothing_and_its_requests_hea
     is_asked, is_reaped = threading.Event(), threading.Event()
 
     def wait(timeout):
+        if not timeout:
+            raise subprocess.TimeoutExpired("engine", timeout)
         is_asked.set()
         assert is_reaped.wait(PATIENCE_SECONDS)
         return -signal.SIGKILL

@@ -35,7 +35,6 @@ _REAPING_SECONDS = 1.0  # A socket closes before its process can be reaped, and 
 _STATS_PATIENCE_SECONDS = 1.0
 _GPU_STALL_SECONDS = 60.0
 _CPU_STALL_SECONDS = 600.0  # There, one step of a large model takes minutes.
-_DIED = "The engine's process died."
 _SILENT_LOOKS = 10  # Counted and not timed, so that a suspended machine or a busy event loop is no stall.
 
 
@@ -202,17 +201,20 @@ class EngineProcess(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self.end_reason is None:
-            self.end_reason = _DIED  # New requests are refused before the cause is known.
-            self._ending = asyncio.create_task(self._end_with_cause())
+            self.end_reason = self._describe_death(0)  # New requests are refused even before the cause is known.
+            self._ending = asyncio.create_task(self._end_once_reaped())
 
-    async def _end_with_cause(self) -> None:
+    async def _end_once_reaped(self) -> None:
         thread = ThreadPoolExecutor(1)  # The loop's own may all be busy with requests.
         try:
-            cause = await asyncio.wrap_future(thread.submit(describe_exit, self._child))
-            self.end_reason = f"The engine's process {cause}."
+            self.end_reason = await asyncio.wrap_future(thread.submit(self._describe_death, _REAPING_SECONDS))
         finally:
             thread.shutdown(wait=False)
-            self._end(self.end_reason or _DIED)
+            assert self.end_reason
+            self._end(self.end_reason)
+
+    def _describe_death(self, patience_s: float) -> str:
+        return f"The engine's process {describe_exit(self._child, patience_s)}."
 
     def _watch(self, timeout_s: float) -> None:
         """An engine that yields tokens is never asked. One that is idle, or reads a long prompt, answers in a step."""
@@ -243,9 +245,9 @@ class EngineProcess(asyncio.Protocol):
         self._has_ended.set()
 
 
-def describe_exit(child: Child) -> str:
+def describe_exit(child: Child, patience_s: float = _REAPING_SECONDS) -> str:
     try:
-        status = child.wait(timeout=_REAPING_SECONDS)
+        status = child.wait(timeout=patience_s)
     except subprocess.TimeoutExpired:
         return "died"
     if status == -signal.SIGKILL:
