@@ -1,7 +1,6 @@
 """Starts a server with the best model that this machine can run, prints one streamed answer, and stops it."""
 
 import json
-import socket
 import subprocess
 import sys
 import time
@@ -10,6 +9,8 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import auth_check, try_to_load_from_cache
+
+from culet.bench.server_process import reserved_port
 
 GEMMA = "google/gemma-4-E4B-it"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,11 +40,6 @@ def can_get_weights(model: str) -> bool:
     return True
 
 
-def find_free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
 def wait_until_healthy(url: str, server: subprocess.Popen[bytes]) -> None:
     while server.poll() is None:
         try:
@@ -69,6 +65,7 @@ def print_answer(url: str, model: str) -> None:
                 piece = chunk["choices"][0]["delta"]["content"]
                 print(piece, end="", flush=True)
                 answer += piece
+    print("\n", flush=True)
     if not answer:
         sys.exit("The server's answer was empty.")
 
@@ -76,17 +73,17 @@ def print_answer(url: str, model: str) -> None:
 def main() -> None:
     model, device, reason = choose_model()
     print(f"Serving {model} on the {'GPU' if device == 'cuda' else 'CPU'}, because {reason}.", flush=True)
-    culet, port = Path(sys.executable).with_name("culet"), find_free_port()
-    url = f"http://127.0.0.1:{port}"
+    culet = Path(sys.executable).with_name("culet")
     # The running log would land in the middle of the answer.
-    command = [culet, "serve", model, "--device", device, "--port", str(port), "--disable-log-stats"]
-    with subprocess.Popen(command) as server:
+    command = [culet, "serve", model, "--device", device, "--disable-log-stats"]
+    with reserved_port() as port, subprocess.Popen([*command, f"--port={port}"]) as server:
+        url = f"http://127.0.0.1:{port}"
         try:
             wait_until_healthy(url, server)
             print_answer(url, model)
         finally:
             server.terminate()
-    print(f"\n\nTo keep a server running: {culet} serve {model} --device {device}")
+    print(f"\nTo keep a server running: {culet} serve {model} --device {device}")
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from culet.bench.client import Ask, Endpoint, Reply, run_load
+from culet.bench.server_process import reserved_port
 from culet.cli.main import main as culet
 from culet.config.setup import Setup
 from culet.engine import process
@@ -132,17 +133,16 @@ def main() -> None:
         sys.exit(run_worker(socket.socket(fileno=args.socket), lambda config: StandIn(args.step_ms / 1000)))
 
     allow_many_connections()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    server = multiprocessing.Process(target=serve, args=(args, port))
-    server.start()
-    try:
-        wait_healthy(f"http://127.0.0.1:{port}", server)
-        print(f"load average before: {os.getloadavg()[0]:.2f} on {os.cpu_count()} cores")
-        measure(args, f"http://127.0.0.1:{port}", server.pid)
-    finally:
-        server.terminate()
-        server.join()
+    with reserved_port() as port:
+        server, url = multiprocessing.Process(target=serve, args=(args, port)), f"http://127.0.0.1:{port}"
+        server.start()
+        try:
+            wait_healthy(url, server)
+            print(f"load average before: {os.getloadavg()[0]:.2f} on {os.cpu_count()} cores")
+            measure(args, url, server.pid)
+        finally:
+            server.terminate()
+            server.join()
 
 
 if __name__ == "__main__":

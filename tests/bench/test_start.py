@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from culet.bench.server_process import _reserved_port
+from culet.bench.server_process import reserved_port
 from culet.cli.main import main
 
 
@@ -20,7 +20,7 @@ def test_start_times_two_launches_of_the_server(toy_folder, monkeypatch, tmp_pat
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can hold a port for another process")
 def test_the_port_is_held_until_the_server_listens_on_it():
-    with _reserved_port() as port:
+    with reserved_port() as port:
         with socket.socket() as other, pytest.raises(OSError, match="in use"):
             other.bind(("127.0.0.1", port))
         socket.create_server(("127.0.0.1", port)).close()

@@ -45,7 +45,7 @@ def serving(engine_arguments: Sequence[str], variables: Mapping[str, str] = os.e
     environment = {name: value for name, value in variables.items() if name != "VLLM_API_KEY"}
     command = [sys.executable, "-m", "culet", "serve", *engine_arguments, f"--host={_HOST}"]
     with (
-        _reserved_port() as port,
+        reserved_port() as port,
         subprocess.Popen([*command, f"--port={port}"], stdin=subprocess.DEVNULL, env=environment) as process,
     ):
         try:
@@ -78,7 +78,7 @@ def wait_until_warm(endpoint: Endpoint) -> None:
 
 
 @contextmanager
-def _reserved_port() -> Iterator[int]:
+def reserved_port() -> Iterator[int]:
     """A server can still listen on it, but no program that asks for any free port is given it."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
