@@ -1,13 +1,15 @@
 """Divides the GPU's time in a step among its kernels.
 
 python tools/profile_step.py MODEL --streams 8 --context 24576 [--prefill] [engine flags]
+
+The `agent` workload is --streams 128 --context 24576 --prefixes 8 --prefix-tokens 22016.
 """
 
 import argparse
 import itertools
 import random
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ import torch
 from torch.autograd.profiler import profile
 
 from culet.cli.flags import add_engine_flags, engine_config
+from culet.cli.values import positive, size
 from culet.engine.engine import Engine
 from culet.kernels.runtime.source import SOURCE_FOLDER
 from culet.request import Request, Sampling
@@ -23,6 +26,7 @@ DECODE_STEPS = 20
 REPLY_TOKENS = 1024  # So that no stream ends while the last prompt is still being read.
 OWN_KERNELS = {path.stem for path in SOURCE_FOLDER.glob("*.cu")}
 _request_ids = itertools.count(1 << 20)
+_random = random.Random(0)
 
 
 class Launch(NamedTuple):
@@ -42,12 +46,15 @@ def divide(launches: Iterable[Launch]) -> Counter[str]:
     return spent_ns
 
 
-def add_requests(engine: Engine, streams: int, context: int, max_tokens: int) -> set[int]:
-    ids = set(itertools.islice(_request_ids, streams))
-    for request_id in ids:
-        prompt = random.Random(request_id).choices(range(engine.model_config.vocab_size // 2), k=context)
-        engine.add(Request(request_id, prompt, Sampling(), max_tokens))
-    return ids
+def draw_prompt(engine: Engine, length: int, prefix: Sequence[int] = ()) -> list[int]:
+    return [*prefix, *_random.choices(range(engine.model_config.vocab_size // 2), k=length - len(prefix))]
+
+
+def add_requests(engine: Engine, prompts: list[list[int]], max_tokens: int) -> set[int]:
+    requests = [Request(next(_request_ids), prompt, Sampling(), max_tokens) for prompt in prompts]
+    for request in requests:
+        engine.add(request)
+    return {request.id for request in requests}
 
 
 def run_until_started(engine: Engine, ids: set[int]) -> None:
@@ -55,8 +62,16 @@ def run_until_started(engine: Engine, ids: set[int]) -> None:
         ids = ids - {update.request_id for update in engine.step()}
 
 
-def report(engine: Engine, streams: int, context: int, prefill: bool) -> None:
-    ids = add_requests(engine, streams, context, 1 if prefill else REPLY_TOKENS)
+def prepare_prompts(engine: Engine, args: argparse.Namespace) -> list[list[int]]:
+    """Leaves the libraries set up, and the prompts' prefixes in the cache."""
+    prefixes = [draw_prompt(engine, args.prefix_tokens) for _ in range(args.prefixes)]
+    for prompt in filter(None, [draw_prompt(engine, args.context), *prefixes]):
+        run_until_started(engine, add_requests(engine, [prompt], 1))
+    return [draw_prompt(engine, args.context, prefixes[index % args.prefixes]) for index in range(args.streams)]
+
+
+def report(engine: Engine, prompts: list[list[int]], prefill: bool) -> None:
+    ids = add_requests(engine, prompts, 1 if prefill else REPLY_TOKENS)
     if not prefill:
         run_until_started(engine, ids)
     torch.cuda.synchronize()
@@ -73,23 +88,27 @@ def report(engine: Engine, streams: int, context: int, prefill: bool) -> None:
     events = [event for event in recording.kineto_results.events() if event.device_type().name == "CUDA"]
     spent_ns = divide(Launch(event.end_ns(), event.start_ns(), event.name()) for event in events)
     count, total_ns = 1 if prefill else DECODE_STEPS, spent_ns.total()
-    print(f"{'Prompts' if prefill else 'A step'} of {streams} x {context:,} tokens: {total_ns / count / 1e3:,.0f} µs")
+    subject = f"{'Prompts' if prefill else 'A step'} of {len(prompts)} x {len(prompts[0]):,} tokens"
+    print(f"{subject}: {total_ns / count / 1e3:,.0f} µs")
     for name, ns in spent_ns.most_common():
         print(f"  {name:<22}{ns / count / 1e3:>10,.0f} µs{ns / total_ns:>8.1%}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, default=1)
-    parser.add_argument("--context", type=int, default=512, help="tokens in each prompt")
+    parser.add_argument("--streams", type=positive(int), default=1)
+    parser.add_argument("--context", type=positive(int), default=512, help="tokens in each prompt")
+    parser.add_argument("--prefix-tokens", type=size, default=0, help="how many of those are a cached prefix")
+    parser.add_argument("--prefixes", type=positive(int), default=1, help="different prefixes, taken in turn")
     parser.add_argument("--prefill", action="store_true", help="profile the prompts, and not the steps after them")
     add_engine_flags(parser)
     args = parser.parse_args()
+    if args.prefix_tokens > args.context:
+        parser.error("--prefix-tokens cannot exceed --context")
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
     with closing(Engine(engine_config(args))) as engine:
-        run_until_started(engine, add_requests(engine, 1, args.context, 1))  # Libraries set themselves up.
-        report(engine, args.streams, args.context, args.prefill)
+        report(engine, prepare_prompts(engine, args), args.prefill)
 
 
 if __name__ == "__main__":
