@@ -1,6 +1,6 @@
 """Attention over the paged cache, from raw projections: head norms, RoPE, the cache write, and the softmax."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -165,7 +165,7 @@ def _run(gpu: Gpu, work: WorkList, constants: dict[str, int], arguments: dict[st
     else:
         constants = {name: value for name, value in constants.items() if name not in _RAW_CONSTANTS}
         arguments = {name: value for name, value in arguments.items() if name not in _RAW_ARGUMENTS}
-        kernel = replace(Kernel.of(tiles.kernel, 32 * tiles.warps, shared_bytes, **constants), extra_threads=128)
+        kernel = Kernel.of(tiles.kernel, 32 * tiles.warps, shared_bytes, extra_threads=128, **constants)
     # Idle blocks keep the SMs alike: see `whole_waves`.
     grid = kv_heads, max(len(work.items), gpu.target.whole_waves(kv_heads * len(work.items)) // kv_heads)
     gpu.launch(kernel, grid, work=work.items, num_items=len(work.items), **arguments)

@@ -1,6 +1,6 @@
 """A mixture of experts. Routing stays on the device, so a step has the same launches whichever experts it needs."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -143,7 +143,7 @@ def _route(
     }
     sizes = {"EXPERTS": num_experts, "FIRST_HELD": experts.first_held, "HELD": experts.num_held}
     gpu.launch(
-        replace(_row_kernel("route", x, experts, **sizes, BRANCHES=0, BRANCH_NORM=False), extra_threads=32),
+        _row_kernel("route", x, experts, extra_threads=32, **sizes, BRANCHES=0, BRANCH_NORM=False),
         (gpu.target.whole_waves(tokens),),
         rows=rows,
         hidden=stream.hidden,
@@ -167,6 +167,7 @@ def _multiply(
         "expert_product",
         32 * tiles.warps,
         tiles.shared_bytes(matrix.format),
+        extra_threads=FETCH_THREADS,
         INPUTS=x.shape[1],
         OUTPUTS=out.shape[1],
         CHOSEN=experts.num_chosen,
@@ -179,12 +180,11 @@ def _multiply(
         READ_ONCE=size <= 64,  # Larger tiles are chosen where most lists fill several.
         **format_constants(matrix),
     )
-    kernel = replace(kernel, extra_threads=FETCH_THREADS)
     gpu.launch(kernel, (gpu.target.num_sms,), x=x, out=out, **weight_arguments(matrix), **lists)
 
 
-def _row_kernel(name: str, x: Tensor, experts: Experts, **constants: int) -> Kernel:
+def _row_kernel(name: str, x: Tensor, experts: Experts, extra_threads: int = 0, **constants: int) -> Kernel:
     """One whose blocks each take a token, with residual.cuh and row_output.cuh."""
     width = x.shape[1]
     constants |= {"INPUTS": width, "CHOSEN": experts.num_chosen, "NORM": True, "QUANTIZE": False}
-    return Kernel.of(name, row_threads(width), **constants)
+    return Kernel.of(name, row_threads(width), extra_threads=extra_threads, **constants)

@@ -1,7 +1,5 @@
 """Launches product.cu, our own product for steps with few rows."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -92,6 +90,7 @@ def _launch(
         "product",
         tiles.threads,
         tiles.shared_bytes(problem),
+        extra_threads=32 * tiles.fetch_warps,
         INPUTS=problem.inputs,
         TOKENS=tiles.tokens,
         FINISH=problem.finish,
@@ -109,7 +108,6 @@ def _launch(
         **format_constants(matrix),
         **constants,
     )
-    kernel = replace(kernel, extra_threads=32 * tiles.fetch_warps)
     tokens, outputs = out.shape[-2:]
     blocks = -(-tokens // tiles.tokens) * -(-problem.weight_rows // tiles.rows) * tiles.splits
     sizes = {"tokens": tokens, "outputs": outputs, "out_stride": out.stride(-2)}

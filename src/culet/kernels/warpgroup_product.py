@@ -1,7 +1,6 @@
 """Launches warpgroup_product.cu, Hopper's product for operands that need no widening."""
 
 import functools
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -61,10 +60,11 @@ def _kernel(problem: Problem, tiles: Tiles, fp8: bool, gelu: bool) -> Kernel:
     needed = -(-tiles.rows // 16) * 8 + (32 if groups == 2 and problem.finish != Finish.GATE_FACTOR else 48)
     even_share = 64 // (groups + 1) * 8
     taken = ((groups + 1) * even_share - 32) // groups // 8 * 8 if needed > even_share else 0
-    kernel = Kernel.of(
+    return Kernel.of(
         "warpgroup_product",
         128 * groups,
         tiles.shared_bytes,
+        extra_threads=128 if taken else 64,
         ROW_BYTES=problem.row_bytes,
         FP8=fp8,
         FINISH=problem.finish,
@@ -79,4 +79,3 @@ def _kernel(problem: Problem, tiles: Tiles, fp8: bool, gelu: bool) -> Kernel:
         REGISTERS=min(needed, even_share),
         TAKEN_REGISTERS=taken,
     )
-    return replace(kernel, extra_threads=128 if taken else 64)

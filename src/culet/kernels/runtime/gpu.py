@@ -100,8 +100,9 @@ class Kernel:
     extra_threads: int = 0  # After the others, with a job of their own. The source's THREADS leaves them out.
 
     @staticmethod
-    def of(name: str, threads: int, shared_bytes: int = 0, **constants: int) -> "Kernel":
-        return Kernel(name, threads, shared_bytes, tuple((key, int(value)) for key, value in constants.items()))
+    def of(name: str, threads: int, shared_bytes: int = 0, extra_threads: int = 0, **constants: int) -> "Kernel":
+        pairs = tuple((key, int(value)) for key, value in constants.items())
+        return Kernel(name, threads, shared_bytes, pairs, extra_threads)
 
 
 class Gpu(Protocol):
