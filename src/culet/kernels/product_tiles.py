@@ -13,7 +13,7 @@ _MAX_THREADS = 1024 - 128  # Of a block, less the warps that fetch.
 
 
 class Finish(IntEnum):
-    """What becomes of the sums; product.cu has the same list."""
+    """What becomes of the sums; finish.cuh has the same list."""
 
     SUMS = 0
     GATE_UP = 1

@@ -115,3 +115,7 @@ DEVICE void arrive_as_warp(Barrier& barrier) {
   __syncwarp();
   if (threadIdx.x % 32 == 0) barrier.arrive();
 }
+
+// Through a shuffle, the compiler knows a value to be the same across the warp, as an operand's address must be.
+// Nor does it then work out every product's address ahead of the loop, for which there are no registers.
+DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }

@@ -19,7 +19,7 @@ struct Args {
 
 // What the ring and the sums leave open. A warp has 16 rows to itself, so no sums need to meet.
 constexpr int ROWS = 16 * WARPS, PASS_ROWS = ROWS, WARPS_K = 1, SPLITS = 1;
-constexpr bool FOLDED = false, NORMED = false, BULK = false;
+constexpr bool FOLDED = false, BULK = false;
 
 #include <ring.cuh>
 #include <product_sums.cuh>
@@ -106,8 +106,7 @@ DEVICE void multiply_job(const Args& args, Shared& shared, const Job& job, u32& 
     Signals::wait(shared.signals.weights_in, turn);
     if (WARPGROUPS) publish_to_warpgroups();
     sums.add(shared.ring, turn, turn % STAGES);
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) shared.signals.stage_free[turn % STAGES].arrive();
+    arrive_as_warp(shared.signals.stage_free[turn % STAGES]);
   }
 
   const int output = job.output_of(sums.first_row), num_tokens = output < OUTPUTS ? job.tile.count : 0;

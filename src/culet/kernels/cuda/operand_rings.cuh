@@ -3,11 +3,8 @@
 // One extra warp fills each. The weights' starts before the previous kernel has ended, and both run on into the next
 // tile while this one is being written.
 #pragma once
+#include <finish.cuh>
 
-// What becomes of the sums. Under GATE_UP the weight is `outputs` rows of gate and then as many of up.
-enum Finish { SUMS, GATE_UP, GATE_FACTOR };
-
-constexpr int COLUMNS = FINISH == GATE_UP ? ROWS / 2 : ROWS;       // Of the output, in a tile.
 constexpr int SLICES = ceil_div(ROW_BYTES, 128 * DEPTH * SPLITS);  // Of DEPTH runs of 128 bytes from each row.
 constexpr int GROUPS = THREADS / 128;
 

@@ -158,7 +158,7 @@ DEVICE void multiply_streamed(const Block& block, Shared& shared) {
     block.release(slice % STAGES);
   }
   if (SUMS_IN_RING) sync_workers();
-  sums.share(shared.sums(), 0);
+  sums.share(shared.sums());
 }
 
 // product_tiles.py explains `late`, and `Target.whole_waves` why some blocks have no outputs.

@@ -1,11 +1,7 @@
 // A product block's part of the matrices, and how it fills the ring.
 #pragma once
+#include <finish.cuh>
 #include <ring.cuh>
-
-// What becomes of the sums. Under GATE_UP the weight is `outputs` rows of gate and then as many of up.
-enum Finish { SUMS, GATE_UP, GATE_FACTOR, LOGITS };
-
-constexpr int COLUMNS = FINISH == GATE_UP ? ROWS / 2 : ROWS;  // Of the output, for each block.
 
 static_assert(INPUTS % 16 == 0 && COLUMNS % 2 == 0 && STAGES <= PASSES * SLICES);
 static_assert((SPLITS == 1 || (FINISH == SUMS && !NORMED)) && (FOLDED || (PASSES == 1 && !NORMED)));

@@ -8,19 +8,19 @@ constexpr int TOKEN_TILES = ceil_div(TOKENS, 8);
 // With so few accumulators, two sets keep one mma from waiting on the last.
 constexpr int CHAINS = TILES * TOKEN_TILES <= 2 ? 2 : 1;
 
-static_assert(WARPGROUPS ? WARPS_N % 4 == 0 && TOKENS % 32 == 0 && SLICE_INPUTS % (64 * WARPS_K) == 0 && !NORMED
+static_assert(FOLDED || TOKENS % 8 == 0);
+static_assert(WARPGROUPS ? WARPS_N % 4 == 0 && TOKENS % 32 == 0 && SLICE_INPUTS % (64 * WARPS_K) == 0
                          : SLICE_BYTES % (64 * WARPS_K) == 0);
 
 // Each warp's part of the result, for the threads that finish it.
 using SharedSums = float[WARPS_K][TOKENS][ceil_div(ROWS, 8) * 8 + 4];
 
-// One pass.
+// All of a block's rows, in one pass.
 struct Sums {
   float values[CHAINS][TILES][4 * TOKEN_TILES] = {};
   const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
-  // Through a shuffle, the compiler knows it to be the same across the warp, as warpgroup products would like.
   const int own_k = WARPS_K == 1 ? 0 : threadIdx.x / 32 / WARPS_N;
-  const int warp_k = WARPGROUPS && WARPS_K > 1 ? __shfl_sync(~0u, own_k, 0) : own_k;
+  const int warp_k = WARPGROUPS && WARPS_K > 1 ? uniform(own_k) : own_k;
   const int first_row = threadIdx.x / 32 % WARPS_N * TILES * 16 + g;
 
   DEVICE void add(Ring& ring, u32 turn, int slice) {
@@ -50,8 +50,7 @@ struct Sums {
       for (int run = 0; run < PIECE_WEIGHTS / 8; run++) {
         Packed<8> x[TOKEN_TILES] = {};
 #pragma unroll
-        for (int j = 0; j < TOKEN_TILES; j++)
-          if (TOKENS >= 8 || g < TOKENS) x[j] = load<8>(ring.x(slice, 8 * j + g, input + 8 * run));
+        for (int j = 0; j < TOKEN_TILES; j++) x[j] = load<8>(ring.x(slice, 8 * j + g, input + 8 * run));
 #pragma unroll
         for (int n = 0; n < 2 * TILES; n++) {
           const int half = n / TILES, tile = n % TILES, p = 4 * run + 2 * half;
@@ -110,16 +109,15 @@ struct Sums {
     return values[0][i / 2][at] + (CHAINS == 2 ? values[CHAINS - 1][i / 2][at] : -0.f);
   }
 
-  DEVICE void share(SharedSums& shared, int pass) const {
+  DEVICE void share(SharedSums& shared) const {
 #pragma unroll
     for (int i = 0; i < 2 * TILES; i++) {
       const int row = first_row + 8 * i;
-      if (row >= PASS_ROWS || pass * PASS_ROWS + row >= ROWS) break;
+      if (row >= ROWS) break;
 #pragma unroll
       for (int j = 0; j < 2 * TOKEN_TILES; j++) {
         const int token = j / 2 * 8 + 2 * q + j % 2;
-        const float sum = of(i, j);
-        if (TOKENS >= 8 || token < TOKENS) shared[warp_k][token][pass * PASS_ROWS + row] = sum;
+        shared[warp_k][token][row] = of(i, j);
       }
     }
   }

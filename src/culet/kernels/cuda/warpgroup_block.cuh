@@ -78,7 +78,3 @@ struct Task {
     if (PREFIX) args.log_mass[work.split_index(work.split, query)] = maximum * args.score_scale * LOG2_E + log2f(mass);
   }
 };
-
-// Through a shuffle, the compiler knows a value to be the same across the warp, as an operand's address must be.
-// Nor does it then work out every product's address ahead of the loop, for which there are no registers.
-DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }

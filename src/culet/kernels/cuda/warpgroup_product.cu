@@ -130,7 +130,7 @@ DEVICE void compute(const Args& args, Shared& shared, const Tile& tile, int warp
 CLUSTER_KERNEL(warpgroup_product) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   shared.prepare();
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // So that the compiler knows all lanes to agree.
+  const int warp = uniform(threadIdx.x / 32);
   if (warp < WARPS) {
     if constexpr (TAKEN_REGISTERS) take_registers<TAKEN_REGISTERS>();
     for_each_tile(args, [&](const Tile& tile) { compute(args, shared, tile, warp); });
