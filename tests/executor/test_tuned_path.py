@@ -45,8 +45,17 @@ def grants(arena):
             yield PageGrant(kind, *divmod(page, PAGES_EACH), last - page if kind else page)
 
 
+@pytest.fixture
+def clustered_folder(tmp_path):
+    """Wide enough for a cluster to take its per-layer branches, one of them after the last layer that owns keys."""
+    widths = {"hidden_size": 512, "hidden_size_per_layer_input": 256, "head_dim": 64, "global_head_dim": 64}
+    tiny_gemma(tmp_path, **widths, num_hidden_layers=3, num_kv_shared_layers=1, layer_types=[FULL] * 3)
+    return tmp_path
+
+
 @pytest.mark.parametrize(
-    ("model", "kv_cache_dtype"), [("gemma_folder", "auto"), ("llama_folder", "auto"), ("llama_folder", "fp8")]
+    ("model", "kv_cache_dtype"),
+    [("gemma_folder", "auto"), ("clustered_folder", "auto"), ("llama_folder", "auto"), ("llama_folder", "fp8")],
 )
 def test_steps_match_the_twins(model, kv_cache_dtype, request, monkeypatch):
     folder = str(request.getfixturevalue(model))

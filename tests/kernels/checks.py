@@ -7,6 +7,7 @@ import torch
 
 from culet.kernels.layouts import Dense, Fp8
 from culet.kernels.packed import Code, Format, Packed
+from culet.kernels.residual import Stream
 
 # The emulator runs a few million weights a second, so only the GPU takes whole real matrices.
 real_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="too large to emulate; needs a GPU")
@@ -18,6 +19,11 @@ def noise(*shape, scale=1.0):
 
 def norm_weight(width):
     return (0.5 + torch.rand(width)).bfloat16()
+
+
+def random_stream(tokens, width, parts=1, branch_norm=True, scale=0.7):
+    stream = Stream(noise(tokens, width), 1e-6)
+    return stream.plus(noise(parts, tokens, width, scale=3), norm_weight(width) if branch_norm else None, scale)
 
 
 def random_matrix(outputs, inputs, fp8):
@@ -54,6 +60,15 @@ def random_packed(outputs, inputs, form):
         factors if form.has_factors else None,
     )
     return replace(packed, scales=(0.5 + torch.rand(outputs)) / packed.widen(torch.float32).norm(dim=1))
+
+
+def assert_rounded_to_fp8(actual, exact, tolerance=4e-3):
+    """`tolerance` is for the values before they are rounded, against each row's largest."""
+    expected, exact = Fp8.quantize(exact), exact.float()
+    torch.testing.assert_close(actual.scales, expected.scales, rtol=tolerance, atol=0)
+    # Half a step of e4m3 is a sixteenth of the value.
+    allowed = exact.abs() / 16 + tolerance * exact.abs().amax(dim=1, keepdim=True)
+    assert ((actual.widen(torch.float32) - exact).abs() <= allowed).all()
 
 
 def assert_matches(actual, expected, tolerance=6e-3):

@@ -22,7 +22,7 @@ from culet.kernels.cache import CacheScales, LayerCache
 from culet.kernels.prefix_work import NUM_KEYS, Group, PrefixWork
 from culet.kernels.runtime.gpu import Target
 from culet.pages.geometry import PAGE_TOKENS
-from tests.kernels.checks import assert_matches, noise, norm_weight, real_gpu
+from tests.kernels.checks import assert_matches, assert_rounded_to_fp8, noise, norm_weight, real_gpu
 
 # Head width, query heads, KV heads, window, and whether heads are normalised.
 GEOMETRIES = {
@@ -95,10 +95,10 @@ def share_prefixes(target, layer, batch, decodes, groups):
     )
 
 
-def check(gpu, layer, qkv, batch, cache):
+def check(gpu, layer, qkv, batch, cache, quantize=False):
     expected_cache = LayerCache(cache.pages.clone(), cache.scales)
     q = rotate(None, qkv, layer, batch, expected_cache)
-    out = rotate_and_attend(gpu, qkv, layer, batch, cache)
+    out = rotate_and_attend(gpu, qkv, layer, batch, cache, quantize)
     stored, expected = cache.pages.float(), expected_cache.pages.float()
     assert torch.equal(stored.isnan(), expected.isnan())
     if cache.is_fp8:
@@ -108,8 +108,11 @@ def check(gpu, layer, qkv, batch, cache):
         expected_cache = cache
     else:
         assert_matches(stored.nan_to_num(), expected.nan_to_num())
-    heads = -1, layer.kind.head_dim
-    assert_matches(out[:-1].view(heads), attend_twin(q, layer, batch, expected_cache)[:-1].view(heads), 1e-2)
+    heads, attended = (-1, layer.kind.head_dim), attend_twin(q, layer, batch, expected_cache)[:-1]
+    if quantize:
+        assert_rounded_to_fp8(out.rows(slice(-1)), attended, 2e-2)
+    else:
+        assert_matches(out[:-1].view(heads), attended.view(heads), 1e-2)
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)
@@ -139,6 +142,30 @@ def test_several_tokens_share_a_decode_tile(gpu, geometry):
     items = torch.tensor([(0, 4, split, 2) for split in range(2)]).int()
     decodes = WorkList(items, DecodeWork(layer.kind, 1, gpu.target).tiles)
     check(gpu, layer, qkv, replace(batch, decodes=decodes, chunks=None), cache)
+
+
+@pytest.mark.parametrize(("geometry", "tokens", "queries"), [("sliding", 23, 16), ("full", 400, 32), ("12b", 9, 16)])
+def test_short_prompts_take_small_blocks(gpu, geometry, tokens, queries):
+    layer = make_layer(*GEOMETRIES[geometry])
+    qkv, batch, cache = make_step(Target(gpu.target.arch, 132), layer, [40], [range(60, 67)], padded_tokens=tokens)
+    assert batch.chunks.tiles.queries == queries
+    check(gpu, layer, qkv, batch, cache)
+
+
+@pytest.mark.parametrize("geometry", ["sliding", "26b-fp8", "smollm2"])
+def test_results_in_fp8(gpu, geometry):
+    """Decodes of one split and of several, beside a prompt; then with a shared prefix; then a run of drafts."""
+    if not gpu.target.has_warpgroup_products:
+        pytest.skip("only Hopper rounds activations")
+    layer, decodes, target = make_layer(*GEOMETRIES[geometry]), [3, 700, 70, 130, 64], Target(90, 40)
+    check(gpu, layer, *make_step(target, layer, decodes, [range(20, 29)]), quantize=True)
+    if layer.kind.window is None:
+        qkv, batch, cache = make_step(target, layer, decodes, [])
+        check(gpu, layer, qkv, share_prefixes(target, layer, batch, decodes, [Group([1, 3, 4], 64)]), cache, True)
+    qkv, batch, cache = make_step(target, layer, [], [range(126, 128)])
+    items = torch.tensor([(0, 2, split, 2) for split in range(2)]).int()
+    drafts = WorkList(items, DecodeWork(layer.kind, 1, target).tiles)
+    check(gpu, layer, qkv, replace(batch, decodes=drafts, chunks=None), cache, quantize=True)
 
 
 @pytest.mark.parametrize("geometry", ["12b", "26b-fp8", "llama"])

@@ -1,7 +1,5 @@
 """Products, with the norms and activations fused into them or set between them, against the twins."""
 
-from collections import defaultdict
-
 import pytest
 import torch
 
@@ -10,21 +8,24 @@ from culet.kernels.activations import quantize_rows
 from culet.kernels.head import Head, compute_logits, compute_logits_twin
 from culet.kernels.layouts import Dense, Fp8
 from culet.kernels.linear import gated_mlp, linear_sums, multiply_twin, normed_linear
-from culet.kernels.look_ahead import LookAhead
+from culet.kernels.look_ahead import Sample
 from culet.kernels.product_tiles import Finish, Problem, Tiles, choose_tiles
-from culet.kernels.residual import Stream, add_norm, add_norm_twin
+from culet.kernels.residual import add_norm, add_norm_twin
 from culet.kernels.runtime.gpu import Target
 from culet.kernels.warpgroup_product import MAX_WIDENED_ROWS
-from tests.kernels.checks import PACKED_FORMATS, assert_matches, noise, norm_weight, random_matrix, real_gpu
+from tests.kernels.checks import (
+    PACKED_FORMATS,
+    assert_matches,
+    noise,
+    norm_weight,
+    random_matrix,
+    random_stream,
+    real_gpu,
+)
 
 formats = pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
 # Rounding a token's activations to FP8 costs up to 4% in each product.
 FP8_ACTIVATIONS = 6e-2
-
-
-def random_stream(tokens, width, parts=1, branch_norm=True):
-    stream = Stream(noise(tokens, width), 1e-6)
-    return stream.plus(noise(parts, tokens, width, scale=3), norm_weight(width) if branch_norm else None, 0.7)
 
 
 def total(sums):
@@ -86,11 +87,13 @@ def test_few_tokens_keep_the_range_of_bfloat16(gpu):
 @pytest.mark.parametrize(("outputs", "inputs"), [(3, 16), (40, 2560), (2560, 2112), (20480, 2560)])
 def test_a_look_ahead_stays_inside_its_matrix(outputs, inputs):
     matrix = Dense(torch.empty(outputs, inputs, dtype=torch.bfloat16, device="meta"))
-    asked = defaultdict(int, LookAhead(matrix, 100_000).arguments(Target(90, 132)))
-    assert asked["ahead_bytes"] <= asked["ahead_stride"]
-    assert asked["ahead_runs"] * asked["ahead_stride"] <= matrix.values.nbytes
-    assert asked["ahead_bytes"] % 16 == asked["ahead_stride"] % 16 == 0
-    assert asked["ahead_runs"] * asked["ahead_bytes"] == pytest.approx(min(13.2e6, matrix.values.nbytes), abs=6e5)
+    end, asked_bytes = matrix.values.data_ptr(), 0
+    for sample in Sample(matrix), Sample(matrix, 50_000, 100_000):
+        first, count, size, stride = sample.runs(Target(90, 132))
+        assert first == end and first % 16 == size % 16 == stride % 16 == 0
+        end, asked_bytes = first + size, asked_bytes + count * size
+        assert count == 0 or end + (count - 1) * stride <= matrix.values.data_ptr() + matrix.values.nbytes
+    assert asked_bytes == pytest.approx(min(13.2e6, matrix.values.nbytes), rel=0.03, abs=1536)
 
 
 @formats

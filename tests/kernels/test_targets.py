@@ -39,10 +39,17 @@ from tests.kernels.checks import PACKED_FORMATS
 compiler = pytest.importorskip("culet.kernels.runtime.compiler")
 
 # Between them these take every branch of the source and of the tile choices.
-TARGETS = [Target(80, 108), Target(89, 66), Target(90, 132), Target(120, 170)]
+TARGETS = [Target(80, 108), Target(89, 66), Target(90, 132, num_wide_clusters=7), Target(120, 170)]
 # An RTX 3060, a B200, a Thor and a GB10, whose counts of SMs choose other tiles.
 OTHER_TARGETS = [Target(86, 28), Target(100, 148), Target(110, 20), Target(121, 48)]
-HOPPER_KERNELS = {"warpgroup_attention", "wide_attention", "warpgroup_product"}
+HOPPER_KERNELS = {
+    "warpgroup_attention",
+    "wide_attention",
+    "warpgroup_product",
+    "per_layer_branch",
+    "merge_rows",
+    "probe",
+}
 LIMITS = Limits(max_model_len=4096, max_num_seqs=128, max_step_tokens=320)
 DRAFTING_LIMITS = replace(LIMITS, max_step_tokens=512, decode_tokens=4)
 
@@ -191,6 +198,7 @@ def test_every_kernel_compiles(target):
     if target.has_warpgroup_products:
         shared = Shape(8, 8, False, shares_prefixes=True)
         kernels += launched_kernels(MODELS["E4B"].with_cache_dtype("fp8"), "nvfp4", target, [shared])
+        kernels.append(target.cluster_probe)
     hopper_only = set() if target.has_warpgroup_products else HOPPER_KERNELS
     assert {kernel.name for kernel in kernels} == {source.stem for source in SOURCE_FOLDER.glob("*.cu")} - hopper_only
     # Builds that differ only in their sizes share their code, so one of each will do.
@@ -234,7 +242,7 @@ def test_every_drafting_build_fits_in_shared_memory(model, drafts, target):
 
 def test_long_steps_have_graphs_up_to_a_limit_and_need_no_new_build():
     def kernels(shapes):
-        return set(launched_kernels(MODELS["E4B"], "fp8", Target(90, 132), shapes))
+        return set(launched_kernels(MODELS["E4B"], "fp8", TARGETS[2], shapes))
 
     shapes = PaddedShapes(replace(LIMITS, max_step_tokens=8192), graph_tokens=4096)
     exact = (2049, 0), (3000, 3), (4096, 0), (4096, 100), (4097, 0), (8192, 3)

@@ -1,8 +1,10 @@
 """Hopper's product of unwidened operands, against its twin on the same rounded activations."""
 
 import pytest
+import torch
 
 from culet.kernels import warpgroup_product
+from culet.kernels.head import Head, compute_logits_twin
 from culet.kernels.layouts import Fp8
 from culet.kernels.linear import multiply_unwidened
 from culet.kernels.warpgroup_tiles import Tiles
@@ -34,6 +36,14 @@ def assert_matches_twin(gpu, tokens, shape, fp8, may_split=False, activation=Non
 def test_ragged_tiles_over_several_waves(gpu, monkeypatch, tiles, tokens, shape, options):
     monkeypatch.setattr(warpgroup_product, "choose_tiles", lambda *_: tiles)
     assert_matches_twin(gpu, tokens, shape, **options)
+
+
+@pytest.mark.parametrize("cap", [2.0, None])
+def test_logits(gpu, monkeypatch, cap):
+    monkeypatch.setattr(warpgroup_product, "choose_tiles", lambda *_: Tiles(64, 24))
+    hidden, head, logits = noise(70, 128), Head(random_matrix(104, 128, False), cap), torch.empty(70, 104)
+    warpgroup_product.multiply_logits(gpu, hidden, head.matrix, cap, logits)
+    assert_matches(logits, compute_logits_twin(hidden, head), 1e-4)
 
 
 @real_gpu

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from culet.config.model import AttentionKind
+from culet.kernels.activations import Activations, output_arguments, quantize_rows, row_threads
 from culet.kernels.attention_work import AttentionTiles
 from culet.kernels.batch import POSITION, SLOT, SOFT
 from culet.kernels.cache import LayerCache
@@ -15,6 +16,7 @@ from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
 from culet.pages.geometry import PAGE_TOKENS
 
 _ROTATE_WARPS = 4
+_CHUNK_ROLE = {"DECODE": False, "SHARES": False, "OVERLAPS": False}
 # Of no use to a kernel that takes only queries which `rotate` has prepared.
 _RAW_CONSTANTS = {"RAW", "OWNS_KV", "HEAD_NORM", "VALUES_FROM_KEYS"}
 _RAW_ARGUMENTS = {"q_norm", "k_norm", "eps", "turns", "turns_stride", "inverse_key_scale", "inverse_value_scale"}
@@ -112,64 +114,96 @@ def rotate(gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch
 
 
 @checked
-def attend(gpu: Gpu | None, q: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache) -> Tensor:
+def attend(
+    gpu: Gpu | None, q: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache, quantize: bool = False
+) -> Activations:
     """Attention for the queries that `rotate` gave. Padding rows of the result hold anything."""
-    if gpu is None:
-        return attend_twin(q, layer, batch, cache)
-    return _launch(gpu, q, layer, batch, cache, raw=False)
+    if gpu is not None:
+        return _launch(gpu, q, layer, batch, cache, quantize, raw=False)
+    out = attend_twin(q, layer, batch, cache)
+    return quantize_rows(None, out) if quantize else out
 
 
 @checked
 def rotate_and_attend(
-    gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache
-) -> Tensor:
+    gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache, quantize: bool = False
+) -> Activations:
     """`rotate` and then `attend`. That is one kernel unless its blocks would need each other's new keys."""
     shares_new_keys = batch.decodes is not None and batch.decodes.earlier_rows > 0 and _has_kv(qkv, layer)
     if gpu is not None and batch.chunks is None and batch.prefixes is None and not shares_new_keys:
-        return _launch(gpu, qkv, layer, batch, cache, raw=True)
-    return attend(gpu, rotate(gpu, qkv, layer, batch, cache), layer, batch, cache)
+        return _launch(gpu, qkv, layer, batch, cache, quantize, raw=True)
+    return attend(gpu, rotate(gpu, qkv, layer, batch, cache), layer, batch, cache, quantize)
 
 
-def _launch(gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache, raw: bool) -> Tensor:
+def _launch(
+    gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache, quantize: bool, raw: bool
+) -> Activations:
     kind, out, prefixes = layer.kind, _empty_heads(qkv, layer), batch.prefixes
     constants, arguments = _head_arguments(qkv, layer, batch, cache)
     constants |= {"WINDOW": kind.window or 0, "RAW": raw, "OWNS_KV": _has_kv(qkv, layer), "SEES_AHEAD": False}
     arguments |= {"score_scale": layer.score_scale * cache.scales.keys, "value_scale": cache.scales.values}
-    merged: dict[str, Argument] = {"out": out}
+    merged: dict[str, Argument] = {}
     if prefixes:
         merged["shares"] = arguments["shares"] = prefixes.shares
         merged["prefix_out"], merged["prefix_log_mass"] = parts, log_mass = _empty_splits(out, kind, prefixes.work)
         _run(gpu, prefixes.work, constants | {"PREFIX": True}, arguments | {"out": parts, "log_mass": log_mass})
+    if work := batch.chunks:
+        role = _CHUNK_ROLE if work.tiles.kernel == "attention" else {"PREFIX": False}
+        _run(gpu, work, constants | role | {"SEES_AHEAD": batch.sees_ahead}, arguments | {"out": out})
     if work := batch.decodes:
         splits = dict(zip(("split_out", "split_log_mass"), _empty_splits(out, kind, work), strict=True))
-        role = {"DECODE": True, "SHARES": prefixes is not None}
-        grid = _run(gpu, work, constants | role, arguments | splits | {"out": out})
-        sizes = {name: constants[name] for name in ("HEAD_DIM", "HEADS", "KV_HEADS")}
-        sizes |= {"QUERIES": work.tiles.queries, "PREFIX_QUERIES": prefixes.work.tiles.queries if prefixes else 0}
-        merge = Kernel.of("merge_splits", 256, BATCH=4 if work.tiles.many_sequences else 18, **sizes)
-        gpu.launch(merge, grid, work=work.items, num_items=len(work.items), **splits, **merged)
-    if work := batch.chunks:
-        role = {"DECODE": False, "SHARES": False} if work.tiles.kernel == "attention" else {"PREFIX": False}
-        _run(gpu, work, constants | role | {"SEES_AHEAD": batch.sees_ahead}, arguments | {"out": out})
+        role = {"DECODE": True, "SHARES": prefixes is not None, "OVERLAPS": bool(prefixes or batch.chunks)}
+        _run(gpu, work, constants | role, arguments | splits | {"out": out})
+        merged |= splits
+    if batch.decodes:
+        return _merge(gpu, out, layer, batch.decodes, prefixes, merged, quantize)
+    return quantize_rows(gpu, out) if quantize else out
+
+
+def _merge(
+    gpu: Gpu,
+    whole: Tensor,
+    layer: Attention,
+    work: WorkList,
+    prefixes: PrefixList | None,
+    arguments: dict[str, Argument],
+    quantize: bool,
+) -> Activations:
+    """Joins the decodes' splits, and those of their prefixes, to the rows that are `whole` already."""
+    (tokens, width), kv_heads = whole.shape, layer.kind.num_kv_heads
+    arguments = arguments | {"work": work.items, "num_items": len(work.items)}
+    sizes = {"HEAD_DIM": layer.kind.head_dim, "HEADS": layer.num_heads, "KV_HEADS": kv_heads}
+    sizes |= {"QUERIES": work.tiles.queries, "PREFIX_QUERIES": prefixes.work.tiles.queries if prefixes else 0}
+    if not quantize:
+        kernel = Kernel.of("merge_splits", 256, BATCH=work.tiles.merged_at_once, **sizes)
+        gpu.launch(kernel, _grid(gpu, work, kv_heads), out=whole, **arguments)
+        return whole
+    out, outputs = output_arguments(whole, width, quantize)
+    kernel = Kernel.of(
+        "merge_rows", row_threads(width), BATCH=min(work.tiles.merged_at_once, 8), QUANTIZE=True, **sizes
+    )
+    gpu.launch(kernel, (gpu.target.whole_waves(tokens),), whole=whole, tokens=tokens, **arguments, **outputs)
     return out
 
 
-def _run(gpu: Gpu, work: WorkList, constants: dict[str, int], arguments: dict[str, Argument]) -> tuple[int, int]:
-    """Launches the kernel of the work's tiles, and returns its grid."""
+def _run(gpu: Gpu, work: WorkList, constants: dict[str, int], arguments: dict[str, Argument]) -> None:
+    """Launches the kernel of the work's tiles."""
     tiles, kv_heads = work.tiles, constants["KV_HEADS"]
     constants = constants | {"QUERIES": tiles.queries, "KEYS": tiles.keys, "STAGES": tiles.stages}
     shared_bytes = tiles.shared_bytes(constants["HEAD_DIM"], bool(constants["FP8_CACHE"]))
     if tiles.kernel == "attention":
-        constants |= {"LATE": tiles.late, "EARLIER_ROWS": work.earlier_rows}
+        constants |= {"LATE": tiles.late, "STREAMS": tiles.streams, "EARLIER_ROWS": work.earlier_rows}
         kernel = Kernel.of(tiles.kernel, 32 * tiles.warps, shared_bytes, **constants)
     else:
         constants = {name: value for name, value in constants.items() if name not in _RAW_CONSTANTS}
         arguments = {name: value for name, value in arguments.items() if name not in _RAW_ARGUMENTS}
         kernel = Kernel.of(tiles.kernel, 32 * tiles.warps, shared_bytes, extra_threads=128, **constants)
-    # Idle blocks keep the SMs alike: see `whole_waves`.
-    grid = kv_heads, max(len(work.items), gpu.target.whole_waves(kv_heads * len(work.items)) // kv_heads)
-    gpu.launch(kernel, grid, work=work.items, num_items=len(work.items), **arguments)
-    return grid
+    gpu.launch(kernel, _grid(gpu, work, kv_heads), work=work.items, num_items=len(work.items), **arguments)
+
+
+def _grid(gpu: Gpu, work: WorkList, kv_heads: int) -> tuple[int, int]:
+    """Idle blocks keep the SMs alike: see `whole_waves`."""
+    return kv_heads, max(len(work.items), gpu.target.whole_waves(kv_heads * len(work.items)) // kv_heads)
 
 
 def _empty_splits(like: Tensor, kind: AttentionKind, work: WorkList) -> tuple[Tensor, Tensor]:

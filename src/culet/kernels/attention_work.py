@@ -31,7 +31,8 @@ class AttentionTiles:
     blocks_per_sm: int = 1  # What splitting the keys of decodes aims for.
     late: bool = False  # As for a product's tiles.
     kernel: Literal["attention", "warpgroup_attention", "wide_attention"] = "attention"
-    many_sequences: bool = False  # Each then has few splits.
+    streams: bool = False  # Keys and values leave L2 first, which spares the weights that were fetched ahead.
+    merged_at_once: int = 18  # Splits. About as many as a sequence has.
 
     def shared_bytes(self, head_dim: int, fp8_cache: bool) -> int:
         """The size of `struct Shared`, which the kernel checks."""
@@ -46,21 +47,31 @@ class AttentionTiles:
         return column_bytes * head_dim + self.queries * (2 * (self.keys + 8) + 4 * scorers)
 
 
-@functools.cache
-def decode_tiles(head_dim: int, fp8_cache: bool, num_sequences: int, run_rows: int) -> AttentionTiles:
+def decode_tiles(kind: AttentionKind, num_sequences: int, run_rows: int, target: Target) -> AttentionTiles:
+    head_dim, fp8_cache, num_heads = kind.head_dim, kind.fp8_cache, num_sequences * kind.num_kv_heads
     if num_sequences <= 4:  # Bound by latency: every block takes a tile or two, and has them before it is released.
         warps = min(16 if run_rows > 1 else 8, head_dim // 16)  # A warp prepares one head of one row at a time.
         return AttentionTiles(DECODE_QUERIES, 32, 2 if fp8_cache or (run_rows > 1 and head_dim <= 256) else 1, warps)
     keys = 64 if fp8_cache else 32  # The same bytes in flight either way.
     stages, warps, blocks_per_sm = (1, 8, 2) if head_dim > 256 else (2, 4, 3)
-    return AttentionTiles(DECODE_QUERIES, keys, stages, warps, blocks_per_sm, late=run_rows > 1, many_sequences=True)
+    tiles = AttentionTiles(DECODE_QUERIES, keys, stages, warps, blocks_per_sm, late=run_rows > 1, merged_at_once=4)
+    if fp8_cache or not target.has_warpgroup_products:  # The rest was measured on Hopper, and needs its shared memory.
+        return tiles
+    tiles = replace(tiles, streams=True, late=run_rows > 1 or num_heads > 16)
+    if num_heads > 64:
+        return tiles
+    # These are split finely, so a block has a tile or two of a window and no use for a ring.
+    if head_dim == 256:
+        keys, blocks_per_sm = (32, 4) if run_rows > 1 else (64, 3) if num_heads > 16 else (128, 1)
+        tiles = replace(tiles, keys=keys, stages=1, warps=8, blocks_per_sm=blocks_per_sm)
+    return replace(tiles, merged_at_once=4 if run_rows > 1 else 8)
 
 
 @functools.cache
 def prefill_tiles(head_dim: int, fp8_cache: bool, has_window: bool, is_long: bool, target: Target) -> AttentionTiles:
     if head_dim == 512 and fp8_cache and not has_window and target.has_warpgroup_products:
         return AttentionTiles(64, 64, 2, 12, kernel="wide_attention")
-    tiles = AttentionTiles(64, 32 if head_dim > 256 else 64, 2, 8)
+    tiles = AttentionTiles(64, 32 if head_dim > 256 else 64, 2, 8, late=True)
     if is_long and target.has_warpgroup_products:
         return replace(tiles, queries=64 if head_dim > 256 else 128, kernel="warpgroup_attention")
     while tiles.shared_bytes(head_dim, fp8_cache) > target.dynamic_shared_bytes:
@@ -68,7 +79,7 @@ def prefill_tiles(head_dim: int, fp8_cache: bool, has_window: bool, is_long: boo
     return tiles
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class DecodeWork:
     """Splits the keys of up to `num_sequences` runs of rows so that the blocks fill the GPU and finish together."""
 
@@ -77,9 +88,9 @@ class DecodeWork:
     target: Target
     max_run_rows: int = 1
 
-    @property
+    @functools.cached_property
     def tiles(self) -> AttentionTiles:
-        return decode_tiles(self.kind.head_dim, self.kind.fp8_cache, self.num_sequences, self.max_run_rows)
+        return decode_tiles(self.kind, self.num_sequences, self.max_run_rows, self.target)
 
     @property
     def capacity(self) -> int:
@@ -113,7 +124,7 @@ class DecodeWork:
         return max(1, resident - self.num_sequences, resident * 3 // 4)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class PrefillWork:
     """Cuts up to `num_chunks` prompt chunks of `num_tokens` in all into runs that fill a block's queries."""
 
@@ -123,10 +134,15 @@ class PrefillWork:
     num_chunks: int
     target: Target
 
-    @property
+    @functools.cached_property
     def tiles(self) -> AttentionTiles:
         kind, is_long = self.kind, self.num_tokens > LONG_STEP_TOKENS
-        return prefill_tiles(kind.head_dim, kind.fp8_cache, kind.window is not None, is_long, self.target)
+        tiles = prefill_tiles(kind.head_dim, kind.fp8_cache, kind.window is not None, is_long, self.target)
+        if tiles.kernel != "attention" or kind.head_dim < 256:
+            return tiles
+        # The smallest blocks that still have an SM each.
+        fitting = (size for size in (16, 32) if self.num_tokens * self.num_heads <= size * self.target.num_sms)
+        return replace(tiles, queries=next(fitting, tiles.queries))
 
     @property
     def capacity(self) -> int:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from culet.kernels.layouts import Matrix
-from culet.kernels.linear import multiply_twin
-from culet.kernels.product import multiply_logits
+from culet.kernels import product, warpgroup_product
+from culet.kernels.layouts import Dense, Matrix
+from culet.kernels.linear import is_unwidened, multiply_twin
 from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Gpu
+
+_MIN_UNWIDENED_ROWS = 65
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +28,10 @@ def compute_logits_twin(hidden: Tensor, head: Head) -> Tensor:
 @checked
 def compute_logits(gpu: Gpu | None, hidden: Tensor, head: Head, logits: Tensor) -> None:
     """Fills float32 `logits`."""
+    matrix, tokens = head.matrix, len(hidden)
     if gpu is None:
         logits.copy_(compute_logits_twin(hidden, head))
+    elif tokens >= _MIN_UNWIDENED_ROWS and is_unwidened(matrix, tokens, gpu) and isinstance(matrix, Dense):
+        warpgroup_product.multiply_logits(gpu, hidden, matrix, head.cap, logits)
     else:
-        multiply_logits(gpu, hidden, head.matrix, head.cap, logits)
+        product.multiply_logits(gpu, hidden, matrix, head.cap, logits)

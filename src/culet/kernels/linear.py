@@ -15,7 +15,8 @@ from culet.kernels.activations import Activations, gate, gate_twin, quantize_row
 from culet.kernels.formats import widen
 from culet.kernels.fp4 import library_product, round_to_fp4, suits_fp4
 from culet.kernels.layouts import Dense, Fp8, Matrix, Stack, Unfused
-from culet.kernels.look_ahead import LookAhead
+from culet.kernels.look_ahead import LookAhead, Sample
+from culet.kernels.product_tiles import MAX_FOLDED_ROWS
 from culet.kernels.residual import Stream, add_norm, add_norm_twin
 from culet.kernels.runtime.check import CheckedGpu, checked, has_failed
 from culet.kernels.runtime.gpu import Gpu
@@ -32,27 +33,36 @@ def multiply_twin(x: Tensor, matrix: Matrix) -> Tensor:
     return torch.cat([x @ piece.widen(torch.float32).T for piece in pieces], dim=-1)
 
 
+def takes_fp8(gpu: Gpu | None, matrix: Matrix, tokens: int) -> bool:
+    """Whether the product would round its activations, which the kernel that makes them can do at no cost."""
+    return gpu is not None and isinstance(matrix, Fp8) and is_unwidened(matrix, tokens, gpu)
+
+
 def linear(gpu: Gpu | None, x: Tensor, matrix: Matrix) -> Tensor:
     return linear_sums(gpu, x, matrix, may_split=False)[0]
 
 
 def linear_sums(
-    gpu: Gpu | None, x: Tensor, matrix: Matrix, may_split: bool = True, ahead: LookAhead | None = None
+    gpu: Gpu | None, x: Activations, matrix: Matrix, may_split: bool = True, ahead: LookAhead = ()
 ) -> Tensor:
     """`x @ matrix^T` as raw partial sums, [parts, tokens, outputs], to be added to a `Stream`."""
-    if gpu is not None and _is_unwidened(matrix, len(x), gpu):
-        return multiply_unwidened(gpu, quantize_rows(gpu, x) if isinstance(matrix, Fp8) else x, matrix, may_split)
+    if isinstance(x, Fp8):
+        assert isinstance(matrix, Fp8)
+        return multiply_unwidened(gpu, x, matrix, may_split, ahead=ahead)
+    if gpu is not None and is_unwidened(matrix, len(x), gpu):
+        activations = quantize_rows(gpu, x) if isinstance(matrix, Fp8) else x
+        return multiply_unwidened(gpu, activations, matrix, may_split, ahead=ahead)
     if gpu is None or product.is_few_rows(len(x), matrix):
         return multiply_few(gpu, x, matrix, may_split, ahead)
     return _library(gpu, x, matrix)[None]
 
 
 def normed_linear(
-    gpu: Gpu | None, stream: Stream, norm: Tensor | None, stack: Stack, ahead: LookAhead | None = None
+    gpu: Gpu | None, stream: Stream, norm: Tensor | None, stack: Stack, ahead: LookAhead = ()
 ) -> tuple[Tensor, Stream]:
     """`norm(stream) @ stack^T`, and the stream with its branch added."""
     tokens, parts = len(stream.hidden), stack.parts if isinstance(stack, Unfused) else (stack,)
-    if gpu is not None and _is_unwidened(stack, tokens, gpu):
+    if gpu is not None and is_unwidened(stack, tokens, gpu):
         activations, stream = add_norm(gpu, stream, norm, isinstance(stack, Fp8))
         return multiply_unwidened(gpu, activations, stack)[0], stream
     if gpu is not None and all(product.is_few_rows(tokens, part) for part in parts):
@@ -71,22 +81,23 @@ def gated_mlp(
     second: Matrix,
     activation: Activation,
     factor: Tensor | None = None,
-    ahead: LookAhead | None = None,
+    aheads: tuple[LookAhead, LookAhead] = ((), ()),
 ) -> tuple[Tensor, Stream]:
     """The partial sums of `second(activation(first(norm(stream))) * factor)`, and the stream with its branch added.
 
-    Without a factor, `first` is a gate stacked on an up projection, which gives the factor.
+    Without a factor, `first` is a gate stacked on an up projection, which gives the factor. `aheads` are for the two
+    products.
     """
     tokens = len(stream.hidden)
-    if gpu is not None and _is_unwidened(first, tokens, gpu):
+    if gpu is not None and is_unwidened(first, tokens, gpu):
         activations, stream = add_norm(gpu, stream, norm, isinstance(first, Fp8))
-        (x,) = multiply_unwidened(gpu, activations, first, False, activation, factor)
-        return linear_sums(gpu, x, second), stream
+        (x,) = multiply_unwidened(gpu, activations, first, False, activation, factor, aheads[0])
+        return linear_sums(gpu, x, second, ahead=aheads[1]), stream
     if gpu is not None and not isinstance(first, Unfused) and product.is_few_rows(tokens, first):
         # Behind a small first product, the second starts early and fetches for itself.
-        between = LookAhead(second) if factor is None else None
-        x, stream = multiply_normed(gpu, stream, norm, (first,), activation, factor, between)
-        return linear_sums(gpu, x, second, ahead=ahead), stream
+        between = (Sample(second),) if factor is None and tokens <= MAX_FOLDED_ROWS else ()
+        x, stream = multiply_normed(gpu, stream, norm, (first,), activation, factor, aheads[0] + between)
+        return linear_sums(gpu, x, second, ahead=aheads[1]), stream
     x, stream = normed_linear(gpu, stream, norm, first)
     if factor is None:
         x, factor = x.chunk(2, dim=1)
@@ -94,7 +105,7 @@ def gated_mlp(
 
 
 @checked
-def multiply_few(gpu: Gpu | None, x: Tensor, matrix: Matrix, may_split: bool, ahead: LookAhead | None = None) -> Tensor:
+def multiply_few(gpu: Gpu | None, x: Tensor, matrix: Matrix, may_split: bool, ahead: LookAhead = ()) -> Tensor:
     if gpu is None:
         return multiply_twin(x, matrix).to(x.dtype)[None]
     return product.multiply(gpu, x, matrix, may_split, ahead)
@@ -108,7 +119,7 @@ def multiply_normed(
     parts: tuple[Matrix, ...],
     activation: Activation | None = None,
     factor: Tensor | None = None,
-    ahead: LookAhead | None = None,
+    ahead: LookAhead = (),
 ) -> tuple[Tensor, Stream]:
     if gpu is not None:
         return product.multiply_normed(gpu, stream, norm, parts, activation, factor, ahead)
@@ -125,9 +136,11 @@ def multiply_unwidened(
     may_split: bool = False,
     activation: Activation | None = None,
     factor: Tensor | None = None,
+    ahead: LookAhead = (),
+    is_crowded: bool = False,
 ) -> Tensor:
     if gpu is not None:
-        return warpgroup_product.multiply(gpu, x, matrix, may_split, activation, factor)
+        return warpgroup_product.multiply(gpu, x, matrix, may_split, activation, factor, ahead, is_crowded)
     sums = multiply_twin(x.widen(torch.float32) if isinstance(x, Fp8) else x, matrix)
     return _finish_twin(sums, activation, factor).bfloat16()[None]
 
@@ -149,7 +162,7 @@ def _finish_twin(sums: Tensor, activation: Activation | None, factor: Tensor | N
     return gate_twin(sums, factor, activation)
 
 
-def _is_unwidened(stack: Stack, tokens: int, gpu: Gpu) -> TypeGuard[Dense | Fp8]:
+def is_unwidened(stack: Stack, tokens: int, gpu: Gpu) -> TypeGuard[Dense | Fp8]:
     return warpgroup_product.suits(stack, tokens, gpu.target) and not has_failed(gpu, multiply_unwidened)
 
 

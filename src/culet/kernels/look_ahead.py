@@ -1,30 +1,44 @@
-"""Which of a later product's weights a product of few rows brings into L2, while small kernels leave DRAM idle."""
+"""Which of the later products' weights a product brings into L2, while small kernels leave DRAM idle."""
 
+import struct
 from dataclasses import dataclass
 
 from culet.kernels.layouts import Stack, Unfused
-from culet.kernels.runtime.gpu import Argument, Target
+from culet.kernels.runtime.gpu import Target
 
+MAX_SAMPLES = 3  # As in look_ahead.cuh.
 _RUNS_PER_SM = 32
 _LINE_BYTES = 128
+_LEAST_STRIDE_BYTES = 1536  # Each run takes an instruction, so a small matrix has fewer, not shorter ones.
 
 
 @dataclass(frozen=True, slots=True)
-class LookAhead:
+class Sample:
     """Runs that are spread evenly over the weights, so that every block of their product gains alike.
 
-    They start at the same places whatever the count of weights, so a larger look-ahead takes in a smaller one.
+    Its bounds count weights for each SM. One that starts where another stopped goes on with the same runs.
     """
 
     stack: Stack
-    weights_per_sm: int = 50_000  # More would hold up the loads of the small kernels.
+    start: int = 0
+    stop: int = 50_000  # More at once would hold up the loads of the small kernels.
 
-    def arguments(self, target: Target) -> dict[str, Argument]:
+    def runs(self, target: Target) -> tuple[int, int, int, int]:
+        """The first one's address, their count, and their size and stride in bytes."""
         matrix = self.stack.parts[0] if isinstance(self.stack, Unfused) else self.stack
-        runs = _RUNS_PER_SM * target.num_sms
-        stride = matrix.values.nbytes // runs // _LINE_BYTES * _LINE_BYTES
-        wanted = self.weights_per_sm * min(matrix.format.code.bits, 8) // 8 // _RUNS_PER_SM
-        run_bytes = min(stride, -(-wanted // _LINE_BYTES) * _LINE_BYTES)
-        if not run_bytes:
-            return {}
-        return {"ahead": matrix.values, "ahead_runs": runs, "ahead_bytes": run_bytes, "ahead_stride": stride}
+        bits, num_bytes = min(matrix.format.code.bits, 8), matrix.values.nbytes
+        stride = max(_whole_lines(num_bytes // (_RUNS_PER_SM * target.num_sms)), _LEAST_STRIDE_BYTES)
+        start, stop = (min(_whole_lines(at * bits // 8 // _RUNS_PER_SM), stride) for at in (self.start, self.stop))
+        return matrix.values.data_ptr() + start, num_bytes // stride if stop > start else 0, stop - start, stride
+
+
+LookAhead = tuple[Sample, ...]
+
+
+def encode_look_ahead(ahead: LookAhead, target: Target) -> bytes:
+    assert len(ahead) <= MAX_SAMPLES
+    return b"".join(struct.pack("P3i4x", *sample.runs(target)) for sample in ahead)
+
+
+def _whole_lines(num_bytes: int) -> int:
+    return num_bytes // _LINE_BYTES * _LINE_BYTES

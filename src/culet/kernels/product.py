@@ -6,7 +6,7 @@ from torch import Tensor
 from culet.config.model import Activation
 from culet.kernels.formats import format_constants, weight_arguments
 from culet.kernels.layouts import Matrix
-from culet.kernels.look_ahead import LookAhead
+from culet.kernels.look_ahead import LookAhead, encode_look_ahead
 from culet.kernels.packed import Packed
 from culet.kernels.product_tiles import Finish, Problem, choose_tiles
 from culet.kernels.residual import Stream, add_norm, stream_arguments
@@ -23,12 +23,12 @@ def is_few_rows(tokens: int, matrix: Matrix) -> bool:
     return tokens <= (MAX_PACKED_ROWS if isinstance(matrix, Packed) else MAX_ROWS)
 
 
-def multiply(gpu: Gpu, x: Tensor, matrix: Matrix, may_split: bool, ahead: LookAhead | None = None) -> Tensor:
+def multiply(gpu: Gpu, x: Tensor, matrix: Matrix, may_split: bool, ahead: LookAhead = ()) -> Tensor:
     """`x @ matrix^T` as partial sums, [parts, tokens, outputs]. There is one part unless `may_split`."""
     problem = _problem(matrix, len(x), Finish.SUMS, normed=False, may_split=may_split)
     parts = choose_tiles(problem, gpu.target).splits
     out = torch.empty(parts, len(x), problem.weight_rows, dtype=x.dtype, device=x.device)
-    _launch(gpu, problem, matrix, out, _NO_STREAM, {"x": x} | (ahead.arguments(gpu.target) if ahead else {}))
+    _launch(gpu, problem, matrix, out, _NO_STREAM, {"x": x}, ahead)
     return out
 
 
@@ -39,7 +39,7 @@ def multiply_normed(
     parts: tuple[Matrix, ...],
     activation: Activation | None = None,
     factor: Tensor | None = None,
-    ahead: LookAhead | None = None,
+    ahead: LookAhead = (),
 ) -> tuple[Tensor, Stream]:
     """The products of the stream under `norm`, side by side.
 
@@ -59,9 +59,8 @@ def multiply_normed(
     widths = [part.shape[0] // (2 if finish == Finish.GATE_UP else 1) for part in parts]
     out = torch.empty(tokens, sum(widths), dtype=stream.hidden.dtype, device=stream.hidden.device)
     for part, columns in zip(parts, torch.split(out, widths, dim=1), strict=True):
-        if ahead and part is parts[-1]:
-            arguments |= ahead.arguments(gpu.target)
-        _launch(gpu, _problem(part, tokens, finish, normed), part, columns, constants, arguments, activation == "gelu")
+        problem, asked = _problem(part, tokens, finish, normed), ahead if part is parts[-1] else ()
+        _launch(gpu, problem, part, columns, constants, arguments, asked, activation == "gelu")
     return out, settled
 
 
@@ -83,6 +82,7 @@ def _launch(
     out: Tensor,
     constants: dict[str, int],
     arguments: dict[str, Argument],
+    ahead: LookAhead = (),
     gelu: bool = False,
 ) -> None:
     tiles = choose_tiles(problem, gpu.target)
@@ -112,4 +112,5 @@ def _launch(
     blocks = -(-tokens // tiles.tokens) * -(-problem.weight_rows // tiles.rows) * tiles.splits
     sizes = {"tokens": tokens, "outputs": outputs, "out_stride": out.stride(-2)}
     arguments = arguments | weight_arguments(matrix) | {"in_flight": tiles.in_flight, "late": tiles.late}
+    arguments["ahead"] = encode_look_ahead(ahead, gpu.target)
     gpu.launch(kernel, (gpu.target.whole_waves(blocks),), out=out, **sizes, **arguments)

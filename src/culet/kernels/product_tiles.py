@@ -8,6 +8,7 @@ from typing import NamedTuple
 from culet.kernels.packed import BLOCK_WEIGHTS, Code, Format
 from culet.kernels.runtime.gpu import Target
 
+MAX_FOLDED_ROWS = 8  # Up to this, warps hold the activations in registers.
 _TURN_COST_BYTES = 64  # Of each row: what one more turn of the ring is worth.
 _MAX_THREADS = 1024 - 128  # Of a block, less the warps that fetch.
 
@@ -86,7 +87,7 @@ class Tiles:
             x_bytes, row_stride = 2 * self.tokens * (slice_inputs + padding), _round_up(stored - 64, 128) + 64
         ring = self.stages * (x_bytes + self.pass_rows * row_stride)
         sums = 4 * self.warps_k * self.tokens * (_round_up(self.rows, 8) + 4)
-        both = max(ring, sums) + 16 if self.tokens > 8 else ring + sums
+        both = max(ring, sums) + 16 if self.tokens > MAX_FOLDED_ROWS else ring + sums
         normed = 2 * self.tokens * problem.inputs if problem.normed else 16
         factors = 2 * self.rows * (self.tokens if problem.finish == Finish.GATE_FACTOR else 1)
         return _round_up(both + normed + 24 * self.stages + 4 * self.rows + factors, 16)
@@ -99,7 +100,7 @@ def even_rows(problem: Problem, row_blocks: int) -> int:
 
 @functools.cache
 def choose_tiles(problem: Problem, target: Target) -> Tiles:
-    if problem.tokens <= 8:
+    if problem.tokens <= MAX_FOLDED_ROWS:
         choices = [_few_tokens(problem, target, widest_slice) for widest_slice in (3072, 1536, 768, 256)]
     else:
         least = Tiles(32, 32, min(problem.tokens, 64), 2, 2, _least_slice(problem), 2, 2)
@@ -149,6 +150,8 @@ def _few_tokens(problem: Problem, target: Target, widest_slice: int) -> Tiles:
     pass_rows = rows if is_one_pass else min(rows, 8 * warps_n * tiles_per_warp)
     stage_kb = pass_rows * slice_bytes / 1024
     ring_kb, flight_kb = (60, 40) if is_head else (124, 40) if is_slow else (140, 60)
+    if problem.finish == Finish.GATE_UP and not (is_slow or problem.normed):  # It has a norm's time to fill its ring.
+        ring_kb = 180
     stages, in_flight = max(2, int(ring_kb / stage_kb)), max(2, round(flight_kb / stage_kb))
     tiles = Tiles(rows, pass_rows, problem.tokens, warps_n, warps_k, slice_bytes, stages, in_flight, splits)
     is_long = block_bytes > 90 * 1024

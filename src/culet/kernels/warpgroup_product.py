@@ -1,6 +1,7 @@
 """Launches warpgroup_product.cu, Hopper's product for operands that need no widening."""
 
 import functools
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -8,9 +9,10 @@ from torch import Tensor
 from culet.config.model import Activation
 from culet.kernels.activations import Activations
 from culet.kernels.layouts import Dense, Fp8, Stack
+from culet.kernels.look_ahead import LookAhead, encode_look_ahead
 from culet.kernels.product import is_few_rows
 from culet.kernels.product_tiles import Finish
-from culet.kernels.runtime.gpu import Gpu, Kernel, Target, TensorMap
+from culet.kernels.runtime.gpu import Argument, Gpu, Kernel, Target, TensorMap
 from culet.kernels.warpgroup_tiles import Problem, Tiles, choose_tiles, round_tokens
 
 MAX_WIDENED_ROWS = 8  # Up to this, product.cu takes every matrix, and activations stay in bfloat16.
@@ -27,29 +29,63 @@ def suits(stack: Stack, tokens: int, target: Target) -> bool:
 
 
 def multiply(
-    gpu: Gpu, x: Activations, matrix: Dense | Fp8, may_split: bool, activation: Activation | None, factor: Tensor | None
+    gpu: Gpu,
+    x: Activations,
+    matrix: Dense | Fp8,
+    may_split: bool,
+    activation: Activation | None,
+    factor: Tensor | None,
+    ahead: LookAhead,
+    is_crowded: bool,
 ) -> Tensor:
     """`x @ matrix^T` as partial sums. With an activation there is one, gated by `factor` or by its own second half."""
-    finish = Finish.of(activation is not None, factor is not None)
-    values, halves = x.values if isinstance(x, Fp8) else x, 2 if finish == Finish.GATE_UP else 1
-    tokens, outputs = len(values), matrix.shape[0] // halves
-    problem = Problem(matrix.shape[0], matrix.shape[1] * values.element_size(), round_tokens(tokens), finish, may_split)
-    tiles = choose_tiles(problem, gpu.target)
-    out = torch.empty(tiles.splits, tokens, outputs, dtype=torch.bfloat16, device=values.device)
+    values = x.values if isinstance(x, Fp8) else x
+    problem = _problem(values, matrix, Finish.of(activation is not None, factor is not None), may_split, is_crowded)
+    shape = choose_tiles(problem, gpu.target).splits, len(values), problem.weight_rows // problem.halves
+    out = torch.empty(shape, dtype=torch.bfloat16, device=values.device)
+    arguments = {"factor": factor, "factor_stride": 0 if factor is None else factor.stride(0)}
+    _launch(gpu, problem, x, matrix, out, arguments, ahead, activation == "gelu")
+    return out
+
+
+def multiply_logits(gpu: Gpu, x: Tensor, matrix: Dense, cap: float | None, out: Tensor) -> None:
+    """Fills float32 `out`."""
+    assert out.is_contiguous()
+    _launch(gpu, _problem(x, matrix, Finish.LOGITS), x, matrix, out, {"logit_cap": cap})
+
+
+def _problem(
+    x: Tensor, matrix: Dense | Fp8, finish: Finish, may_split: bool = False, is_crowded: bool = False
+) -> Problem:
+    return Problem(
+        matrix.shape[0], matrix.shape[1] * x.element_size(), round_tokens(len(x)), finish, may_split, is_crowded
+    )
+
+
+def _launch(
+    gpu: Gpu,
+    problem: Problem,
+    x: Activations,
+    matrix: Dense | Fp8,
+    out: Tensor,
+    arguments: Mapping[str, Argument],
+    ahead: LookAhead = (),
+    gelu: bool = False,
+) -> None:
+    tiles, (tokens, outputs) = choose_tiles(problem, gpu.target), out.shape[-2:]
     gpu.launch(
-        _kernel(problem, tiles, isinstance(x, Fp8), activation == "gelu"),
+        _kernel(problem, tiles, isinstance(x, Fp8), gelu),
         (gpu.target.num_sms // tiles.cluster * tiles.cluster,),
-        weight=TensorMap.of(matrix.values, tiles.rows // halves),
-        x=TensorMap.of(values, tiles.tokens // tiles.cluster, tiles.depth),
+        weight=TensorMap.of(matrix.values, tiles.rows // problem.halves),
+        x=TensorMap.of(x.values if isinstance(x, Fp8) else x, tiles.tokens // tiles.cluster, tiles.depth),
         weight_scales=matrix.scales if isinstance(matrix, Fp8) else None,
         x_scales=x.scales if isinstance(x, Fp8) else None,
-        factor=factor,
-        factor_stride=0 if factor is None else factor.stride(0),
+        ahead=encode_look_ahead(ahead, gpu.target),
         out=out,
         tokens=tokens,
         outputs=outputs,
+        **arguments,
     )
-    return out
 
 
 @functools.cache

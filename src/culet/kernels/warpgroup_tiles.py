@@ -21,6 +21,12 @@ class Problem(NamedTuple):
     tokens: int  # From `round_tokens`.
     finish: Finish
     may_split: bool  # Whether the caller takes partial sums.
+    is_crowded: bool = False  # It starts while clusters hold some SMs, so the others must each fit two of its blocks.
+
+    @property
+    def halves(self) -> int:
+        """Of the weight's rows, which give one output between them."""
+        return 2 if self.finish == Finish.GATE_UP else 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +75,7 @@ def choose_tiles(problem: Problem, target: Target) -> Tiles:
 
 def _shapes(problem: Problem) -> list[Tiles]:
     rows: tuple[int, ...] = _TILE_ROWS
-    if problem.finish == Finish.GATE_FACTOR:  # The factors take registers too.
+    if problem.finish in (Finish.GATE_FACTOR, Finish.LOGITS):  # Factors take registers too, and logits long to write.
         rows = tuple(count for count in rows if count <= 64)
     if problem.finish == Finish.GATE_UP:  # With few tokens, DRAM stays busy while a short tile is written.
         rows = tuple(count for count in rows if count % 16 == 0 and (count <= 96 or problem.tokens > 64))
@@ -95,6 +101,7 @@ def _with_rings(tiles: Tiles, problem: Problem, target: Target) -> Tiles:
     # A short product leaves room beside it for the next kernel to start in.
     ring_bytes = 215_000 if problem.tokens > 128 or tiles.tokens > 64 or problem.finish == Finish.GATE_UP else 148_000
     runs, most_depth = tiles.num_runs(problem), ring_bytes // (4 * tiles.stage_bytes)
+    ring_bytes = 112_000 if problem.is_crowded else ring_bytes
     depths = (depth for depth in (2, 4, 8) if runs % depth == 0 and problem.row_bytes % (128 * depth) == 0)
     tiles = replace(tiles, depth=max((depth for depth in depths if depth <= most_depth), default=1))
     stages = min(runs // tiles.depth * tiles.num_waves(problem, target), ring_bytes // tiles.stage_bytes, 8)
@@ -102,4 +109,4 @@ def _with_rings(tiles: Tiles, problem: Problem, target: Target) -> Tiles:
     if problem.tokens > 128:
         return replace(tiles, stages=stages, in_flight=stages, cluster=2 if tiles.depth == 1 else 1)
     in_flight = (32_000 if problem.tokens <= 32 else 42_000) // (128 * tiles.depth * tiles.rows)
-    return replace(tiles, stages=stages, in_flight=max(in_flight, 1))
+    return replace(tiles, stages=stages, in_flight=max(in_flight, 2))

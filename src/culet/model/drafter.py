@@ -56,7 +56,7 @@ class Drafter:
             attended = rotate_and_attend(gpu, q, layer.attention, *step.view_of(layer.config))
             sums = all_reduce(step.ranks, linear_sums(gpu, attended, layer.projections.out))
             stream = stream.plus(sums, layer.post_attention_norm)
-            stream = feed_forward(gpu, layer, step, stream, self.config.activation, None)
+            stream = feed_forward(gpu, layer, step, stream, self.config.activation)
         return self._head.draft(gpu, stream, out)
 
 

@@ -11,25 +11,18 @@ from culet.kernels.attention import Attention, attend, rotate, rotate_and_attend
 from culet.kernels.collectives import all_reduce
 from culet.kernels.embedding import GatheredTable, SoftTokens, embed, embed_per_layer
 from culet.kernels.layouts import Matrix
-from culet.kernels.linear import gated_mlp, linear, linear_sums, normed_linear
+from culet.kernels.linear import gated_mlp, linear, linear_sums, normed_linear, takes_fp8
 from culet.kernels.look_ahead import LookAhead
+from culet.kernels.per_layer import Branch, add_branch, branch_and_project
 from culet.kernels.residual import Stream, final_norm
 from culet.kernels.runtime.gpu import Gpu
+from culet.model.look_aheads import LookAheads, plan_look_aheads
 from culet.model.mixture import Mixture
 from culet.model.projections import Projections, load_head, load_projections
 from culet.model.step import Step
 from culet.weights.source import WeightSource
 
 PER_LAYER_TABLE = "embed_tokens_per_layer"
-
-
-@dataclass(frozen=True, slots=True)
-class PerLayerInput:
-    """The branch by which a layer takes in its own embedding of the token."""
-
-    gate: Matrix
-    projection: Matrix
-    post_norm: Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +35,8 @@ class Layer:
     pre_feedforward_norm: Tensor
     post_feedforward_norm: Tensor
     mixture: Mixture | None
-    per_layer_input: PerLayerInput | None
-    scalar: float
+    scalar: float  # For the stream after the feed-forward branch. One where a `Branch` follows, which then has it.
+    branch: Branch | None
 
 
 class PerLayerEmbeddings:
@@ -89,10 +82,15 @@ class Gemma4:
     def forward(self, gpu: Gpu | None, step: Step, out: Tensor) -> None:
         stream = Stream(self.embed(gpu, step.rows, step.soft), self._config.norm_eps)
         per_layer = self._per_layer.forward(gpu, step.rows, stream.hidden, step.soft) if self._per_layer else None
+        branch, early = None, LookAheads().branch  # The last layer's, which waits to be joined with this one's norm.
 
         for index, layer in enumerate(self._layers):
-            during_attention = None if layer.mixture else LookAhead(layer.projections.gate_up, 100_000)
-            qkv, stream = normed_linear(gpu, stream, layer.input_norm, layer.projections.qkv, during_attention)
+            matrices, aheads = layer.projections, self._look_aheads(gpu, len(step.rows), index)
+            if branch and per_layer is not None:
+                projection = layer.input_norm, matrices.qkv, early, aheads.qkv
+                qkv, stream = branch_and_project(gpu, stream, branch, per_layer[:, index - 1], *projection)
+            else:
+                qkv, stream = normed_linear(gpu, stream, layer.input_norm, matrices.qkv, aheads.qkv)
             if index == self._last_owner and step.outputs is not None:
                 # These are the last keys and values to store, so from here on only the rows that need logits matter.
                 q = rotate(gpu, qkv, layer.attention, *step.view_of(layer.config))
@@ -101,22 +99,24 @@ class Gemma4:
                     return
                 stream = stream.select(step.sources)
                 per_layer = None if per_layer is None else per_layer.index_select(0, step.sources)
-                attended = attend(gpu, q.index_select(0, step.sources), layer.attention, *step.view_of(layer.config))
+                q, quantize = q.index_select(0, step.sources), takes_fp8(gpu, matrices.out, len(step.rows))
+                attended = attend(gpu, q, layer.attention, *step.view_of(layer.config), quantize)
             else:
-                attended = rotate_and_attend(gpu, qkv, layer.attention, *step.view_of(layer.config))
-            sums = all_reduce(step.ranks, linear_sums(gpu, attended, layer.projections.out))
+                quantize = takes_fp8(gpu, matrices.out, len(qkv))
+                attended = rotate_and_attend(gpu, qkv, layer.attention, *step.view_of(layer.config), quantize)
+            sums = all_reduce(step.ranks, linear_sums(gpu, attended, matrices.out, ahead=aheads.out))
             stream = stream.plus(sums, layer.post_attention_norm)
-            embedding = None if per_layer is None else per_layer[:, index]
-            stream = feed_forward(gpu, layer, step, stream, self._config.activation, embedding, self._after(index))
+            stream = feed_forward(gpu, layer, step, stream, self._config.activation, (aheads.gate_up, aheads.down))
+            branch, early = layer.branch, aheads.branch
 
+        if branch and per_layer is not None:
+            stream = add_branch(gpu, stream, branch, per_layer[:, -1])
         final_norm(gpu, stream, self._norm, out)
 
-    def _after(self, index: int) -> LookAhead | None:
-        """For the end of a layer. Behind the small per-layer products, the next q, k and v are already on their way."""
-        if index + 1 == len(self._layers):
-            return None
-        following = self._layers[index + 1].projections
-        return LookAhead(following.gate_up if self._per_layer else following.qkv)
+    def _look_aheads(self, gpu: Gpu | None, tokens: int, index: int) -> LookAheads:
+        layer, *later = self._layers[index : index + 2]
+        following = later[0].projections if later else None
+        return plan_look_aheads(gpu, tokens, layer.projections, following, layer.branch, layer.mixture is not None)
 
 
 def feed_forward(
@@ -125,19 +125,12 @@ def feed_forward(
     step: Step,
     stream: Stream,
     activation: Activation,
-    embedding: Tensor | None,
-    ahead: LookAhead | None = None,
+    aheads: tuple[LookAhead, LookAhead] = ((), ()),
 ) -> Stream:
-    mlp, extra = layer.projections, layer.per_layer_input
-    sums, stream = gated_mlp(
-        gpu, stream, layer.pre_feedforward_norm, mlp.gate_up, mlp.down, activation, ahead=None if extra else ahead
-    )
+    mlp = layer.projections
+    sums, stream = gated_mlp(gpu, stream, layer.pre_feedforward_norm, mlp.gate_up, mlp.down, activation, aheads=aheads)
     sums = all_reduce(step.ranks, sums) if layer.mixture is None else layer.mixture.add_to(gpu, step, stream, sums)
-    if extra is None:
-        return stream.plus(sums, layer.post_feedforward_norm, layer.scalar)
-    stream = stream.plus(sums, layer.post_feedforward_norm)
-    sums, stream = gated_mlp(gpu, stream, None, extra.gate, extra.projection, activation, embedding, ahead)
-    return stream.plus(sums, extra.post_norm, layer.scalar)
+    return stream.plus(sums, layer.post_feedforward_norm, layer.scalar)
 
 
 def _rounded_root(width: int, dtype: torch.dtype) -> float:
@@ -154,12 +147,14 @@ def load_layer(config: ModelConfig, weights: WeightSource, index: int) -> Layer:
 
     q_norm = norm("self_attn.q_norm", kind.head_dim)
     k_norm = norm("self_attn.k_norm", kind.head_dim) if layer.owns_kv else None
-    per_layer_input = None
+    branch, scalar = None, weights.scalar(f"{prefix}.layer_scalar")
     if config.per_layer_width:
-        per_layer_input = PerLayerInput(
+        branch = Branch(
             gate=weights.matrix(f"{prefix}.per_layer_input_gate", config.per_layer_width, config.hidden_size),
             projection=weights.matrix(f"{prefix}.per_layer_projection", config.hidden_size, config.per_layer_width),
             post_norm=norm("post_per_layer_input_norm"),
+            activation=config.activation,
+            scale=scalar,
         )
     return Layer(
         config=layer,
@@ -171,6 +166,6 @@ def load_layer(config: ModelConfig, weights: WeightSource, index: int) -> Layer:
         pre_feedforward_norm=norm("pre_feedforward_layernorm"),
         post_feedforward_norm=norm("post_feedforward_layernorm"),
         mixture=Mixture(config, config.experts, weights, prefix) if config.experts else None,
-        per_layer_input=per_layer_input,
-        scalar=weights.scalar(f"{prefix}.layer_scalar"),
+        scalar=1.0 if branch else scalar,
+        branch=branch,
     )

@@ -8,7 +8,7 @@ from culet.config.model import LayerConfig, ModelConfig
 from culet.kernels.attention import Attention, rotate_and_attend
 from culet.kernels.collectives import all_reduce
 from culet.kernels.embedding import embed
-from culet.kernels.linear import gated_mlp, linear_sums, normed_linear
+from culet.kernels.linear import gated_mlp, linear_sums, normed_linear, takes_fp8
 from culet.kernels.residual import Stream, final_norm
 from culet.kernels.runtime.gpu import Gpu
 from culet.model.projections import Projections, load_head, load_projections
@@ -47,7 +47,8 @@ class Llama:
         for layer in self._layers:
             matrices = layer.projections
             qkv, stream = normed_linear(gpu, stream, layer.input_norm, matrices.qkv)
-            attended = rotate_and_attend(gpu, qkv, self._attention, *step.view_of(layer.config))
+            quantize = takes_fp8(gpu, matrices.out, len(qkv))
+            attended = rotate_and_attend(gpu, qkv, self._attention, *step.view_of(layer.config), quantize)
             stream = stream.plus(all_reduce(step.ranks, linear_sums(gpu, attended, matrices.out)), None)
             sums, stream = gated_mlp(gpu, stream, layer.mlp_norm, matrices.gate_up, matrices.down, "silu")
             stream = stream.plus(all_reduce(step.ranks, sums), None)

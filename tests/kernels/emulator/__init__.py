@@ -54,7 +54,7 @@ def _build(kernel):
 
 class EmulatedGpu:
     def __init__(self, arch=90, num_sms=6):
-        self.target, self._is_rehearsing = Target(arch, num_sms), False
+        self.target, self._is_rehearsing = Target(arch, num_sms, num_wide_clusters=2 if arch == 90 else 0), False
 
     @contextlib.contextmanager
     def rehearsal(self):

@@ -1,5 +1,6 @@
 // Blocks run in turn. Each thread is a fiber that runs until it reaches a barrier or a warp-wide instruction, so a
-// missing barrier reads what has not been written yet, and reliably fails.
+// missing barrier reads what has not been written yet, and reliably fails. A block that waits for mail from the rest of
+// its cluster runs again from the start, once they have had their turns.
 #include "fibers.h"
 
 #include <ucontext.h>
@@ -29,6 +30,19 @@ Fiber fibers[MAX_THREADS];
 alignas(64) char stacks[MAX_THREADS][STACK_BYTES];
 Place scheduler;
 void (*thread_body)();
+
+constexpr int MAX_CLUSTER = 16, MAX_SHARED_WORDS = 1 << 16;
+
+struct Mailbox {
+  struct Letter { int place, barrier; unsigned word; bool has_landed; } letters[MAX_SHARED_WORDS];
+  int size;
+  bool is_posted[MAX_SHARED_WORDS];
+};
+
+Mailbox mailboxes[MAX_CLUSTER], *own_mailbox;
+long num_posted;
+
+int word_index(const void* place) { return (static_cast<const unsigned char*>(place) - shared_memory) / 4; }
 
 // The compiler's own jumps save three words and call no library. One may not share a function with its setjmp.
 // Other fibers run during these calls, so their callers may assume nothing about registers or memory.
@@ -84,22 +98,55 @@ bool run_block(int threads, bool backwards) {
   }
 }
 
+constexpr int GUARD_BYTES = 4096;
+
+bool run_cluster(unsigned first_block, int cluster, int threads, int shared_bytes) {
+  for (Mailbox* mailbox = mailboxes; mailbox < mailboxes + cluster; mailbox++)
+    while (mailbox->size) mailbox->is_posted[mailbox->letters[--mailbox->size].place] = false;
+  for (;;) {
+    const long at_start = num_posted;
+    bool finished = true;
+    for (unsigned block = first_block; block < first_block + cluster; block++) {
+      blockIdx = {block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y};
+      own_mailbox = &mailboxes[block - first_block];
+      for (int i = 0; i < own_mailbox->size; i++) own_mailbox->letters[i].has_landed = false;
+      memset(shared_memory, 0xFF, shared_bytes + GUARD_BYTES);  // NaN in every format.
+      finished &= run_block(threads, block % 2);
+      for (int i = 0; i < GUARD_BYTES; i++)
+        if (shared_memory[shared_bytes + i] != 0xFF) return false;
+    }
+    if (finished || num_posted == at_start) return finished;
+  }
+}
+
 }  // namespace
 
-bool run_grid(dim3 grid, int threads, int shared_bytes, void (*body)()) {
-  constexpr int GUARD_BYTES = 4096;
+void post(int rank, const void* place, unsigned word, const void* barrier) {
+  Mailbox& mailbox = mailboxes[rank];
+  if (mailbox.is_posted[word_index(place)]) return;
+  mailbox.is_posted[word_index(place)] = true, num_posted++;
+  mailbox.letters[mailbox.size++] = {word_index(place), word_index(barrier), word};
+}
+
+int deliver(const void* barrier) {
+  int bytes = 0;
+  for (int i = 0; i < own_mailbox->size; i++) {
+    Mailbox::Letter& letter = own_mailbox->letters[i];
+    if (letter.has_landed || letter.barrier != word_index(barrier)) continue;
+    reinterpret_cast<unsigned*>(shared_memory)[letter.place] = letter.word;
+    letter.has_landed = true, bytes += 4;
+  }
+  return bytes;
+}
+
+bool run_grid(dim3 grid, int cluster, int threads, int shared_bytes, void (*body)()) {
   shared_memory = static_cast<unsigned char*>(aligned_alloc(128, (shared_bytes + GUARD_BYTES + 127) / 128 * 128));
   gridDim = grid, thread_body = body;
-  unsigned char guard = 0xFF;
   bool sound = true;
-  for (unsigned block = 0; sound && block < grid.x * grid.y * grid.z; block++) {
-    blockIdx = {block % grid.x, block / grid.x % grid.y, block / grid.x / grid.y};
-    memset(shared_memory, 0xFF, shared_bytes + GUARD_BYTES);  // NaN in every format.
-    sound = run_block(threads, block % 2);
-    for (int i = 0; i < GUARD_BYTES; i++) guard &= shared_memory[shared_bytes + i];
-  }
+  for (unsigned block = 0; sound && block < grid.x * grid.y * grid.z; block += cluster)
+    sound = run_cluster(block, cluster, threads, shared_bytes);
   free(shared_memory);
-  return sound && guard == 0xFF;
+  return sound;
 }
 
 [[gnu::noipa]] void yield() {

@@ -20,8 +20,11 @@ extern long progress;  // A block is deadlocked if all its threads take a turn a
 extern unsigned char* shared_memory;
 
 // Returns false on a deadlock, or a write past the shared memory.
-bool run_grid(dim3 grid, int threads, int shared_bytes, void (*body)());
+bool run_grid(dim3 grid, int cluster, int threads, int shared_bytes, void (*body)());
 void yield();
+// Sends a word to the same place in a block of the cluster. It lands when that block waits on the barrier.
+void post(int rank, const void* place, unsigned word, const void* barrier);
+int deliver(const void* barrier);  // Returns the bytes that landed.
 void wait(Barrier& barrier, int count);
 
 // Every lane of the warp offers a value and sees all 32. Two buffers take turns, so one barrier is enough.

@@ -8,17 +8,18 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 
 #define DEVICE inline
-#define KERNEL(name)                                                                                       \
+#define KERNEL_IN_CLUSTERS(name, blocks)                                                                   \
   static void name(const Args& args);                                                                      \
   extern "C" bool launch(const Args* args, unsigned x, unsigned y, unsigned z) {                           \
     static const Args* current;                                                                            \
     current = args;                                                                                        \
     const auto thread = [] { emulator::forget_copies(), name(*current); };                                 \
-    return emulator::run_grid({x, y, z}, BLOCK_THREADS, SHARED_BYTES, thread);                             \
+    return emulator::run_grid({x, y, z}, blocks, BLOCK_THREADS, SHARED_BYTES, thread);                     \
   }                                                                                                        \
   static void name(const Args& args)
+#define KERNEL(name) KERNEL_IN_CLUSTERS(name, 1)
 #define WHOLE_SM_KERNEL KERNEL
-#define CLUSTER_KERNEL KERNEL
+#define CLUSTER_KERNEL(name) KERNEL_IN_CLUSTERS(name, CLUSTER)
 
 namespace emulator {
 
@@ -128,6 +129,7 @@ struct alignas(8) Barrier {
   void arrive_expecting(int count) { bytes += count, arrive(); }
 
   void wait(u32 awaited) {
+    if (const int landed = bytes > 0 ? emulator::deliver(this) : 0) bytes -= landed, settle();
     while (parity == awaited) emulator::yield();
     emulator::progress++;
   }
@@ -259,6 +261,12 @@ struct TensorMap {
 DEVICE bool is_elected() { return threadIdx.x % 32 == 0; }
 DEVICE void prefetch_map(const TensorMap&) {}
 DEVICE void sync_cluster() { __syncthreads(); }
+
+template <int WORDS>
+DEVICE void store_in_block(int rank, void* shared, const u32* words, Barrier& landed) {
+  if (reinterpret_cast<size_t>(shared) % (4 * WORDS)) abort();
+  for (int i = 0; i < WORDS; i++) emulator::post(rank, static_cast<u32*>(shared) + i, words[i], &landed);
+}
 
 DEVICE void copy_box(void* shared, const TensorMap& map, int row, int byte, Barrier& landed, u64) {
   const size_t start = static_cast<u8*>(shared) - dynamic_shared(), bytes = 128 * map.box_rows * map.box_runs;

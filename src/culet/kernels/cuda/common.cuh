@@ -110,6 +110,9 @@ struct alignas(16) Row {
   };
 };
 
+// The next kernel starts only once the last has ended. So it finds every SM alike, and may read all earlier results.
+DEVICE void wait_then_launch_dependents() { wait_for_inputs(), launch_dependents(); }
+
 // One arrival, once every lane has come.
 DEVICE void arrive_as_warp(Barrier& barrier) {
   __syncwarp();

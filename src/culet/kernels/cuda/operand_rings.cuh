@@ -78,9 +78,6 @@ DEVICE void for_each_tile(const Args& args, Visit visit) {
   }
 }
 
-// The next kernel starts only once the last has ended, and so finds every SM alike.
-DEVICE void wait_then_launch_dependents() { wait_for_inputs(), launch_dependents(); }
-
 DEVICE void fetch_weights(const Args& args, Shared& shared) {
   Signals& signals = shared.weight_signals;
   const u64 policy = evict_first_policy();

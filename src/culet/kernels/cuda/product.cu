@@ -3,6 +3,7 @@
 // A block owns ROWS rows of the weight. Extra warps stream them through a ring in shared memory, starting before the
 // previous kernel has ended, which keeps DRAM busy across the gap between the two. The others multiply what arrives.
 #include <formats.cuh>
+#include <look_ahead.cuh>
 #include <residual.cuh>
 
 struct Args {
@@ -11,7 +12,7 @@ struct Args {
   const bf16* x;
   const bf16* factor;
   void* out;
-  const u8* ahead;
+  LookAhead ahead;
   // With NORMED, x is computed here from the residual stream.
   const bf16* hidden;
   const bf16* branch;
@@ -25,9 +26,6 @@ struct Args {
   int outputs;
   int out_stride;
   int factor_stride;
-  int ahead_runs;
-  int ahead_bytes;
-  int ahead_stride;
   int in_flight;
   int late;
 };
@@ -76,8 +74,7 @@ DEVICE float2 total(Shared& shared, int token, int row) {
 DEVICE float2 finished(const Args& args, Shared& shared, int token, int column) {
   const float2 sum = total(shared, token, column);
   if (FINISH == SUMS || (FINISH == LOGITS && !args.logit_cap)) return sum;
-  const float cap = args.logit_cap;
-  if (FINISH == LOGITS) return {cap * tanhf(__fdividef(sum.x, cap)), cap * tanhf(__fdividef(sum.y, cap))};
+  if (FINISH == LOGITS) return {soft_capped(sum.x, args.logit_cap), soft_capped(sum.y, args.logit_cap)};
   const Packed<2>& given = shared.factors[FINISH == GATE_FACTOR ? token : 0][column / 2];
   const float2 factor = FINISH == GATE_UP ? total(shared, token, column + ROWS - COLUMNS) : float2{given[0], given[1]};
   return {activate<GELU>(sum.x) * factor.x, activate<GELU>(sum.y) * factor.y};

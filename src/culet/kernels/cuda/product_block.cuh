@@ -41,17 +41,9 @@ struct Block {
       if (!FOLDED && turn >= STAGES) stream_x(turn);
       fetch_weights(turn, policy);
     }
-    if (FOLDED) fetch_ahead();
+    args.ahead.fetch(threadIdx.x - THREADS, FETCHERS);
     commit_copies();
     wait_copies<0>();
-  }
-
-  // Brings an even sample of a later product's weights into L2, since DRAM would lie idle while small kernels run.
-  DEVICE void fetch_ahead() const {
-    const u32 first = (threadIdx.x - THREADS) * gridDim.x + blockIdx.x;
-#pragma unroll 1
-    for (u32 run = first; run < args.ahead_runs; run += FETCHERS * gridDim.x)
-      prefetch_l2(args.ahead + u64(run) * args.ahead_stride, args.ahead_bytes);
   }
 
   DEVICE void fetch_weights(u32 turn, u64 policy) const {

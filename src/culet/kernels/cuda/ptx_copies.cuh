@@ -165,3 +165,18 @@ DEVICE void copy_box_to_cluster(void* shared, const TensorMap& map, int row, int
 DEVICE void sync_cluster() {
   ON_HOPPER("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
+
+// To the counterpart of `shared` in a block of the cluster, where the counterpart of `landed` counts the bytes.
+template <int WORDS>
+DEVICE void store_in_block(int rank, void* shared, const u32* words, Barrier& landed) {
+#define STORE(type, values)                                                                                     \
+  ON_HOPPER("{ .reg .b32 at, signal; mapa.shared::cluster.u32 at, %1, %0; mapa.shared::cluster.u32 signal, %2, %0;" \
+            "st.async.shared::cluster.mbarrier::complete_tx::bytes." type " [at], " values ", [signal]; }"      \
+            ::"r"(rank), "r"(shared_address(shared)), "r"(shared_address(&landed)),                             \
+            "r"(words[0]), "r"(words[1 % WORDS]), "r"(words[2 % WORDS]), "r"(words[3 % WORDS]) : "memory")
+  static_assert(WORDS == 1 || WORDS == 2 || WORDS == 4);
+  if constexpr (WORDS == 1) STORE("b32", "%3");
+  if constexpr (WORDS == 2) STORE("v2.b32", "{%3, %4}");
+  if constexpr (WORDS == 4) STORE("v4.b32", "{%3, %4, %5, %6}");
+#undef STORE
+}

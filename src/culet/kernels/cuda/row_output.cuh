@@ -1,8 +1,19 @@
-// Writes one token's activations from a block, as bfloat16 or, with QUANTIZE, as FP8 under one scale.
+// Writes activations as bfloat16 or, with QUANTIZE, as FP8 under one scale for each token.
 #pragma once
 #include <common.cuh>
 
-// Thread t holds the eight values from column 8 * (t + v * THREADS), with zeros past WIDTH.
+DEVICE void store_eight(void* out, u64 at, const float (&x)[8], float factor) {
+  u32 pairs[4];
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    const float low = x[2 * i] * factor, high = x[2 * i + 1] * factor;
+    pairs[i] = QUANTIZE ? pack_fp8(low, high) : pack_bf16(low, high);
+  }
+  if (QUANTIZE) store(static_cast<u8*>(out) + at, Packed<4>{{pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16}});
+  else store(static_cast<bf16*>(out) + at, Packed<8>{{pairs[0], pairs[1], pairs[2], pairs[3]}});
+}
+
+// One token's, from a block. Thread t holds the eight values from column 8 * (t + v * THREADS), with zeros past WIDTH.
 template <int WIDTH, int COUNT>
 DEVICE void write_row(const float (&x)[COUNT][8], void* out, float* scales, int token) {
   float inverse = 1.f;
@@ -18,15 +29,6 @@ DEVICE void write_row(const float (&x)[COUNT][8], void* out, float* scales, int 
 #pragma unroll
   for (int v = 0; v < COUNT; v++) {
     const int column = 8 * (threadIdx.x + v * THREADS);
-    if (column >= WIDTH) break;
-    const u64 at = u64(token) * WIDTH + column;
-    if (QUANTIZE) {
-      u32 codes[4];
-#pragma unroll
-      for (int i = 0; i < 4; i++) codes[i] = pack_fp8(x[v][2 * i] * inverse, x[v][2 * i + 1] * inverse);
-      *reinterpret_cast<uint2*>(static_cast<u8*>(out) + at) = {codes[0] | codes[1] << 16, codes[2] | codes[3] << 16};
-    } else {
-      store(static_cast<bf16*>(out) + at, pack(x[v]));
-    }
+    if (column < WIDTH) store_eight(out, u64(token) * WIDTH + column, x[v], inverse);
   }
 }

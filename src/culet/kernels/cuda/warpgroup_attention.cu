@@ -237,12 +237,11 @@ struct Gatherer : Block {
 
 // The grid is (KV_HEADS, work items).
 WHOLE_SM_KERNEL(warpgroup_attention) {
-  launch_dependents();
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   const Work work = read_work(args.work, args.num_items);
   if (threadIdx.x < BUFFERS) shared.filled[threadIdx.x].prepare(FETCHERS), shared.emptied[threadIdx.x].prepare(WARPS);
   __syncthreads();
-  wait_for_inputs();
+  wait_then_launch_dependents();
   if (work.num_rows == 0) return;
   if (threadIdx.x >= THREADS) {
     give_up_registers<88>();

@@ -2,7 +2,7 @@
 //
 // Nothing is widened, so neither operand passes through a register: the copy engine lays them in shared memory, and the
 // tensor cores read them there. A tile is TOKENS by ROWS of the weight, and each warpgroup takes 64 of its tokens.
-#include <common.cuh>
+#include <look_ahead.cuh>
 
 struct Args {
   TensorMap weight;
@@ -10,7 +10,9 @@ struct Args {
   const float* weight_scales;
   const float* x_scales;
   const bf16* factor;
-  bf16* out;
+  void* out;
+  LookAhead ahead;
+  float logit_cap;
   int tokens;
   int outputs;
   int factor_stride;
@@ -100,7 +102,7 @@ struct TileSums {
 
   // Neighbours swap, so that four lanes write 16 adjacent columns, which is a whole sector. Each split has a part.
   DEVICE void write(int end_token) const {
-    bf16* out = args.out + u64(tile.split * args.tokens + first_token) * args.outputs + tile.first_output;
+    bf16* out = static_cast<bf16*>(args.out) + u64(tile.split * args.tokens + first_token) * args.outputs;
 #pragma unroll
     for (int j = 0; j < COLUMNS / 8; j += 2)
 #pragma unroll
@@ -108,9 +110,23 @@ struct TileSums {
         const bool has_second = j + 1 < COLUMNS / 8, is_odd = q % 2;
         const u32 first = finished(i, j), second = has_second ? finished(i, j + 1) : 0;
         const u32 given = __shfl_xor_sync(~0u, is_odd ? first : second, 1);
-        const int column = 8 * (j + is_odd) + q / 2 * 4;
-        if (first_token + 8 * i < end_token && (has_second || !is_odd) && tile.first_output + column < args.outputs)
+        const int column = tile.first_output + 8 * (j + is_odd) + q / 2 * 4;
+        if (first_token + 8 * i < end_token && (has_second || !is_odd) && column < args.outputs)
           store(out + 8 * i * args.outputs + column, Packed<4>{{is_odd ? given : first, is_odd ? second : given}});
+      }
+  }
+
+  DEVICE void write_logits(int end_token) const {
+    float* out = static_cast<float*>(args.out) + u64(first_token) * args.outputs;
+#pragma unroll
+    for (int j = 0; j < COLUMNS / 8; j++)
+#pragma unroll
+      for (int i = 0; i < 2; i++) {
+        const int column = tile.first_output + 8 * j + 2 * q;
+        float2 logits = total(i, j);
+        if (args.logit_cap) logits = {soft_capped(logits.x, args.logit_cap), soft_capped(logits.y, args.logit_cap)};
+        if (first_token + 8 * i < end_token && column < args.outputs)
+          *reinterpret_cast<float2*>(out + 8 * i * args.outputs + column) = logits;
       }
   }
 };
@@ -124,7 +140,8 @@ DEVICE void compute(const Args& args, Shared& shared, const Tile& tile, int warp
   else sums.stand_by();
   if (FP8) wait_copies<0>(), sync_workers();
   const int end_token = min(args.tokens, tile.first_token + TOKENS);
-  if (!tile.is_spare && tile.first_token + 16 * warp < end_token) sums.write(end_token);
+  if (tile.is_spare || tile.first_token + 16 * warp >= end_token) return;
+  FINISH == LOGITS ? sums.write_logits(end_token) : sums.write(end_token);
 }
 
 CLUSTER_KERNEL(warpgroup_product) {
@@ -137,6 +154,7 @@ CLUSTER_KERNEL(warpgroup_product) {
   } else {
     if constexpr (TAKEN_REGISTERS) give_up_registers<32>();
     if (warp == WARPS && is_elected()) fetch_weights(args, shared);
+    if (warp == WARPS) __syncwarp(), args.ahead.fetch(threadIdx.x % 32, 32);
     if (warp == WARPS + 1 && is_elected()) fetch_x(args, shared);
   }
 }

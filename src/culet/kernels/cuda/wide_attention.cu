@@ -308,7 +308,6 @@ struct Gatherer : Block {
 
 // The grid is (KV_HEADS, work items).
 WHOLE_SM_KERNEL(wide_attention) {
-  launch_dependents();
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   const Work work = read_work(args.work, args.num_items);
   if (threadIdx.x < STAGES) {
@@ -318,7 +317,7 @@ WHOLE_SM_KERNEL(wide_attention) {
   if (threadIdx.x < QUERIES) shared.rises[threadIdx.x] = ordered(__float_as_int(LOWEST));
   if (threadIdx.x < QUERIES / 2) shared.starts[threadIdx.x] = {};
   __syncthreads();
-  wait_for_inputs();
+  wait_then_launch_dependents();
   if (work.num_rows == 0) return;
   if (threadIdx.x >= THREADS) {
     give_up_registers<24>();

@@ -8,13 +8,14 @@ import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import torch
 from cuda.bindings import driver
 
 from culet.kernels.runtime.compiler import cached_cubin, compiler_version
-from culet.kernels.runtime.gpu import Argument, Kernel, TensorMap, chosen_target
+from culet.kernels.runtime.gpu import WIDE_CLUSTER, Argument, Kernel, TensorMap, chosen_target
 from culet.kernels.runtime.source import pack_arguments
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,8 @@ class CudaGpu:
         self._config = driver.CUlaunchConfig()  # The driver has read it by the time that a launch returns.
         if self.target.has_dependent_launch:
             self._config.attrs, self._config.numAttrs = [_dependent_launch()], 1
+        if self.target.has_warpgroup_products:
+            self.target = replace(self.target, num_wide_clusters=self._count_wide_clusters())
 
     def memory_bytes_per_s(self) -> float:
         """The peak, or zero if the driver does not say."""
@@ -78,6 +81,14 @@ class CudaGpu:
         parameters = ctypes.c_char_p(pack_arguments(kernel.name, arguments, _encode_map))
         _checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0), kernel)
 
+    def _count_wide_clusters(self) -> int:
+        probe, config = self.target.cluster_probe, driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = WIDE_CLUSTER, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = probe.threads, 1, 1
+        config.sharedMemBytes = probe.shared_bytes
+        status, count = driver.cuOccupancyMaxActiveClusters(self._load(probe, self._cubin(probe)), config)
+        return int(count) if status == driver.CUresult.CUDA_SUCCESS else 0
+
     def _cubin(self, kernel: Kernel) -> bytes:
         return cached_cubin(kernel, self.target.arch, self.target.real_arch)
 
@@ -92,6 +103,8 @@ class CudaGpu:
             (attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
         ):
             _checked(driver.cuFuncSetAttribute(function, name, value), kernel)
+        if ("CLUSTER", WIDE_CLUSTER) in kernel.constants:  # If this is refused, so is the probe.
+            driver.cuFuncSetAttribute(function, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
         self._functions[kernel] = function
         return function
 

@@ -29,11 +29,12 @@ class TensorMap(NamedTuple):
         return TensorMap(matrix.data_ptr(), rows, columns * size, matrix.stride(0) * size, box_rows, box_runs)
 
 
-Argument = Tensor | TensorMap | int | float | None
+Argument = Tensor | TensorMap | bytes | int | float | None
 
 # The most shared memory that one block can have, by compute capability. All the others have 99 KB.
 _SHARED_KB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 _STATIC_SHARED_BYTES = 1024  # Left for the kernels' own small arrays.
+WIDE_CLUSTER = 16  # Blocks. Not every Hopper has that many SMs in one group, nor has every part of a divided one.
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,7 @@ class Target:
     arch: int  # The compute capability: 90 for sm_90.
     num_sms: int
     real_arch: int | None = None  # Of a GPU that only takes this code path and these limits.
+    num_wide_clusters: int = 0  # That can run at once, with an SM for each block.
 
     @property
     def block_shared_bytes(self) -> int:
@@ -65,6 +67,10 @@ class Target:
     @property
     def has_fp4_products(self) -> bool:
         return self.arch >= 100 and self.real_arch is None
+
+    @property
+    def cluster_probe(self) -> "Kernel":
+        return Kernel.of("probe", 32, self.dynamic_shared_bytes, CLUSTER=WIDE_CLUSTER, REGISTERS=32)
 
     def whole_waves(self, blocks: int) -> int:
         """A small grid, padded with idle blocks until every SM has as many.

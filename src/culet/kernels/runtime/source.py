@@ -13,7 +13,7 @@ from culet.kernels.runtime.gpu import Argument, Kernel, TensorMap
 
 SOURCE_FOLDER = Path(__file__).parent.parent / "cuda"
 
-_SCALAR_FORMATS = {"int": "i", "float": "f", "u64": "Q", "TensorMap": "128s"}
+_SCALAR_FORMATS = {"int": "i", "float": "f", "u64": "Q", "TensorMap": "128s", "LookAhead": "72s"}
 _POINTEE_DTYPES = {"bf16": torch.bfloat16, "float": torch.float32, "int": torch.int32, "Row": torch.int32}
 _FIELD = re.compile(r"^\s*(?:const )?(\w+)(\*?) (\w+);", re.MULTILINE)
 _INCLUDE = re.compile(r"^#include <(.+)>", re.MULTILINE)
@@ -60,5 +60,5 @@ def pack_arguments(
         if isinstance(value, Tensor):
             assert dtype in (None, value.dtype), f"{name} takes {field} as {dtype}, not {value.dtype}"
             value = value.data_ptr()
-        values.append(encode_map(value) if isinstance(value, TensorMap) else value or 0)
+        values.append(encode_map(value) if isinstance(value, TensorMap) else 0 if value is None else value)
     return layout.pack(*values)

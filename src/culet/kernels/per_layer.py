@@ -1,0 +1,123 @@
+"""The branch by which a layer of E2B or E4B takes in its own embedding of the token, at its end."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from culet.config.model import Activation
+from culet.kernels.activations import Activations, output_arguments
+from culet.kernels.layouts import Dense, Matrix, Stack, Unfused
+from culet.kernels.linear import gated_mlp, is_unwidened, linear_sums, multiply_unwidened, normed_linear, takes_fp8
+from culet.kernels.look_ahead import LookAhead
+from culet.kernels.product import MAX_NORMED_ROWS
+from culet.kernels.residual import Stream, add_norm
+from culet.kernels.runtime.check import checked, has_failed
+from culet.kernels.runtime.gpu import WIDE_CLUSTER, Gpu, Kernel
+
+_UNITS = 16 * WIDE_CLUSTER
+_MAX_WIDTH = 2560  # A block holds its part of the gate in registers.
+_CLUSTER_TOKENS = (1, 2, 4, 6, 8)
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """Turns a stream into `(stream + post_norm(projection(activation(gate(stream)) * embedding))) * scale`."""
+
+    gate: Matrix
+    projection: Matrix
+    post_norm: Tensor
+    activation: Activation
+    scale: float
+
+    def takes_a_cluster(self, gpu: Gpu, tokens: int, following: Stack) -> bool:
+        """Whether one kernel does it all, with the norm ahead of the `following` product."""
+        (units, width), is_dense = self.gate.shape, type(self.gate) is type(self.projection) is Dense
+        if not is_dense or isinstance(following, Unfused) or has_failed(gpu, branch_and_norm):
+            return False
+        # Products that take their own norms are as fast, and keep DRAM busier, which counts unless weights are narrow.
+        if tokens <= MAX_NORMED_ROWS and following.format.code.bits > 4:
+            return False
+        has_shape = units == _UNITS and width % (32 * WIDE_CLUSTER) == 0 and width <= _MAX_WIDTH
+        return has_shape and tokens <= _CLUSTER_TOKENS[-1] * gpu.target.num_wide_clusters
+
+
+def add_branch(gpu: Gpu | None, stream: Stream, branch: Branch, embedding: Tensor, ahead: LookAhead = ()) -> Stream:
+    sums, stream = gated_mlp(
+        gpu, stream, None, branch.gate, branch.projection, branch.activation, embedding, ((), ahead)
+    )
+    return stream.plus(sums, branch.post_norm, branch.scale)
+
+
+def branch_and_project(
+    gpu: Gpu | None,
+    stream: Stream,
+    branch: Branch,
+    embedding: Tensor,
+    norm: Tensor,
+    stack: Stack,
+    early: LookAhead = (),
+    ahead: LookAhead = (),
+) -> tuple[Tensor, Stream]:
+    """`add_branch` and then the next layer's `normed_linear`. `early` is for the branch, if it takes no cluster."""
+    if gpu is None or isinstance(stack, Unfused) or not branch.takes_a_cluster(gpu, len(embedding), stack):
+        return normed_linear(gpu, add_branch(gpu, stream, branch, embedding, early), norm, stack, ahead)
+    x, stream = branch_and_norm(gpu, stream, branch, embedding, norm, takes_fp8(gpu, stack, len(embedding)))
+    if is_unwidened(stack, len(embedding), gpu):
+        return multiply_unwidened(gpu, x, stack, is_crowded=True)[0], stream
+    return linear_sums(gpu, x, stack, False, ahead)[0], stream
+
+
+@checked
+def branch_and_norm(
+    gpu: Gpu | None, stream: Stream, branch: Branch, embedding: Tensor, norm: Tensor, quantize: bool
+) -> tuple[Activations, Stream]:
+    """`add_branch` and then `add_norm`, in one kernel."""
+    if gpu is None:
+        return add_norm(None, add_branch(None, stream, branch, embedding), norm, quantize)
+    assert stream.branch is not None and stream.branch_norm is not None and stream.scale == 1
+    (tokens, width), settled = stream.hidden.shape, Stream(torch.empty_like(stream.hidden), stream.eps)
+    size = _cluster_tokens(tokens, gpu.target.num_wide_clusters)
+    x, outputs = output_arguments(stream.hidden, width, quantize)
+    kernel = Kernel.of(
+        "per_layer_branch",
+        32 * WIDE_CLUSTER,
+        _shared_bytes(width, size),
+        CLUSTER=WIDE_CLUSTER,
+        REGISTERS=128,
+        INPUTS=width,
+        TOKENS=size,
+        BRANCHES=len(stream.branch),
+        GELU=branch.activation == "gelu",
+        QUANTIZE=quantize,
+    )
+    gpu.launch(
+        kernel,
+        (-(-tokens // size) * WIDE_CLUSTER,),
+        hidden=stream.hidden,
+        branch=stream.branch,
+        branch_norm=stream.branch_norm,
+        gate=branch.gate.values,
+        embedding=embedding,
+        embedding_stride=embedding.stride(0),
+        projection=branch.projection.values,
+        post_norm=branch.post_norm,
+        norm=norm,
+        new_hidden=settled.hidden,
+        layer_scale=branch.scale,
+        eps=stream.eps,
+        tokens=tokens,
+        **outputs,
+    )
+    return x, settled
+
+
+def _cluster_tokens(tokens: int, num_clusters: int) -> int:
+    return next(size for size in _CLUSTER_TOKENS if size >= min(tokens, 4) and size * num_clusters >= tokens)
+
+
+def _shared_bytes(width: int, tokens: int) -> int:
+    """The size of `struct Shared`, which the kernel checks."""
+    columns = width // WIDE_CLUSTER
+    token_bytes = 2 * (2 * (columns | 32) + columns + 8 + _UNITS + 32) + (64 + 24) * WIDE_CLUSTER
+    return 2 * columns * (_UNITS + 3) + tokens * token_bytes + 224
