@@ -32,7 +32,8 @@ from culet.kernels.screen import Screen
 from culet.model.drafter import Drafter
 from culet.model.gemma4 import Gemma4
 from culet.model.llama import Llama
-from culet.pages.geometry import ArenaGeometry, PageKind
+from culet.pages.geometry import ArenaGeometry
+from culet.plan.memory import page_kinds
 from culet.scheduler.step import Limits
 from tests.kernels.checks import PACKED_FORMATS
 
@@ -149,7 +150,7 @@ def drafter_of(config, model, drafts):
 
 def launched_kernels(config, layout, target, shapes, drafts=None):
     gpu, model = Recorder(target), {"gemma4": Gemma4, "llama": Llama}[config.family](config, ShapesOnly(layout))
-    arena = ArenaGeometry((PageKind(3 << 20, None),), 1)
+    arena = ArenaGeometry(page_kinds(config, 2), 1)
     caches = allocate_caches(config, ShapesOnly(layout), arena, torch.bfloat16, torch.device("meta"))
     models = Models(config, model, screen_of(config), Speculation("ngram") if drafts else None)
     if drafts in ("centroid", "dense"):

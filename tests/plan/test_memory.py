@@ -40,7 +40,7 @@ def plan(total_gb=80, *, taken_gb=0, on_gpu=True, is_unified=False, screen_bytes
 def test_a_large_gpu_gets_the_whole_context_and_its_share_of_memory():
     memory = plan()
     assert memory.limits == Limits(max_model_len=131_072, max_num_seqs=128, max_step_tokens=8192)
-    assert [kind.page_bytes // PAGE_TOKENS for kind in memory.arena.kinds] == [40 * 1024, 16 * 1024]
+    assert [kind.page_bytes // PAGE_TOKENS for kind in memory.arena.kinds] == [40 * 1024 + 160, 16 * 1024 + 64]
     assert 72 * GB - memory.arena.slab_bytes < memory.peak_bytes <= 72 * GB
 
 
@@ -125,9 +125,10 @@ def test_the_head_is_screened_only_where_memory_is_ample():
         assert plan(**tight, screen_bytes=screen_bytes) == plan(**tight)
 
 
-def test_an_fp8_cache_has_pages_of_half_the_size():
+def test_an_fp8_cache_has_pages_of_half_the_size_and_the_same_gaps():
     plain, fp8 = (plan(20, kv_cache_dtype=dtype) for dtype in ("auto", "fp8"))
-    assert [2 * kind.page_bytes for kind in fp8.arena.kinds] == [kind.page_bytes for kind in plain.arena.kinds]
+    assert [kind.page_bytes for kind in plain.arena.kinds] == [5 * (2**17 + 512), 2 * (2**17 + 512)]
+    assert [kind.page_bytes for kind in fp8.arena.kinds] == [5 * (2**16 + 512), 2 * (2**16 + 512)]
     assert fp8.limits.max_model_len >= 2 * plain.limits.max_model_len
 
 

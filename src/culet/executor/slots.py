@@ -1,5 +1,6 @@
 """What the device remembers from step to step: the KV cache, and each slot's pages, settings and tokens."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,8 +26,11 @@ def allocate_caches(
     for index, kind in enumerate(model.kinds):
         owners = [number for number, layer in enumerate(model.layers) if layer.owns_kv and layer.kind == index]
         scales = tuple(weights.cache_scales(owner) if kind.fp8_cache else CacheScales() for owner in owners)
-        elements = arena.view(torch.float8_e4m3fn if kind.fp8_cache else dtype)
-        pages = elements.view(-1, len(owners), 2, kind.num_kv_heads, PAGE_TOKENS, kind.head_dim)
+        elements = arena.view(-1, geometry.kinds[index].page_bytes).view(
+            torch.float8_e4m3fn if kind.fp8_cache else dtype
+        )
+        shape = len(owners), 2, kind.num_kv_heads, PAGE_TOKENS, kind.head_dim
+        pages = elements[:, : math.prod(shape)].view(-1, *shape)
         caches.append(KindCache(pages, scales, dtype))
     return tuple(caches)
 

@@ -1,17 +1,31 @@
 """How the KV arena is cut up."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 PAGE_TOKENS = 16
+_GAP_BYTES = 512
+_LEAST_SPACED_BYTES = 32 * 1024  # For smaller pages, the gap would be a waste.
 
 
 @dataclass(frozen=True, slots=True)
 class PageKind:
     """One page holds `PAGE_TOKENS` positions of every layer of one attention kind."""
 
-    page_bytes: int
+    page_bytes: int  # With any gap before the next.
     window: int | None
+
+
+def with_gaps(page_bytes: Sequence[int]) -> list[int]:
+    """Each kind's size, a little larger and in the same ratio to the others, so that slabs keep their pages.
+
+    A layer reads the same part of every page. Gemma's counts of sliding layers are multiples of five, as is an H100's
+    count of memory stacks, and pages that lie back to back are read a fifth more slowly there.
+    """
+    unit = math.gcd(*page_bytes)
+    gap_bytes = _GAP_BYTES if unit >= _LEAST_SPACED_BYTES else 0
+    return [size // unit * (unit + gap_bytes) for size in page_bytes]
 
 
 @dataclass(frozen=True, slots=True)

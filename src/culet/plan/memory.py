@@ -10,7 +10,7 @@ from culet.config.media import IMAGE_BUDGETS
 from culet.config.model import ModelConfig
 from culet.config.shard import Shard
 from culet.errors import ConfigError
-from culet.pages.geometry import PAGE_TOKENS, ArenaGeometry, PageKind
+from culet.pages.geometry import PAGE_TOKENS, ArenaGeometry, PageKind, with_gaps
 from culet.plan.hardware import Hardware
 from culet.plan.sizes import WeightSizes
 from culet.plan.towers import tower_buffer_bytes, tower_passing_bytes
@@ -110,7 +110,7 @@ def _fit(
     else:
         budget_bytes = min(_CPU_ARENA_BYTES, room_bytes)
 
-    kinds = _page_kinds(model.with_cache_dtype(config.kv_cache_dtype), element_bytes)
+    kinds = page_kinds(model.with_cache_dtype(config.kv_cache_dtype), element_bytes)
     arena = ArenaGeometry(kinds, budget_bytes // ArenaGeometry(kinds, 0).slab_bytes)
     longest = _longest_sequence(arena, limits)
     if longest < limits.max_model_len and (config.max_model_len is not None or longest == 0):
@@ -185,12 +185,12 @@ def _scratch_bytes(
     return passing_bytes + 2 * logit_bytes + logit_bytes // 32 + held_bytes + (_CUDA_BYTES if on_gpu else 0)
 
 
-def _page_kinds(model: ModelConfig, element_bytes: int) -> tuple[PageKind, ...]:
-    kinds = []
+def page_kinds(model: ModelConfig, element_bytes: int) -> tuple[PageKind, ...]:
+    sizes = []
     for index, kind in enumerate(model.kinds):
         elements = model.num_cache_layers(index) * 2 * kind.num_kv_heads * PAGE_TOKENS * kind.head_dim
-        kinds.append(PageKind(elements * (1 if kind.fp8_cache else element_bytes), kind.window))
-    return tuple(kinds)
+        sizes.append(elements * (1 if kind.fp8_cache else element_bytes))
+    return tuple(PageKind(size, kind.window) for size, kind in zip(with_gaps(sizes), model.kinds, strict=True))
 
 
 def _longest_sequence(arena: ArenaGeometry, limits: Limits) -> int:
