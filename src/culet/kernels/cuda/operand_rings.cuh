@@ -4,6 +4,7 @@
 // tile while this one is being written.
 #pragma once
 #include <finish.cuh>
+#include <handover.cuh>
 
 constexpr int SLICES = ceil_div(ROW_BYTES, 128 * DEPTH * SPLITS);  // Of DEPTH runs of 128 bytes from each row.
 constexpr int GROUPS = THREADS / 128;
@@ -11,39 +12,24 @@ constexpr int GROUPS = THREADS / 128;
 static_assert(COLUMNS % 8 == 0 && TOKENS % (8 * CLUSTER) == 0 && GROUPS == ceil_div(TOKENS, 64));
 static_assert((SPLITS == 1 || FINISH == SUMS) && (DEPTH == 1 || (CLUSTER == 1 && ROW_BYTES % (128 * DEPTH) == 0)));
 
-// A turn is one slice of one tile. They are numbered in order and take the stages in rotation.
-struct Signals {
-  Barrier landed[STAGES], freed[STAGES];
-
-  DEVICE void prepare(int readers) {
-    if (threadIdx.x < STAGES) landed[threadIdx.x].prepare(1), freed[threadIdx.x].prepare(readers);
-  }
-
-  DEVICE void wait_landed(u32 turn) { landed[turn % STAGES].wait(turn / STAGES % 2); }
-
-  DEVICE void wait_for_room(u32 turn) {
-    if (turn >= STAGES) freed[turn % STAGES].wait((turn / STAGES - 1) % 2);
-  }
-};
-
 // A warpgroup with fewer than 64 tokens reads on into what follows them, and drops those sums.
 struct Shared {
   u8 x[STAGES][DEPTH][TOKENS][128];
   u8 weights[STAGES][DEPTH][ROWS][128];
   float scales[2][ROWS];  // Successive tiles alternate.
-  Signals x_signals, weight_signals;
+  Handover<STAGES> of_x, of_weights;  // A turn is one slice of one tile.
 
   DEVICE void prepare() {
-    weight_signals.prepare(WARPS), x_signals.prepare(WARPS * CLUSTER);
+    of_weights.prepare(1, WARPS), of_x.prepare(1, WARPS * CLUSTER);
     CLUSTER > 1 ? sync_cluster() : __syncthreads();
   }
 
-  DEVICE void wait_landed(u32 turn) { weight_signals.wait_landed(turn), x_signals.wait_landed(turn); }
+  DEVICE void wait_landed(u32 turn) { of_weights.wait_filled(turn), of_x.wait_filled(turn); }
 
   DEVICE void release(u32 turn) {
     const int lane = threadIdx.x % 32;
-    if (lane == 0) weight_signals.freed[turn % STAGES].arrive();
-    if (lane < CLUSTER) x_signals.freed[turn % STAGES].arrive_in_block<CLUSTER>(lane);
+    if (lane == 0) of_weights.emptied(turn).arrive();
+    if (lane < CLUSTER) of_x.emptied(turn).arrive_in_block<CLUSTER>(lane);
   }
 };
 static_assert(sizeof(Shared) == SHARED_BYTES && sizeof(Shared::weights) >= 128 * (64 * GROUPS - TOKENS));
@@ -79,16 +65,16 @@ DEVICE void for_each_tile(const Args& args, Visit visit) {
 }
 
 DEVICE void fetch_weights(const Args& args, Shared& shared) {
-  Signals& signals = shared.weight_signals;
+  Handover<STAGES>& handover = shared.of_weights;
   const u64 policy = evict_first_policy();
   for_each_tile(args, [&](const Tile& tile) {
 #pragma unroll 1
     for (int slice = 0; slice < SLICES; slice++) {
       const u32 turn = tile.first_turn() + slice;
       // At first, a long queue would hold up the loads of the earlier kernels that are still running.
-      if (turn >= IN_FLIGHT && turn < STAGES) signals.wait_landed(turn - IN_FLIGHT);
-      signals.wait_for_room(turn);
-      Barrier& landed = signals.landed[turn % STAGES];
+      if (turn >= IN_FLIGHT && turn < STAGES) handover.wait_filled(turn - IN_FLIGHT);
+      handover.wait_for_room(turn);
+      Barrier& landed = handover.filled(turn);
       landed.arrive_expecting(sizeof(shared.weights[0]));
 #pragma unroll
       for (int half = 0; half < ROWS / COLUMNS; half++)
@@ -104,7 +90,7 @@ DEVICE void fetch_weights(const Args& args, Shared& shared) {
 
 // The blocks of a cluster have the same tokens. Each fetches its share of them for all.
 DEVICE void fetch_x(const Args& args, Shared& shared) {
-  Signals& signals = shared.x_signals;
+  Handover<STAGES>& handover = shared.of_x;
   const int share = blockIdx.x % CLUSTER * (TOKENS / CLUSTER);
   u32 turn = 0;
   prefetch_map(args.x);
@@ -112,13 +98,13 @@ DEVICE void fetch_x(const Args& args, Shared& shared) {
     if (tile.wave == 0) wait_then_launch_dependents();
 #pragma unroll 1
     for (int slice = 0; slice < SLICES; slice++, turn++) {
-      signals.wait_for_room(turn);
-      Barrier& landed = signals.landed[turn % STAGES];
+      handover.wait_for_room(turn);
+      Barrier& landed = handover.filled(turn);
       landed.arrive_expecting(sizeof(shared.x[0]));
       u8* stage = shared.x[turn % STAGES][0][share];
       copy_box_to_cluster<CLUSTER>(stage, args.x, tile.first_token + share, tile.first_byte(slice), landed);
     }
   });
   // A block must outlive the others' signals to it.
-  for (int stage = 0; CLUSTER > 1 && stage < STAGES; stage++) signals.wait_for_room(turn + stage);
+  for (int stage = 0; CLUSTER > 1 && stage < STAGES; stage++) handover.wait_for_room(turn + stage);
 }

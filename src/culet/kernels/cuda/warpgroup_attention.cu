@@ -3,6 +3,7 @@
 // One warpgroup streams keys and values through a ring in shared memory, widening FP8 on the way. The other two each
 // gather 64 queries by at most 256 columns, which fills their registers. So a 512-wide head is theirs by halves, and
 // both score all of it: that costs less than meeting to exchange scores, since L2 limits such a block anyway.
+#include <handover.cuh>
 #include <warpgroup_block.cuh>
 
 constexpr int COLUMNS = smaller(HEAD_DIM, 256);
@@ -15,7 +16,7 @@ static_assert(THREADS == 256 && QUERIES * HEAD_DIM == 128 * COLUMNS && (KEYS == 
 struct Shared {
   Operand<QUERIES> q;
   Operand<KEYS> ring[BUFFERS];
-  Barrier filled[BUFFERS], emptied[BUFFERS];
+  Handover<BUFFERS> handover;
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
@@ -55,7 +56,7 @@ struct Fetcher : Block {
   }
 
   DEVICE Operand<KEYS>& emptied_buffer(u32 turn) const {
-    if (turn >= BUFFERS) shared.emptied[turn % BUFFERS].wait((turn / BUFFERS - 1) % 2);
+    shared.handover.wait_for_room(turn);
     return shared.ring[turn % BUFFERS];
   }
 
@@ -67,7 +68,7 @@ struct Fetcher : Block {
       for_each_own_piece(turn, pages, [&](int, int key, int piece, const Cached* source, bool valid) {
         copy_async(buffer.piece(key, piece), source, valid);
       });
-      shared.filled[turn % BUFFERS].arrive_after_copies();
+      shared.handover.filled(turn).arrive_after_copies();
     }
     commit_copies();
     wait_copies<0>();
@@ -93,7 +94,7 @@ struct Fetcher : Block {
         *target = {widen_fp8<0>(low) | nan, widen_fp8<1>(low), widen_fp8<0>(high), widen_fp8<1>(high)};
         read(count, key, piece, source, valid);
       });
-      shared.filled[turn % BUFFERS].arrive();
+      shared.handover.filled(turn).arrive();
     }
   }
 };
@@ -123,12 +124,12 @@ struct Gatherer : Block {
   }
 
   DEVICE Operand<KEYS>& filled_buffer(u32 turn) const {
-    shared.filled[turn % BUFFERS].wait(turn / BUFFERS % 2);
+    shared.handover.wait_filled(turn);
     publish_to_warpgroups();
     return shared.ring[turn % BUFFERS];
   }
 
-  DEVICE void release(u32 turn) const { arrive_as_warp(shared.emptied[turn % BUFFERS]); }
+  DEVICE void release(u32 turn) const { arrive_as_warp(shared.handover.emptied(turn)); }
 
   DEVICE void start_scores(int tile) {
     const Operand<KEYS>& keys = filled_buffer(2 * tile);
@@ -239,7 +240,7 @@ struct Gatherer : Block {
 WHOLE_SM_KERNEL(warpgroup_attention) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   const Work work = read_work(args.work, args.num_items);
-  if (threadIdx.x < BUFFERS) shared.filled[threadIdx.x].prepare(FETCHERS), shared.emptied[threadIdx.x].prepare(WARPS);
+  shared.handover.prepare(FETCHERS, WARPS);
   __syncthreads();
   wait_then_launch_dependents();
   if (work.num_rows == 0) return;

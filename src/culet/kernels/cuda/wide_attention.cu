@@ -3,6 +3,7 @@
 // Both products are transposed, so that keys and values are the operand that comes from registers. They are widened
 // there, to float16 since that takes one instruction, and shared memory holds only their bytes. One warpgroup scores a
 // tile's keys against all 64 queries and leaves the weights in shared memory. Two more gather half of the columns each.
+#include <handover.cuh>
 #include <warpgroup_block.cuh>
 
 constexpr int STRIPS = 8, STRIP_KEYS = KEYS / STRIPS;
@@ -35,20 +36,6 @@ struct Ring {
   DEVICE T& operator[](u32 tile) { return stages[tile % STAGES]; }
 };
 
-struct Handover {
-  Ring<Barrier> filled, emptied;
-
-  DEVICE void prepare(int stage, int fillers, int users) {
-    filled[stage].prepare(fillers), emptied[stage].prepare(users);
-  }
-
-  DEVICE void wait_filled(u32 tile) { filled[tile].wait(tile / STAGES % 2); }
-
-  DEVICE void wait_emptied(u32 tile) {
-    if (tile >= STAGES) emptied[tile].wait((tile / STAGES - 1) % 2);
-  }
-};
-
 struct Shared {
   Operand<QUERIES> q;
   Ring<Operand<KEYS, QUERIES>> weights;
@@ -57,7 +44,7 @@ struct Shared {
   float masses[4][QUERIES];
   float4 starts[QUERIES / 2];  // Of the scores' sums: minus the peaks of two queries, twice over.
   int rises[QUERIES];  // That the peaks are about to make. See `ordered`.
-  Handover of_tiles[2], of_weights;
+  Handover<STAGES> of_tiles[2], of_weights;
   alignas(16) Ring<int> moves_peaks;
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
@@ -76,19 +63,19 @@ struct Block : Task {
 
   // A thread's work. Rows past the last key may hold stale NaN, so that key stands in for them.
   DEVICE void fetch_strips(int half, int strip) const {
-    Handover& handover = shared.of_tiles[half];
+    Handover<STAGES>& handover = shared.of_tiles[half];
 #pragma unroll 1
     for (int tile = 0; tile < num_tiles; tile++) {
       const int first = first_key + tile * KEYS + strip * STRIP_KEYS, last = min(first + STRIP_KEYS, end_key) - 1;
       const Cached* source = cache_row(args, page_of(first), half * KV_HEADS + blockIdx.x, min(first, last));
       const int num_known = max(last - first + 1, 1);
       u8* target = shared.tiles[half][tile].strips[strip];
-      handover.wait_emptied(tile);
-      handover.filled[tile].arrive_expecting(STRIP_KEYS * HEAD_DIM);
-      copy_bulk(target, source, num_known * HEAD_DIM, handover.filled[tile]);
+      handover.wait_for_room(tile);
+      handover.filled(tile).arrive_expecting(STRIP_KEYS * HEAD_DIM);
+      copy_bulk(target, source, num_known * HEAD_DIM, handover.filled(tile));
 #pragma unroll 1
       for (int key = num_known; key < STRIP_KEYS; key++)
-        copy_bulk(target + key * HEAD_DIM, source, HEAD_DIM, handover.filled[tile]);
+        copy_bulk(target + key * HEAD_DIM, source, HEAD_DIM, handover.filled(tile));
     }
   }
 
@@ -147,9 +134,9 @@ struct Scorer : Block {
       for (int i = 0; i < SCORE_BATCH; i++)
         warpgroup_mma_f16<false>(scores, a[i], queries, shared.q.bytes_before(0, 16 * (first + i)));
       commit_warpgroup_products();
-      if (first + SCORE_BATCH == HANDOVER && tile > 0) arrive_as_warp(shared.of_weights.filled[tile - 1]);
+      if (first + SCORE_BATCH == HANDOVER && tile > 0) arrive_as_warp(shared.of_weights.filled(tile - 1));
     }
-    arrive_as_warp(shared.of_tiles[0].emptied[tile]);
+    arrive_as_warp(shared.of_tiles[0].emptied(tile));
     wait_warpgroup_products<0>();
     hold(scores), hold(widened);
   }
@@ -177,7 +164,7 @@ struct Scorer : Block {
       }
     }
     const bool moves = any_in_first_warpgroup(asks);
-    shared.of_weights.wait_emptied(tile);
+    shared.of_weights.wait_for_room(tile);
     if (threadIdx.x == 0) shared.moves_peaks[tile] = moves;
     if (!moves) return;
 
@@ -218,7 +205,7 @@ struct Scorer : Block {
     fetch_queries();
 #pragma unroll 1
     for (int tile = 0; tile < num_tiles; tile++) score(tile), mask(tile), move_peaks(tile), weigh(tile);
-    arrive_as_warp(shared.of_weights.filled[num_tiles - 1]);
+    arrive_as_warp(shared.of_weights.filled(num_tiles - 1));
 #pragma unroll
     for (int own = 0; own < OWN_QUERIES; own++) {
 #pragma unroll
@@ -273,10 +260,10 @@ struct Gatherer : Block {
       for (int i = 0; i < 2; i++) warpgroup_mma_f16<true>(out[piece + i], a[i], weights, 128 * 16 * step);
       commit_warpgroup_products();
     }
-    arrive_as_warp(shared.of_tiles[1].emptied[tile]);
+    arrive_as_warp(shared.of_tiles[1].emptied(tile));
     wait_warpgroup_products<0>();
     hold(out), hold(widened);
-    arrive_as_warp(shared.of_weights.emptied[tile]);
+    arrive_as_warp(shared.of_weights.emptied(tile));
   }
 
   DEVICE void write() const {
@@ -310,10 +297,7 @@ struct Gatherer : Block {
 WHOLE_SM_KERNEL(wide_attention) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   const Work work = read_work(args.work, args.num_items);
-  if (threadIdx.x < STAGES) {
-    shared.of_tiles[0].prepare(threadIdx.x, STRIPS, 4), shared.of_tiles[1].prepare(threadIdx.x, STRIPS, 8);
-    shared.of_weights.prepare(threadIdx.x, 4, 8);
-  }
+  shared.of_tiles[0].prepare(STRIPS, 4), shared.of_tiles[1].prepare(STRIPS, 8), shared.of_weights.prepare(4, 8);
   if (threadIdx.x < QUERIES) shared.rises[threadIdx.x] = ordered(__float_as_int(LOWEST));
   if (threadIdx.x < QUERIES / 2) shared.starts[threadIdx.x] = {};
   __syncthreads();
