@@ -17,6 +17,7 @@ from culet.kernels import product, warpgroup_product
 from culet.kernels.runtime import source
 from culet.kernels.runtime.check import CheckedGpu
 from culet.request import Request, Sampling
+from tests.checkpoints import FULL, tiny_gemma
 from tests.kernels.emulator import EmulatedGpu
 
 
@@ -88,7 +89,7 @@ def test_sound_kernels_pass_and_are_not_checked_again(start, gemma_folder, draft
     start(gemma_folder, speculative_config=drafts)
     names = {signature[0] for signature in start.gpu.compared}
     assert names >= {"begin_step", "embed_per_layer", "multiply_normed", "multiply_widened", "rotate_and_attend"}
-    assert names >= {"sample", "compute_logits", "accept_drafts", "draft_from_clusters"}
+    assert names >= {"sample", "widened_logits", "accept_drafts", "draft_from_clusters"}
     assert not start.gpu.failed and not caplog.records and start.recorded
     start(gemma_folder, speculative_config=drafts)
     assert not start.gpu.compared and start.recorded
@@ -115,6 +116,19 @@ def test_a_faulty_kernel_is_named_and_its_twin_takes_over(
     monkeypatch.setattr(executor, "open_device", open_device)
     replies = [reply(each, prompt) for each in (served, start(llama_folder))]
     assert replies[0] == pytest.approx(replies[1], abs=0.1)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the fault is put in through the emulator")
+def test_faulty_kernels_of_hopper_give_way_to_others(start, tmp_path, monkeypatch, caplog):
+    """The model is just wide enough for a cluster to take its branch, and its head alone for Hopper's product."""
+    widths = {"hidden_size": 512, "hidden_size_per_layer_input": 256, "head_dim": 64, "global_head_dim": 64}
+    tiny_gemma(tmp_path / "model", **widths, num_hidden_layers=2, num_kv_shared_layers=0, layer_types=[FULL] * 2)
+    monkeypatch.setattr(warpgroup_product, "suits", lambda stack, rows, _: rows == 128 and stack.shape == (512, 512))
+    break_kernel(monkeypatch, EmulatedGpu, "per_layer_branch", "hidden[i] + x[i]", "hidden[i] - x[i]")
+    break_kernel(monkeypatch, EmulatedGpu, "warpgroup_product", "logits = total(i, j)", "logits = total(1 - i, j)")
+    start(tmp_path / "model")
+    assert list(start.gpu.failed) == ["branch_and_norm", "unwidened_logits"] and start.recorded
+    assert len(caplog.messages) == 2 and "PyTorch" not in caplog.text
 
 
 def test_a_check_that_cannot_finish_condemns_nothing(start, llama_folder, monkeypatch, caplog):

@@ -1,5 +1,6 @@
 """Whole steps through the kernels, with their padding and work lists, against the same steps through the twins."""
 
+import functools
 import json
 import random
 import shutil
@@ -15,7 +16,7 @@ from culet.executor.device import open_device
 from culet.executor.executor import Executor
 from culet.executor.scoring import ScoredRun
 from culet.executor.shapes import PaddedShapes
-from culet.kernels import product, screen
+from culet.kernels import per_layer, product, screen
 from culet.kernels.adjustments import UNMASKED, WITHHELD
 from culet.pages.geometry import PAGE_TOKENS
 from culet.request import Sampling
@@ -45,17 +46,9 @@ def grants(arena):
             yield PageGrant(kind, *divmod(page, PAGES_EACH), last - page if kind else page)
 
 
-@pytest.fixture
-def clustered_folder(tmp_path):
-    """Wide enough for a cluster to take its per-layer branches, one of them after the last layer that owns keys."""
-    widths = {"hidden_size": 512, "hidden_size_per_layer_input": 256, "head_dim": 64, "global_head_dim": 64}
-    tiny_gemma(tmp_path, **widths, num_hidden_layers=3, num_kv_shared_layers=1, layer_types=[FULL] * 3)
-    return tmp_path
-
-
 @pytest.mark.parametrize(
     ("model", "kv_cache_dtype"),
-    [("gemma_folder", "auto"), ("clustered_folder", "auto"), ("llama_folder", "auto"), ("llama_folder", "fp8")],
+    [("gemma_folder", "auto"), ("llama_folder", "auto"), ("llama_folder", "fp8")],
 )
 def test_steps_match_the_twins(model, kv_cache_dtype, request, monkeypatch):
     folder = str(request.getfixturevalue(model))
@@ -83,6 +76,25 @@ def test_steps_match_the_twins(model, kv_cache_dtype, request, monkeypatch):
         assert picked == logits.argmax(dim=1)[:, None].tolist()
         # Rounding may tip a close call, so the twins go on from the kernels' picks.
         twins._runner.tables.progress.last_tokens.copy_(tuned._runner.tables.progress.last_tokens)
+
+
+def test_clusters_take_the_branches_between_layers(tmp_path, monkeypatch):
+    """One of them follows the last layer that owns keys, and so has only the rows that need logits."""
+    widths = {"hidden_size": 512, "hidden_size_per_layer_input": 256, "head_dim": 64, "global_head_dim": 64}
+    tiny_gemma(tmp_path, **widths, num_hidden_layers=3, num_kv_shared_layers=1, layer_types=[FULL] * 3)
+    config = EngineConfig(str(tmp_path), device="cpu", dtype="bfloat16", max_model_len=PAGES_EACH * PAGE_TOKENS)
+    config, rows, joined = replace(config, max_num_seqs=4, enforce_eager=True), [], per_layer.branch_and_norm
+    twins, tuned = Executor(config), tuned_executor(config, monkeypatch)
+    if not tuned._device.gpu.target.num_wide_clusters:
+        pytest.skip("this GPU has no clusters of 16 blocks")
+    counted = functools.wraps(joined)(lambda *arguments: rows.append(len(arguments[3])) or joined(*arguments))
+    monkeypatch.setattr(per_layer, "branch_and_norm", counted)
+    admissions = [Admission(slot, Sampling(logprobs=0)) for slot in range(NUM_SLOTS)]
+    chunks = [Chunk(slot, 0, [5 + slot, 9, 77], True) for slot in range(NUM_SLOTS)]
+    for executor in twins, tuned:
+        executor.launch(StepPlan(admissions, list(grants(twins.memory.arena)), [], chunks)).collect()
+    assert rows == [16, 4]
+    assert ((tuned.logits.cpu() - twins.logits).norm(dim=1) < 0.03 * twins.logits.norm(dim=1)).all()
 
 
 def test_the_head_is_screened_unless_a_sampled_slot_needs_its_whole_row(llama_folder, monkeypatch):

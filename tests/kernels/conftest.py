@@ -31,7 +31,8 @@ def _seeded_on_device(monkeypatch):
         tensor = empty(*args, device=device, **kwargs)
         return tensor.fill_(float("nan")) if tensor.is_floating_point() else tensor
 
-    monkeypatch.setattr(torch, "empty", poisoned)
     torch.manual_seed(0)
     with torch.device(DEVICE):
+        torch.empty(0)  # At this first use torch lists the functions that follow the device, which must be its own.
+        monkeypatch.setattr(torch, "empty", poisoned)
         yield

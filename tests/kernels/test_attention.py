@@ -122,6 +122,14 @@ def test_decodes(gpu, geometry, decodes):
     check(gpu, layer, *make_step(gpu.target, layer, decodes, []))
 
 
+@pytest.mark.parametrize("num_sequences", [32, 128])
+def test_the_tiles_of_large_batches(gpu, num_sequences):
+    layer, decodes = make_layer(*GEOMETRIES["sliding"]), [0, 63, 64, 200]
+    qkv, batch, cache = make_step(gpu.target, layer, decodes, [])
+    work = work_list(DecodeWork(layer.kind, num_sequences, gpu.target), np.array(decodes))
+    check(gpu, layer, qkv, replace(batch, decodes=work), cache)
+
+
 @pytest.mark.parametrize("geometry", ["sliding", "full", "full-fp8"])
 def test_decodes_over_borrowed_keys(gpu, geometry):
     layer = replace(make_layer(*GEOMETRIES[geometry]), k_norm=None)
@@ -135,12 +143,12 @@ def test_any_count_of_splits(gpu, num_sms, position, slack):
     check(gpu, layer, *make_step(Target(gpu.target.arch, num_sms), layer, [position], [], slack=slack))
 
 
-@pytest.mark.parametrize("geometry", ["sliding", "sliding-fp8"])
-def test_several_tokens_share_a_decode_tile(gpu, geometry):
+@pytest.mark.parametrize(("geometry", "num_sequences"), [("sliding", 1), ("sliding", 8), ("sliding-fp8", 1)])
+def test_several_tokens_share_a_decode_tile(gpu, geometry, num_sequences):
     layer = make_layer(*GEOMETRIES[geometry])
     qkv, batch, cache = make_step(gpu.target, layer, [], [range(126, 130)])
     items = torch.tensor([(0, 4, split, 2) for split in range(2)]).int()
-    decodes = WorkList(items, DecodeWork(layer.kind, 1, gpu.target).tiles)
+    decodes = WorkList(items, DecodeWork(layer.kind, num_sequences, gpu.target, max_run_rows=4).tiles)
     check(gpu, layer, qkv, replace(batch, decodes=decodes, chunks=None), cache)
 
 

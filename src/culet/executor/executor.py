@@ -181,7 +181,8 @@ class Executor:
         with graphs.own_stream(), ranks.alone() if ranks else contextlib.nullcontext():
             self._compile(gpu, shapes)
             phases.end("kernels")
-            check_kernels(gpu, model, self.memory, self.model_config.vocab_size, self.launch, graphs.replay_once)
+            vocab_size = self.model_config.vocab_size
+            check_kernels(gpu, model, self.memory, vocab_size, self.launch, runner.try_head, graphs.replay_once)
             if gpu.failed and not needs_twins(gpu):
                 self._compile(gpu, shapes)
         phases.end("check")

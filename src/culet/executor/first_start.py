@@ -11,7 +11,6 @@ from pathlib import Path
 
 from culet import kernels
 from culet.executor.pending import PendingStep
-from culet.kernels.linear import NARROW_PRODUCTS
 from culet.kernels.runtime.check import CheckedGpu, Replay
 from culet.kernels.runtime.disk import DiskEntry
 from culet.plan.memory import MemoryPlan
@@ -24,6 +23,13 @@ logger = logging.getLogger(__name__)
 # One step of prompts, long enough for the products of many rows and to fill a window. Then decodes of 32, 4 and 1.
 _PROMPT_TOKENS = 640
 _REPLY_TOKENS = (4, 3, 3, 3, *[2] * 28)
+# Where one of these operations is faulty, its caller has other kernels to turn to.
+_STAND_INS = {
+    "multiply_fp4": "the product of widened weights",
+    "multiply_unwidened": "the product of widened weights",
+    "unwidened_logits": "the product of widened weights",
+    "branch_and_norm": "a run of smaller kernels",
+}
 _SAMPLINGS = {1: Sampling(temperature=1.0, top_k=8), 4: Sampling(repetition_penalty=1.5, frequency_penalty=0.5)}
 
 
@@ -33,6 +39,7 @@ def check_kernels(
     memory: MemoryPlan,
     vocab_size: int,
     launch: Callable[[StepPlan], PendingStep],
+    try_head: Callable[[], None],
     replay: Replay,
 ) -> None:
     """Fills `gpu.failed`. `model` is whatever chooses the builds, and `launch` must neither pad nor use graphs."""
@@ -48,19 +55,21 @@ def check_kernels(
                 is_whole = all(chunk.samples for chunk in plan.chunks)
                 with gpu.checking(replay) if is_whole else contextlib.nullcontext():
                     scheduler.collect(launch(plan).collect())
+            with gpu.checking(replay):
+                try_head()
         except Exception:  # Such as a twin out of memory, which says nothing against a kernel.
             logger.warning("The check of the kernels did not finish, and will run at the next start", exc_info=True)
         else:
             verdict.write(json.dumps(gpu.failed).encode())
             logger.info("Compared %d calls with their twins; %d operations differ", len(gpu.compared), len(gpu.failed))
     for name, fault in gpu.failed.items():
-        stand_in = "the product of widened weights" if name in NARROW_PRODUCTS else "its far slower PyTorch twin"
+        stand_in = _STAND_INS.get(name, "its far slower PyTorch twin")
         logger.warning("%s is faulty on this GPU (%s), so %s takes over. Please report this.", name, fault, stand_in)
 
 
 def needs_twins(gpu: CheckedGpu) -> bool:
     """Twins wait for the device, so graphs cannot hold them."""
-    return not gpu.failed.keys() <= NARROW_PRODUCTS
+    return not gpu.failed.keys() <= _STAND_INS.keys()
 
 
 def _with_requests(memory: MemoryPlan, vocab_size: int) -> Scheduler:

@@ -154,9 +154,7 @@ def _launch(
         splits = dict(zip(("split_out", "split_log_mass"), _empty_splits(out, kind, work), strict=True))
         role = {"DECODE": True, "SHARES": prefixes is not None, "OVERLAPS": bool(prefixes or batch.chunks)}
         _run(gpu, work, constants | role, arguments | splits | {"out": out})
-        merged |= splits
-    if batch.decodes:
-        return _merge(gpu, out, layer, batch.decodes, prefixes, merged, quantize)
+        return _merge(gpu, out, layer, work, prefixes, merged | splits, quantize)
     return quantize_rows(gpu, out) if quantize else out
 
 

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from culet.kernels import product, warpgroup_product
 from culet.kernels.layouts import Dense, Matrix
-from culet.kernels.linear import is_unwidened, multiply_twin
-from culet.kernels.runtime.check import checked
+from culet.kernels.linear import multiply_twin
+from culet.kernels.runtime.check import checked, has_failed
 from culet.kernels.runtime.gpu import Gpu
 
-_MIN_UNWIDENED_ROWS = 65
+_MAX_WIDENED_ROWS = 64  # Up to this, product.cu reads a head as fast as Hopper's own product.
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,13 +25,29 @@ def compute_logits_twin(hidden: Tensor, head: Head) -> Tensor:
     return raw if head.cap is None else head.cap * torch.tanh(raw / head.cap)
 
 
-@checked
 def compute_logits(gpu: Gpu | None, hidden: Tensor, head: Head, logits: Tensor) -> None:
     """Fills float32 `logits`."""
-    matrix, tokens = head.matrix, len(hidden)
+    (unwidened_logits if suits_unwidened(gpu, head, len(hidden)) else widened_logits)(gpu, hidden, head, logits)
+
+
+def suits_unwidened(gpu: Gpu | None, head: Head, rows: int) -> bool:
+    if gpu is None or rows <= _MAX_WIDENED_ROWS or has_failed(gpu, unwidened_logits):
+        return False
+    return isinstance(head.matrix, Dense) and warpgroup_product.suits(head.matrix, rows, gpu.target)
+
+
+@checked
+def widened_logits(gpu: Gpu | None, hidden: Tensor, head: Head, logits: Tensor) -> None:
     if gpu is None:
         logits.copy_(compute_logits_twin(hidden, head))
-    elif tokens >= _MIN_UNWIDENED_ROWS and is_unwidened(matrix, tokens, gpu) and isinstance(matrix, Dense):
-        warpgroup_product.multiply_logits(gpu, hidden, matrix, head.cap, logits)
     else:
-        product.multiply_logits(gpu, hidden, matrix, head.cap, logits)
+        product.multiply_logits(gpu, hidden, head.matrix, head.cap, logits)
+
+
+@checked
+def unwidened_logits(gpu: Gpu | None, hidden: Tensor, head: Head, logits: Tensor) -> None:
+    assert isinstance(head.matrix, Dense)
+    if gpu is None:
+        logits.copy_(compute_logits_twin(hidden, head))
+    else:
+        warpgroup_product.multiply_logits(gpu, hidden, head.matrix, head.cap, logits)

@@ -21,7 +21,6 @@ from culet.kernels.residual import Stream, add_norm, add_norm_twin
 from culet.kernels.runtime.check import CheckedGpu, checked, has_failed
 from culet.kernels.runtime.gpu import Gpu
 
-NARROW_PRODUCTS = {"multiply_fp4", "multiply_unwidened"}  # Where one is faulty, the weights are widened instead.
 _PIECE_WEIGHTS = 1 << 25
 
 

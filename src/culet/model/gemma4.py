@@ -82,22 +82,17 @@ class Gemma4:
     def forward(self, gpu: Gpu | None, step: Step, out: Tensor) -> None:
         stream = Stream(self.embed(gpu, step.rows, step.soft), self._config.norm_eps)
         per_layer = self._per_layer.forward(gpu, step.rows, stream.hidden, step.soft) if self._per_layer else None
-        branch, early = None, LookAheads().branch  # The last layer's, which waits to be joined with this one's norm.
 
         for index, layer in enumerate(self._layers):
             matrices, aheads = layer.projections, self._look_aheads(gpu, len(step.rows), index)
-            if branch and per_layer is not None:
-                projection = layer.input_norm, matrices.qkv, early, aheads.qkv
-                qkv, stream = branch_and_project(gpu, stream, branch, per_layer[:, index - 1], *projection)
-            else:
-                qkv, stream = normed_linear(gpu, stream, layer.input_norm, matrices.qkv, aheads.qkv)
+            qkv, stream = self._project(gpu, stream, per_layer, index, aheads)
             if index == self._last_owner and step.outputs is not None:
                 # These are the last keys and values to store, so from here on only the rows that need logits matter.
                 q = rotate(gpu, qkv, layer.attention, *step.view_of(layer.config))
                 step = step.outputs
                 if len(step.rows) == 0:
                     return
-                stream = stream.select(step.sources)
+                stream, aheads = stream.select(step.sources), self._look_aheads(gpu, len(step.rows), index)
                 per_layer = None if per_layer is None else per_layer.index_select(0, step.sources)
                 q, quantize = q.index_select(0, step.sources), takes_fp8(gpu, matrices.out, len(step.rows))
                 attended = attend(gpu, q, layer.attention, *step.view_of(layer.config), quantize)
@@ -107,11 +102,20 @@ class Gemma4:
             sums = all_reduce(step.ranks, linear_sums(gpu, attended, matrices.out, ahead=aheads.out))
             stream = stream.plus(sums, layer.post_attention_norm)
             stream = feed_forward(gpu, layer, step, stream, self._config.activation, (aheads.gate_up, aheads.down))
-            branch, early = layer.branch, aheads.branch
 
-        if branch and per_layer is not None:
+        if (branch := self._layers[-1].branch) and per_layer is not None:
             stream = add_branch(gpu, stream, branch, per_layer[:, -1])
         final_norm(gpu, stream, self._norm, out)
+
+    def _project(
+        self, gpu: Gpu | None, stream: Stream, per_layer: Tensor | None, index: int, aheads: LookAheads
+    ) -> tuple[Tensor, Stream]:
+        """A layer's q, k and v. The branch that ends the layer before has waited until now, to join this one's norm."""
+        norm, qkv = self._layers[index].input_norm, self._layers[index].projections.qkv
+        if index and per_layer is not None and (branch := self._layers[index - 1].branch):
+            embedding = per_layer[:, index - 1]
+            return branch_and_project(gpu, stream, branch, embedding, norm, qkv, aheads.entering_branch, aheads.qkv)
+        return normed_linear(gpu, stream, norm, qkv, aheads.qkv)
 
     def _look_aheads(self, gpu: Gpu | None, tokens: int, index: int) -> LookAheads:
         layer, *later = self._layers[index : index + 2]

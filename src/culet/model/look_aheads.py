@@ -17,7 +17,7 @@ class LookAheads(NamedTuple):
     out: LookAhead = ()
     gate_up: LookAhead = ()
     down: LookAhead = ()
-    branch: LookAhead = ()
+    entering_branch: LookAhead = ()  # That ends the layer before, unless a cluster takes it.
 
 
 def plan_look_aheads(
@@ -47,4 +47,4 @@ def plan_look_aheads(
         return LookAheads((Sample(own.gate_up, 0, 100_000),), out, down=next_qkv)
     # Behind the branch's small products, the next q, k and v are already on their way.
     qkv, early = (Sample(own.gate_up, 50_000, 100_000),), (Sample(following.gate_up),) if following else ()
-    return LookAheads(qkv, out, for_cluster, down=early) if for_cluster else LookAheads(qkv, out, branch=early)
+    return LookAheads(qkv, out, for_cluster, early if for_cluster else (), entering_branch=(Sample(own.gate_up),))

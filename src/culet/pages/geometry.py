@@ -20,8 +20,9 @@ class PageKind:
 def with_gaps(page_bytes: Sequence[int]) -> list[int]:
     """Each kind's size, a little larger and in the same ratio to the others, so that slabs keep their pages.
 
-    A layer reads the same part of every page. Gemma's counts of sliding layers are multiples of five, as is an H100's
-    count of memory stacks, and pages that lie back to back are read a fifth more slowly there.
+    A layer reads the same part of every page. Back to back, Gemma's sliding pages are five times a large power of two
+    apart, and an H100 reads those parts a fifth more slowly, as if they favoured one of its five memory stacks. With
+    the gap, they drift from page to page.
     """
     unit = math.gcd(*page_bytes)
     gap_bytes = _GAP_BYTES if unit >= _LEAST_SPACED_BYTES else 0

@@ -69,4 +69,4 @@ class EmulatedGpu:
         if self._is_rehearsing:
             return
         sound = _build(kernel)(pack_arguments(kernel.name, arguments), *(*grid, 1, 1)[:3])
-        assert sound, f"{kernel} deadlocked or wrote past its shared memory"
+        assert sound, f"{kernel} deadlocked, wrote past its shared memory or left mail unread"

@@ -100,6 +100,14 @@ bool run_block(int threads, bool backwards) {
 
 constexpr int GUARD_BYTES = 4096;
 
+// A block must outlive whatever is sent to it.
+bool all_mail_has_landed(int cluster) {
+  for (const Mailbox* mailbox = mailboxes; mailbox < mailboxes + cluster; mailbox++)
+    for (int i = 0; i < mailbox->size; i++)
+      if (!mailbox->letters[i].has_landed) return false;
+  return true;
+}
+
 bool run_cluster(unsigned first_block, int cluster, int threads, int shared_bytes) {
   for (Mailbox* mailbox = mailboxes; mailbox < mailboxes + cluster; mailbox++)
     while (mailbox->size) mailbox->is_posted[mailbox->letters[--mailbox->size].place] = false;
@@ -115,7 +123,8 @@ bool run_cluster(unsigned first_block, int cluster, int threads, int shared_byte
       for (int i = 0; i < GUARD_BYTES; i++)
         if (shared_memory[shared_bytes + i] != 0xFF) return false;
     }
-    if (finished || num_posted == at_start) return finished;
+    if (finished) return all_mail_has_landed(cluster);
+    if (num_posted == at_start) return false;
   }
 }
 

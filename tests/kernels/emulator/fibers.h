@@ -19,7 +19,7 @@ extern Barrier block_barrier, workers_barrier, warpgroup_barrier, warp_barriers[
 extern long progress;  // A block is deadlocked if all its threads take a turn and none adds to this.
 extern unsigned char* shared_memory;
 
-// Returns false on a deadlock, or a write past the shared memory.
+// Returns false on a deadlock, a write past the shared memory, or mail that a block did not wait for.
 bool run_grid(dim3 grid, int cluster, int threads, int shared_bytes, void (*body)());
 void yield();
 // Sends a word to the same place in a block of the cluster. It lands when that block waits on the barrier.

@@ -48,6 +48,7 @@ constexpr int PIECES = HEAD_DIM / 8;  // Of 16 bytes, in a head of bfloat16.
 constexpr int TILE_PAGES = KEYS / PAGE_TOKENS;
 
 static_assert(OUT_TILES % 2 == 0 && KEYS % PAGE_TOKENS == 0 && GROUP <= QUERIES && (DECODE ? !SEES_AHEAD : !RAW));
+static_assert(DECODE || LATE, "decodes may run beside this kernel without a wait of their own");
 
 using Tile = Heads<Cached, KEYS>;
 

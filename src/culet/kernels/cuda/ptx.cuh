@@ -33,6 +33,7 @@ DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_
 
 // Dependent launch. Once every block has called `launch_dependents`, the next kernel may start, and so in turn may the
 // ones after it. Until `wait_for_inputs` a kernel may read only what no kernel of this step writes, and write nothing.
+// Neither limit holds behind a kernel that waits before it calls, but for what that one itself reads or writes.
 // Some block of every kernel must wait, since the next kernel's wait covers earlier kernels only through this one.
 DEVICE void launch_dependents() {
 #if __CUDA_ARCH__ >= 900

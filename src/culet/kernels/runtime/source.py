@@ -33,16 +33,18 @@ def program_text(kernel: Kernel) -> str:
 
 
 @functools.cache
-def _signature(name: str) -> tuple[dict[str, torch.dtype | None], struct.Struct]:
-    """Each field with the dtype it points to, if that is fixed, and the struct's layout."""
+def _signature(name: str) -> tuple[dict[str, torch.dtype | None], list[bytes | int], struct.Struct]:
+    """Each field with the dtype it points to, if that is fixed; their values when left out; and the struct's layout."""
     own = read_source(f"{name}.cu")
     text = "".join([own, *map(read_source, _INCLUDE.findall(own))])  # Kernels with the same Args keep it in a header.
     body = text.partition("struct Args {")[2].partition("};")[0]
     fields = _FIELD.findall(body)
     dtypes = {field: _POINTEE_DTYPES.get(kind) if star else None for kind, star, field in fields}
-    layout = "".join("P" if star else _SCALAR_FORMATS[kind] for kind, star, _ in fields)
+    formats = ["P" if star else _SCALAR_FORMATS[kind] for kind, star, _ in fields]
+    layout = "".join(formats)
+    blanks: list[bytes | int] = [b"" if form.endswith("s") else 0 for form in formats]
     alignment = 64 if "TensorMap" in body else 8  # Maps come first, so only the struct's end needs padding.
-    return dtypes, struct.Struct(f"{layout}{-struct.calcsize(layout) % alignment}x")
+    return dtypes, blanks, struct.Struct(f"{layout}{-struct.calcsize(layout) % alignment}x")
 
 
 def _plain_map(matrix: TensorMap) -> bytes:
@@ -52,13 +54,13 @@ def _plain_map(matrix: TensorMap) -> bytes:
 def pack_arguments(
     name: str, arguments: Mapping[str, Argument], encode_map: Callable[[TensorMap], bytes] = _plain_map
 ) -> bytes:
-    dtypes, layout = _signature(name)
+    dtypes, blanks, layout = _signature(name)
     assert arguments.keys() <= dtypes.keys(), f"{name} has no argument {arguments.keys() - dtypes.keys()}"
     values = []
-    for field, dtype in dtypes.items():
+    for (field, dtype), blank in zip(dtypes.items(), blanks, strict=True):
         value = arguments.get(field)
         if isinstance(value, Tensor):
             assert dtype in (None, value.dtype), f"{name} takes {field} as {dtype}, not {value.dtype}"
             value = value.data_ptr()
-        values.append(encode_map(value) if isinstance(value, TensorMap) else 0 if value is None else value)
+        values.append(encode_map(value) if isinstance(value, TensorMap) else value or blank)
     return layout.pack(*values)
