@@ -14,8 +14,8 @@ VARIANTS = {"bf16": "bfloat16", "fp8": "FP8", "nvfp4": "NVFP4", "fp8+mtp": "FP8,
 TITLES = {"stream": "One stream", "chat32": "32 streams"}
 # vLLM 0.26.0 on the same workloads and kind of GPU. docs/performance.md says how it was measured.
 VLLM = {
-    "stream": {"bf16": 189, "fp8": 222, "nvfp4": 202, "fp8+mtp": 421},
-    "chat32": {"bf16": 3522, "fp8": 4059, "nvfp4": 3499, "fp8+mtp": 5245},
+    "stream": {"bf16": 189, "fp8": 233, "nvfp4": 202, "fp8+mtp": 432},
+    "chat32": {"bf16": 3522, "fp8": 4758, "nvfp4": 3499, "fp8+mtp": 7279},
 }
 BAR = 0.38
 
