@@ -37,6 +37,8 @@ GEMMA = {
 }
 # For tests of the engine and not of the model, whose many steps would spend their time on wide heads.
 NARROW = {"head_dim": 64, "global_head_dim": 128, "num_hidden_layers": 4}
+# Just wide enough for a cluster to take its per-layer branches.
+CLUSTERED = {"hidden_size": 512, "hidden_size_per_layer_input": 256, "head_dim": 64, "global_head_dim": 64}
 # 12B in small: no per-layer embeddings or borrowing, and on full layers one projection and 16 query heads to a KV head.
 LIKE_12B = {
     "hidden_size_per_layer_input": 0,

@@ -17,7 +17,7 @@ from culet.kernels import product, warpgroup_product
 from culet.kernels.runtime import source
 from culet.kernels.runtime.check import CheckedGpu
 from culet.request import Request, Sampling
-from tests.checkpoints import FULL, tiny_gemma
+from tests.checkpoints import CLUSTERED, FULL, tiny_gemma
 from tests.kernels.emulator import EmulatedGpu
 
 
@@ -120,9 +120,8 @@ def test_a_faulty_kernel_is_named_and_its_twin_takes_over(
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the fault is put in through the emulator")
 def test_faulty_kernels_of_hopper_give_way_to_others(start, tmp_path, monkeypatch, caplog):
-    """The model is just wide enough for a cluster to take its branch, and its head alone for Hopper's product."""
-    widths = {"hidden_size": 512, "hidden_size_per_layer_input": 256, "head_dim": 64, "global_head_dim": 64}
-    tiny_gemma(tmp_path / "model", **widths, num_hidden_layers=2, num_kv_shared_layers=0, layer_types=[FULL] * 2)
+    """Of this model's matrices, only the head is given to Hopper's product."""
+    tiny_gemma(tmp_path / "model", **CLUSTERED, num_hidden_layers=2, num_kv_shared_layers=0, layer_types=[FULL] * 2)
     monkeypatch.setattr(warpgroup_product, "suits", lambda stack, rows, _: rows == 128 and stack.shape == (512, 512))
     break_kernel(monkeypatch, EmulatedGpu, "per_layer_branch", "hidden[i] + x[i]", "hidden[i] - x[i]")
     break_kernel(monkeypatch, EmulatedGpu, "warpgroup_product", "logits = total(i, j)", "logits = total(1 - i, j)")

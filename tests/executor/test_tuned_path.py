@@ -21,7 +21,7 @@ from culet.kernels.adjustments import UNMASKED, WITHHELD
 from culet.pages.geometry import PAGE_TOKENS
 from culet.request import Sampling
 from culet.scheduler.step import Admission, Chunk, PageGrant, Sampled, StepPlan
-from tests.checkpoints import FULL, LIKE_26B, tiny_gemma
+from tests.checkpoints import CLUSTERED, FULL, LIKE_26B, tiny_gemma
 from tests.kernels.emulator import EmulatedGpu
 
 NUM_SLOTS, PAGES_EACH = 3, 6
@@ -47,8 +47,7 @@ def grants(arena):
 
 
 @pytest.mark.parametrize(
-    ("model", "kv_cache_dtype"),
-    [("gemma_folder", "auto"), ("llama_folder", "auto"), ("llama_folder", "fp8")],
+    ("model", "kv_cache_dtype"), [("gemma_folder", "auto"), ("llama_folder", "auto"), ("llama_folder", "fp8")]
 )
 def test_steps_match_the_twins(model, kv_cache_dtype, request, monkeypatch):
     folder = str(request.getfixturevalue(model))
@@ -80,8 +79,7 @@ def test_steps_match_the_twins(model, kv_cache_dtype, request, monkeypatch):
 
 def test_clusters_take_the_branches_between_layers(tmp_path, monkeypatch):
     """One of them follows the last layer that owns keys, and so has only the rows that need logits."""
-    widths = {"hidden_size": 512, "hidden_size_per_layer_input": 256, "head_dim": 64, "global_head_dim": 64}
-    tiny_gemma(tmp_path, **widths, num_hidden_layers=3, num_kv_shared_layers=1, layer_types=[FULL] * 3)
+    tiny_gemma(tmp_path, **CLUSTERED, num_hidden_layers=3, num_kv_shared_layers=1, layer_types=[FULL] * 3)
     config = EngineConfig(str(tmp_path), device="cpu", dtype="bfloat16", max_model_len=PAGES_EACH * PAGE_TOKENS)
     config, rows, joined = replace(config, max_num_seqs=4, enforce_eager=True), [], per_layer.branch_and_norm
     twins, tuned = Executor(config), tuned_executor(config, monkeypatch)

@@ -62,7 +62,7 @@ def random_packed(outputs, inputs, form):
     return replace(packed, scales=(0.5 + torch.rand(outputs)) / packed.widen(torch.float32).norm(dim=1))
 
 
-def assert_rounded_to_fp8(actual, exact, tolerance=4e-3):
+def assert_rounded_to_fp8(actual, exact, tolerance):
     """`tolerance` is for the values before they are rounded, against each row's largest."""
     expected, exact = Fp8.quantize(exact), exact.float()
     torch.testing.assert_close(actual.scales, expected.scales, rtol=tolerance, atol=0)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from culet.kernels.layouts import Stack, Unfused
 from culet.kernels.runtime.gpu import Target
 
-MAX_SAMPLES = 3  # As in look_ahead.cuh.
+_MAX_SAMPLES = 3  # As in look_ahead.cuh.
 _RUNS_PER_SM = 32
 _LINE_BYTES = 128
 _LEAST_STRIDE_BYTES = 1536  # Each run takes an instruction, so a small matrix has fewer, not shorter ones.
@@ -36,7 +36,7 @@ LookAhead = tuple[Sample, ...]
 
 
 def encode_look_ahead(ahead: LookAhead, target: Target) -> bytes:
-    assert len(ahead) <= MAX_SAMPLES
+    assert len(ahead) <= _MAX_SAMPLES
     return b"".join(struct.pack("P3i4x", *sample.runs(target)) for sample in ahead)
 
 

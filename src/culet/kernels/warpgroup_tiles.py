@@ -75,7 +75,7 @@ def choose_tiles(problem: Problem, target: Target) -> Tiles:
 
 def _shapes(problem: Problem) -> list[Tiles]:
     rows: tuple[int, ...] = _TILE_ROWS
-    if problem.finish in (Finish.GATE_FACTOR, Finish.LOGITS):  # Factors take registers too, and logits long to write.
+    if problem.finish in (Finish.GATE_FACTOR, Finish.LOGITS):  # Factors need registers; logits are slow to write.
         rows = tuple(count for count in rows if count <= 64)
     if problem.finish == Finish.GATE_UP:  # With few tokens, DRAM stays busy while a short tile is written.
         rows = tuple(count for count in rows if count % 16 == 0 and (count <= 96 or problem.tokens > 64))

@@ -233,7 +233,7 @@ struct Block {
     const bool is_split = DECODE && (SHARES || work.num_splits > 1);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const int query = query_of(half), index = work.split_index(work.split, query);
+      const int query = query_of(half), index = own_split_index(query);
       if (query >= work.num_queries()) continue;
       const float mass = fmaxf(softmax.mass[2 * half], 1e-30f);
       bf16* out = is_split ? args.split_out + index * HEAD_DIM : args.out + work.output_of(query);

@@ -22,12 +22,11 @@ struct alignas(16) Work {
     return max(rows[row_of(min(query, num_queries() - 1))].soft - 1, 0);
   }
   DEVICE int most_ahead(const Row* rows) const { return ahead_of(rows, num_queries() - 1); }
-
-  // Where one of this run's splits keeps its result for a query.
-  DEVICE int split_index(int which, int query) const {
-    return ((blockIdx.y - split + which) * KV_HEADS + blockIdx.x) * QUERIES + query;
-  }
 };
+
+// Where the block (KV head, item) keeps its split's result for a query.
+DEVICE int split_index(int kv_head, int item, int query) { return (item * KV_HEADS + kv_head) * QUERIES + query; }
+DEVICE int own_split_index(int query) { return split_index(blockIdx.x, blockIdx.y, query); }
 
 // For each row of a step in which sequences share prefixes, as prefix_work.py makes them.
 struct alignas(16) Share {

@@ -99,6 +99,8 @@ DEVICE float activate(float x) {
   return __fdividef(x, 1.f + fast_exp2(-LOG2_E * z));
 }
 
+DEVICE float soft_capped(float logit, float cap) { return cap * tanhf(__fdividef(logit, cap)); }
+
 // One row of a step, as `culet.kernels.batch` describes it.
 struct alignas(16) Row {
   int slot;  // Negative for padding.

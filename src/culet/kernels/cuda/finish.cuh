@@ -5,5 +5,3 @@
 enum Finish { SUMS, GATE_UP, GATE_FACTOR, LOGITS };
 
 constexpr int COLUMNS = FINISH == GATE_UP ? ROWS / 2 : ROWS;  // Of the output, from a block's or a tile's ROWS.
-
-DEVICE float soft_capped(float logit, float cap) { return cap * tanhf(__fdividef(logit, cap)); }

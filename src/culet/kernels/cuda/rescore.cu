@@ -114,6 +114,6 @@ KERNEL(rescore) {
   for (int i = threadIdx.x / 32; i < num_survivors; i += WARPS) {
     const int token = survivors[i];
     const float raw = raw_logit(args.weight + u64(token) * INPUTS, hidden);
-    if (threadIdx.x % 32 == 0) logits[token] = args.cap ? args.cap * tanhf(__fdividef(raw, args.cap)) : raw;
+    if (threadIdx.x % 32 == 0) logits[token] = args.cap ? soft_capped(raw, args.cap) : raw;
   }
 }

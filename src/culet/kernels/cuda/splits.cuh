@@ -28,7 +28,7 @@ struct Average {
   // For the run of rows whose first split is `first_item`.
   DEVICE Average(const Args& args, const Work& work, int first_item, int kv_head, int query, int column) {
     const Share share = PREFIX_QUERIES ? args.shares[work.row_of(query)] : Share{};
-    const int own = (first_item * KV_HEADS + kv_head) * QUERIES + query;
+    const int own = split_index(kv_head, first_item, query);
     const int shared = share.first_index + kv_head * PREFIX_QUERIES + query % GROUP;
     add<KV_HEADS * QUERIES>(args.split_out + column, args.split_log_mass, own, work.num_splits);
     add<KV_HEADS * PREFIX_QUERIES>(args.prefix_out + column, args.prefix_log_mass, shared, share.num_splits);

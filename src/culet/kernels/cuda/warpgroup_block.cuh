@@ -71,10 +71,10 @@ struct Task {
   }
 
   DEVICE bf16* output_of(int query) const {
-    return args.out + (PREFIX ? u64(work.split_index(work.split, query)) * HEAD_DIM : work.output_of(query));
+    return args.out + (PREFIX ? u64(own_split_index(query)) * HEAD_DIM : work.output_of(query));
   }
 
   DEVICE void keep_mass(int query, float maximum, float mass) const {
-    if (PREFIX) args.log_mass[work.split_index(work.split, query)] = maximum * args.score_scale * LOG2_E + log2f(mass);
+    if (PREFIX) args.log_mass[own_split_index(query)] = maximum * args.score_scale * LOG2_E + log2f(mass);
   }
 };
