@@ -203,6 +203,18 @@ def test_drafts_that_span_several_blocks(gpu, geometry):
     check(gpu, layer, qkv, replace(batch, decodes=WorkList(torch.tensor(items), work.tiles, 15), chunks=None), cache)
 
 
+def test_a_repeated_block_is_not_taken_for_later_rows_of_its_sequence(gpu):
+    """A block drafter pads with its first sequence, whose earlier keys must stay as they are."""
+    layer = make_layer(*GEOMETRIES["sliding"])
+    qkv, batch, cache = make_step(gpu.target, layer, [], [range(59, 63), range(3, 7)])
+    rotate(None, qkv, layer, batch, expected := LayerCache(cache.pages.clone(), cache.scales))
+    order, items = [*range(8), *range(4)], torch.tensor([(first, 4, 0, 1) for first in (0, 4, 8)]).int()
+    decodes = WorkList(items, DecodeWork(layer.kind, 4, gpu.target, 4).tiles, 15)
+    batch = replace(batch, rows=batch.rows[order], rope=batch.rope[order], decodes=decodes, chunks=None)
+    rotate_and_attend(gpu, qkv[order], layer, batch, cache)
+    assert_matches(cache.pages.float().nan_to_num(), expected.pages.float().nan_to_num())
+
+
 @pytest.mark.parametrize(("geometry", "is_small"), [("12b", 0), ("26b-fp8", 0), ("llama", 0), ("12b", 1)])
 def test_decodes_share_prefixes(gpu, geometry, is_small):
     """Two groups, one of which overflows a block of 12B's, and a sequence in neither."""

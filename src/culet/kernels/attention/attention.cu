@@ -89,8 +89,11 @@ struct Block {
     if (RAW && OWNS_KV && EARLIER_ROWS > 0) {
       num_earlier = 0;
 #pragma unroll
-      for (int back = 1; back <= EARLIER_ROWS; back++)
-        num_earlier += (back <= work.first_row) & (args.rows[max(work.first_row - back, 0)].slot == row.slot);
+      for (int back = 1; back <= EARLIER_ROWS; back++) {
+        // The slot alone would not do: a block drafter's padding repeats its first sequence.
+        const Row earlier = args.rows[max(work.first_row - back, 0)];
+        num_earlier += (back <= work.first_row) & (earlier.slot == row.slot) & (earlier.position == first_new - back);
+      }
     }
     if (SEES_AHEAD) {
       most_ahead = work.most_ahead(args.rows);
