@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from culet.text.media import video_files
 from culet.text.media.attachments import MediaError, read_data
 from culet.text.media.images import image_item
 from culet.text.media.options import MediaOptions
-from culet.text.media.pool import Allowance, DecodePool
+from culet.text.media.pool import Allowance, DecodePool, MoreMemoryError
 from culet.text.media.videos import FrameRules, read_frames
 from tests.media.files import encoded, every_frame, filmed, noise, tone
 
@@ -57,6 +58,34 @@ def test_only_the_way_to_each_wanted_frame_is_decoded():
     assert needed == [[0, 1, 8, 9], [3, 4, 5, 6], [0, 1, 2, 3, 4]]
 
 
+def test_shares_end_only_at_keyframes():
+    packets = [video_files._Packet(pts, pts % 10 == 0, True) for pts in range(50)]
+    shares = [video_files._divide(packets, [0, 5, 9, 10, 31, 35, 49], most) for most in (1, 2, 9)]
+    assert shares == [[[0, 5, 9, 10, 31, 35, 49]], [[0, 5, 9, 10], [31, 35, 49]], [[0, 5, 9], [10], [31, 35], [49]]]
+
+
+def test_a_small_budget_takes_fewer_decoders_and_gives_the_same_frames(monkeypatch):
+    monkeypatch.setattr(video_files, "_count_cores", lambda: 4)
+    data = filmed(12, size=(640, 480), g="2", preset="ultrafast")
+
+    def needed_bytes(most_bytes):
+        with pytest.raises(MoreMemoryError) as raised:
+            next(video_files._decode(data, RULES, Allowance(0, most_bytes=most_bytes)))
+        return raised.value.needed_bytes
+
+    least = needed_bytes(0)
+    assert needed_bytes(least + 1) == least < needed_bytes(1 << 40)
+    one, four = (list(video_files._decode(data, RULES, Allowance(most_bytes=most))) for most in (least, 1 << 40))
+    assert one == four == decode(data)
+
+
+def test_recordings_with_different_settings_in_one_track():
+    first, second = filmed(20, "flv", g="2", bf="0"), filmed(30, "flv", first=20, g="2", bf="0", coder="cavlc")
+    frames = every_frame(data := first + second[13:])  # Without its header. No sampled frame is near the joint.
+    expected = [frames[index * 50 // 3].tobytes() for index in range(3)]
+    assert [image.data for _, image in decode(data, replace(RULES, num_frames=3))] == expected
+
+
 @pytest.mark.parametrize(("container", "drops"), [("mp4", True), ("matroska", True), ("mpegts", False)])
 def test_only_frames_that_the_decoder_would_skip_are_kept_from_it(container, drops):
     with av.open(io.BytesIO(filmed(30, container, **{"x264-params": "b-adapt=0:slices=2"}))) as file:
@@ -75,7 +104,7 @@ def test_conversion_keeps_the_order_of_frames_and_the_decoders_error():
         yield from enumerate(map(av.VideoFrame.from_image, images))
         raise MediaError("is cut short")
 
-    converted = video_files._convert_all(frames(), RULES, 2)
+    converted = video_files._convert_all([frames()], RULES, 2)
     assert [next(converted) for _ in images] == [(at, image_item(each, 70, 48)) for at, each in enumerate(images)]
     with pytest.raises(MediaError, match="cut short"):
         next(converted)

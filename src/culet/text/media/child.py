@@ -28,7 +28,7 @@ _Piece = TypeVar("_Piece")
 _BASE_BYTES = 192 << 20  # For Python and its libraries, which touch about half of it.
 NATIVE_STACKS_BYTES = 128 << 20  # Sixteen stacks of a library's own threads. They count against the limit, untouched.
 _VARIABLES = {
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 20),  # So glibc returns every large block to the system when it is freed.
+    "MALLOC_MMAP_THRESHOLD_": str(8 << 20),  # glibc returns a freed block of that size at once. A 1080p frame is less.
     "MALLOC_TRIM_THRESHOLD_": str(32 << 20),  # Small ones go back after a job, and are not faulted in for each frame.
     "MALLOC_ARENA_MAX": "1",
     "OPENBLAS_NUM_THREADS": "1",

@@ -36,6 +36,7 @@ class Allowance:
     num_bytes: float = math.inf
     is_large: bool = False
     is_cancelled: bool = False
+    most_bytes: float = math.inf  # That it could be granted, for a job that can trade memory for speed.
 
     def require(self, num_bytes: int) -> None:
         """Call this with the job's peak before allocating it. The job may be ended here and run again with more."""
@@ -62,13 +63,13 @@ class DecodePool:
         self._waiting: deque[Allowance] = deque()
 
     async def run(self, job: Callable[[Allowance], _Result]) -> _Result:
-        loop, allowance = asyncio.get_running_loop(), Allowance(self._small_bytes)
+        loop, allowance = asyncio.get_running_loop(), Allowance(self._small_bytes, most_bytes=self.max_job_bytes)
         running = loop.run_in_executor(self._small_threads, _run, job, allowance)
         while True:
             try:
                 return await running
             except MoreMemoryError as error:
-                allowance = Allowance(error.needed_bytes, is_large=True)
+                allowance = Allowance(error.needed_bytes, is_large=True, most_bytes=self.max_job_bytes)
             except asyncio.CancelledError:
                 with self._changed:
                     allowance.is_cancelled = True

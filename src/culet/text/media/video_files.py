@@ -2,8 +2,12 @@
 
 A first pass reads only packets, which gives each frame's place without trusting the header. The second decodes on
 FFmpeg's threads, while others convert and resize the frames that are done, and the main thread sends them.
+
+FFmpeg's threads take consecutive frames, which depend on each other, so they all wait while one decodes a keyframe. A
+video with several keyframes is therefore cut into shares, each with a decoder of its own.
 """
 
+import bisect
 import itertools
 import math
 import os
@@ -11,6 +15,7 @@ import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple, cast
@@ -28,10 +33,12 @@ from culet.text.media.videos import DEFAULT_RATE, Frame, FrameRules
 _DEMUXERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,gif"
 _UNREADABLE = "is damaged, or is not MP4, MOV, WebM, Matroska, AVI, MPEG, FLV, Ogg or GIF video"
 _CPU_SECONDS = 300  # Of all threads together.
-_MAX_THREADS = 16
+_MAX_THREADS, _MAX_DECODERS, _MIN_SHARE_THREADS = 16, 4, 8
+_DIVISIBLE_CODECS = ("h264", "hevc", "vp8", "vp9")  # Older ones may take settings from the first frame alone.
 _THREADED_PIXELS = 48 << 20  # In the frames that threads work on at once, so that 4K takes six threads.
 # For each pixel of a frame: the codec's references in 10 bits, and a thread's frame in YUV and RGB.
 _BYTES_PER_PIXEL, _THREAD_BYTES_PER_PIXEL = 40, 12
+_USUAL_BYTES = 640 << 20  # Enough for two decoders of 720p.
 _FOUR_BYTE_LENGTHS = re.compile(rb"(?s)\x01...\xff")  # An avcC header for a 32-bit length before each NAL unit.
 _NAL_REF_IDC = 0x60
 
@@ -42,8 +49,16 @@ class _Packet(NamedTuple):
     is_shown: bool  # A trimmed MP4 keeps the frames that lead up to its first.
 
 
+class _Survey(NamedTuple):
+    packets: list[_Packet]  # From the first keyframe on.
+    rate: float  # Frames a second.
+    num_pixels: int  # Of a frame.
+    codec: str
+
+
 def decode_video(data: bytes, rules: FrameRules, allowance: Allowance) -> list[Frame]:
-    allowance.require(child_bytes(len(data)))
+    # Only the child can tell what a file needs, and if that is more, it is sent and surveyed again.
+    allowance.require(max(child_bytes(len(data)), int(min(_USUAL_BYTES, allowance.most_bytes / 3))))
     max_bytes = int(allowance.num_bytes) + NATIVE_STACKS_BYTES
     return list(run_in_child(partial(_decode, data, rules, allowance), max_bytes, _CPU_SECONDS, allowance))
 
@@ -52,45 +67,61 @@ def _decode(data: bytes, rules: FrameRules, allowance: Allowance) -> Iterator[Fr
     import av
 
     try:
-        packets, rate, num_pixels = _survey(data, rules.max_pixels)
+        packets, rate, num_pixels, codec = _survey(data, rules.max_pixels)
         indices = rules.sample(sum(packet.is_shown for packet in packets), rate)
-        num_threads = max(1, min(_MAX_THREADS, _count_cores(), _THREADED_PIXELS // num_pixels))
-        kept_bytes = 3 * len(indices) * min(num_pixels, rules.max_kept_pixels)
-        work_bytes = num_pixels * (_BYTES_PER_PIXEL + num_threads * _THREAD_BYTES_PER_PIXEL)
-        allowance.require(child_bytes(len(data)) + work_bytes + kept_bytes)
-        with open_container(data, _DEMUXERS) as container:
-            stream = _video_stream(container)
-            stream.thread_type, stream.thread_count = "AUTO", num_threads
-            stream.codec_context.options = {"max_pixels": str(min(2 * rules.max_pixels, 1 << 30))}  # With padding.
-            times = [index / rate for index in indices]
-            yield from _convert_all(
-                zip(times, _decode_frames(stream, packets, indices), strict=True), rules, num_threads
-            )
+        kept_bytes = child_bytes(len(data)) + 3 * len(indices) * min(num_pixels, rules.max_kept_pixels)
+        most_threads, num_cores = max(1, _THREADED_PIXELS // num_pixels), _count_cores()
+        most_shares = min(_MAX_DECODERS, num_cores, most_threads // _MIN_SHARE_THREADS)
+        for count in range(max(1, most_shares) if codec in _DIVISIBLE_CODECS else 1, 0, -1):
+            shares = _divide(packets, indices, count)
+            num_threads = min(_MAX_THREADS, num_cores, most_threads // len(shares))
+            if (needed_bytes := kept_bytes + _work_bytes(num_pixels, len(shares), num_threads)) <= allowance.most_bytes:
+                break
+        allowance.require(needed_bytes)
+        with ExitStack() as stack:
+            decoding = []
+            for share in shares:
+                stream = _video_stream(stack.enter_context(open_container(data, _DEMUXERS)))
+                stream.thread_type, stream.thread_count = "AUTO", num_threads
+                stream.codec_context.options = {"max_pixels": str(min(2 * rules.max_pixels, 1 << 30))}  # With padding.
+                times = [index / rate for index in share]
+                decoding.append(zip(times, _decode_frames(stream, packets, share), strict=True))
+            yield from _convert_all(decoding, rules, num_threads)
     except MemoryError:
         raise
     except (av.FFmpegError, ValueError):
         raise MediaError(_UNREADABLE) from None
 
 
+def _work_bytes(num_pixels: int, num_decoders: int, num_threads: int) -> int:
+    """A child's limit already allows for the stacks of one decoder."""
+    frames_bytes = num_decoders * num_pixels * (_BYTES_PER_PIXEL + num_threads * _THREAD_BYTES_PER_PIXEL)
+    return frames_bytes + (num_decoders - 1) * num_threads * NATIVE_STACKS_BYTES // _MAX_THREADS
+
+
 def _count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _survey(data: bytes, max_pixels: int) -> tuple[list[_Packet], float, int]:
-    """The packets from the first keyframe on, the frames in a second, and the pixels in a frame."""
+def _survey(data: bytes, max_pixels: int) -> _Survey:
     with open_container(data, _DEMUXERS) as container:
         stream, packets = _video_stream(container), list[_Packet]()
         if (num_pixels := stream.width * stream.height) > max_pixels:
             raise MediaError(f"has {stream.width}x{stream.height} pixels; --max-image-pixels is {max_pixels:,}")
+        changes_settings = False
         for packet in _demux(stream):
             if packet.is_corrupt:
                 raise MediaError("is cut short or damaged")
             packets.append(_Packet(packet.pts, packet.is_keyframe, not packet.is_discard))
+            changes_settings |= packet.has_sidedata("new_extradata")
         if container.format.name == "avi":  # It stores no times, and FFmpeg's guesses ignore reordering.
             packets = [packet._replace(pts=None) for packet in packets]
         times = [float(packet.pts * stream.time_base) for packet in packets if packet.pts is not None]
         measured = (len(times) - 1) / np.ptp(times) if len(set(times)) > 1 else DEFAULT_RATE
-        return packets, float(stream.average_rate or measured), num_pixels or _THREADED_PIXELS // _MAX_THREADS
+        if changes_settings:  # As where two recordings were joined. A decoder must then see every packet.
+            packets = [packet._replace(pts=None) for packet in packets]
+        num_pixels = num_pixels or _THREADED_PIXELS // _MAX_THREADS
+        return _Survey(packets, float(stream.average_rate or measured), num_pixels, stream.codec_context.name)
 
 
 def _video_stream(container: Any) -> Any:
@@ -110,16 +141,32 @@ def _demux(stream: Any) -> Iterator[Any]:
     return itertools.dropwhile(lambda packet: not packet.is_keyframe, packets)
 
 
+def _shown_times(packets: Sequence[_Packet]) -> list[int] | None:
+    """Each frame's, in order. None if only decoding every frame tells their order."""
+    times = [packet.pts for packet in packets if packet.is_shown]
+    return None if None in times or len(set(times)) < len(times) else sorted(cast(list[int], times))
+
+
+def _divide(packets: Sequence[_Packet], indices: list[int], most_shares: int) -> list[list[int]]:
+    """Cuts `indices` into shares, only where a keyframe lies between two of them."""
+    if (times := _shown_times(packets)) is None:
+        return [indices]
+    key_times = sorted(packet.pts for packet in packets if packet.is_keyframe and packet.pts is not None)
+    runs = [list(run) for _, run in itertools.groupby(indices, lambda index: bisect.bisect(key_times, times[index]))]
+    count = min(most_shares, len(runs))
+    ends = [len(runs) * share // count for share in range(count + 1)]
+    return [list(itertools.chain(*runs[start:stop])) for start, stop in itertools.pairwise(ends)]
+
+
 def _decode_frames(stream: Any, packets: Sequence[_Packet], indices: Sequence[int]) -> Iterator[Any]:
     """The frames at `indices`, which count in the order in which frames are shown."""
-    codec, times = stream.codec_context, [packet.pts for packet in packets if packet.is_shown]
-    if None in times or len(set(times)) < len(times):  # Only decoding every frame tells their order.
+    codec = stream.codec_context
+    if (times := _shown_times(packets)) is None:
         every = (frame for packet in itertools.chain(_demux(stream), [None]) for frame in codec.decode(packet))
         chosen = set(indices)
         yield from (frame for index, frame in enumerate(itertools.islice(every, indices[-1] + 1)) if index in chosen)
         return
-    in_order = sorted(cast(list[int], times))
-    wanted = {in_order[index] for index in indices}
+    wanted = {times[index] for index in indices}
     needed = _needed_packets(packets, wanted)
     for place, packet in zip(range(max(needed) + 1), _demux(stream), strict=False):
         if place not in needed:
@@ -158,22 +205,25 @@ def _needed_packets(packets: Sequence[_Packet], wanted: set[int]) -> set[int]:
     return needed
 
 
-def _convert_all(frames: Iterable[tuple[float, Any]], rules: FrameRules, num_threads: int) -> Iterator[Frame]:
-    """A thread of its own draws on `frames`, so that the decoder is still fed while the caller sends a result."""
-    converting, room = SimpleQueue[Future[Frame] | None](), threading.Semaphore(num_threads)
-    canvases = threading.local()
+def _convert_all(shares: Sequence[Iterable[tuple[float, Any]]], rules: FrameRules, num_threads: int) -> Iterator[Frame]:
+    """A thread of its own draws on each share, so that its decoder is still fed while the caller sends a result."""
+    queues = [SimpleQueue[Future[Frame] | None]() for _ in shares]
+    room, canvases = threading.Semaphore(num_threads), threading.local()
 
-    def feed() -> None:
-        for seconds, frame in frames:
-            room.acquire()
-            converting.put(future := converters.submit(_convert, frame, seconds, rules, canvases))
-            future.add_done_callback(lambda _: room.release())
+    def feed(frames: Iterable[tuple[float, Any]], converting: SimpleQueue[Future[Frame] | None]) -> None:
+        try:
+            for seconds, frame in frames:
+                room.acquire()
+                converting.put(future := converters.submit(_convert, frame, seconds, rules, canvases))
+                future.add_done_callback(lambda _: room.release())
+        finally:
+            converting.put(None)
 
-    with ThreadPoolExecutor(max(2, num_threads // 2)) as converters, ThreadPoolExecutor(1) as feeder:
-        feeding = feeder.submit(feed)
-        feeding.add_done_callback(lambda _: converting.put(None))
-        yield from (future.result() for future in iter(converting.get, None))
-        feeding.result()
+    with ThreadPoolExecutor(max(2, num_threads // 2)) as converters, ThreadPoolExecutor(len(shares)) as feeders:
+        feeding = feeders.map(feed, shares, queues)
+        for converting in queues:
+            yield from (future.result() for future in iter(converting.get, None))
+            next(feeding)  # Raises what its decoder did.
 
 
 def _convert(frame: Any, seconds: float, rules: FrameRules, canvases: threading.local) -> Frame:
