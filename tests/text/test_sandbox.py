@@ -1,3 +1,4 @@
+import jinja2
 import pytest
 
 from culet.errors import CheckpointError, InvalidRequestError
@@ -35,6 +36,28 @@ def test_a_template_that_runs_on_is_ended(monkeypatch, source):
 def test_a_template_that_makes_too_much_is_ended(source, complaint):
     with pytest.raises(InvalidRequestError, match=complaint):
         render(source)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ messages[0].get('role') }} {{ messages[0].get('no') }} {{ messages[0].get('no', 1) }} {{ {1: 2}.get(1) }}",
+        "{% macro f(x, y=2) %}{{ x }}{{ y }}{{ caller() if caller }}{% endmacro %}{% for a in 'a' %}{{ f(a) }}"
+        "{% call f(1, y={}.get(1)) %}{{ messages[0].get('role') }}{% endcall %}{% endfor %}",
+        "{% macro f(x) %}{{ x }}!{% endmacro %}{% set ns = namespace({'get': f}, self=1) %}{% set ns.a = 2 %}"
+        "{{ ns.get(3) }} {{ ns.self }} {{ ns['a'] }} {{ ns.b is defined }} {{ namespace(a=1) }}",
+    ],
+)
+def test_the_quick_paths_write_what_jinja_does(source):
+    assert render(source) == jinja2.Template(source).render(messages=[{"role": "user", "content": "Hi"}])
+
+
+@pytest.mark.parametrize(
+    "lookup", ["ns.__dict__.items()", "ns['__class__'].mro()", "ns.__setitem__('a', 1)", "ns.get(1)"]
+)
+def test_a_namespace_shows_only_its_values(lookup):
+    with pytest.raises(InvalidRequestError, match=r"unsafe|has no attribute"):
+        render("{% set ns = namespace() %}{{ " + lookup + " }}")
 
 
 def test_ordinary_products_are_left_alone():

@@ -156,12 +156,12 @@ def unquote(text: str) -> str:
     return text.replace(BREAK, "").replace(_ESCAPED_BREAK, BREAK).replace(_ESCAPED_ESCAPE, _ESCAPE)
 
 
-def _texts_in(value: object) -> Iterator[str]:
+def _texts_in(value: Iterable[object]) -> Iterator[str]:
     poll()
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in itertools.chain(value, value.values()) if isinstance(value, dict) else value:
+    for item in itertools.chain(value, value.values()) if isinstance(value, dict) else value:
+        if isinstance(item, str):
+            yield item
+        elif isinstance(item, dict | list | tuple):
             yield from _texts_in(item)
 
 

@@ -12,9 +12,10 @@ from jinja2 import nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
 
 from culet.errors import CheckpointError, CuletError, InvalidRequestError
 from culet.text.conversation import Message
@@ -25,6 +26,7 @@ _MAX_CPU_S = 10.0
 _MAX_CHARS = 1 << 26  # More than the largest request holds.
 _MAX_INTEGER_BITS = 1 << 16
 _DEADLINES = "the deadlines"  # A variable that no template can name.
+_GET = "the get method"  # Likewise a filter.
 _PLAIN_ATTRIBUTES = {(dict, "get"), (str, "split"), (LoopContext, "index0")}
 
 
@@ -80,31 +82,31 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def load(self, tree: nodes.Template) -> jinja2.Template:
         """Compiles a template with a deadline check in each loop, macro and block."""
-        self.filters["check_time"] = _check_time
+        self.filters.update({"check_time": _check_time, _GET: _get})
+        self.globals["namespace"] = _Namespace
         for node in list(tree.find_all((nodes.For, nodes.Macro, nodes.Block))):
             assert isinstance(node, nodes.For | nodes.Macro | nodes.Block)
             check = nodes.ExprStmt(nodes.Filter(nodes.Const(None), "check_time", [], [], None, None))
             node.body.insert(0, check.set_lineno(node.lineno).set_environment(self))
-        return self.from_string(tree)
+        return self.from_string(_GetsAsFilters().visit(tree).set_environment(self))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Templates spend most of their time on these lookups, whose safety needs no general check."""
-        if (type(obj), attribute) in _PLAIN_ATTRIBUTES:
-            return getattr(obj, attribute)
-        if type(obj) is Namespace and not attribute.startswith("_"):
-            value = getattr(obj, attribute, self)
+        if type(obj) is _Namespace and attribute[0] != "_":
+            value = obj.__dict__.get(attribute, self)
             if value is not self and not callable(value):
                 return value
+        elif (type(obj), attribute) in _PLAIN_ATTRIBUTES:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_plain = (
-            type(function) is BuiltinMethodType and (type(function.__self__), function.__name__) in _PLAIN_ATTRIBUTES
-        )
-        if is_plain or function is Namespace or function is safe_range:
+        kind = type(function)
+        is_plain = kind is BuiltinMethodType and (type(function.__self__), function.__name__) in _PLAIN_ATTRIBUTES
+        if is_plain or function is _Namespace or function is safe_range or kind is Macro:
             kwargs.pop("_loop_vars", None)  # Jinja adds these two, for functions that take the context.
             kwargs.pop("_block_vars", None)
-            return function(*args, **kwargs)
+            return function(context.eval_ctx, *args, **kwargs) if kind is Macro else function(*args, **kwargs)
         return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -120,6 +122,44 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if is_too_large:
             raise SecurityError(f"the result of its {operator} is too large.")
         return super().call_binop(context, operator, left, right)
+
+
+class _Namespace(Namespace):
+    """Keeps its values as ordinary attributes, where Jinja's own runs Python for every lookup."""
+
+    __getattribute__ = object.__getattribute__
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.__dict__.update(*args, **kwargs)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.__dict__[name] = value
+
+    def __repr__(self) -> str:
+        return f"<Namespace {self.__dict__!r}>"
+
+
+class _GetsAsFilters(NodeTransformer):
+    """`message.get("key")` takes two trips through the sandbox, and a filter none."""
+
+    def visit_Call(self, call: nodes.Call) -> nodes.Node:
+        match self.generic_visit(call):
+            case nodes.Call(
+                node=nodes.Getattr(node=owner, attr="get"), args=[key], kwargs=[], dyn_args=None, dyn_kwargs=None
+            ):
+                return nodes.Filter(owner, _GET, [key], [], None, None, lineno=call.lineno)
+        return call
+
+    def visit_CallBlock(self, block: nodes.CallBlock) -> nodes.Node:
+        return block  # Its call must stay one.
+
+
+@jinja2.pass_context
+def _get(context: Context, owner: Any, key: Any) -> Any:
+    if type(owner) is dict:
+        return owner.get(key)
+    sandbox: Any = context.environment
+    return sandbox.call(context, sandbox.getattr(owner, "get"), key)
 
 
 @jinja2.pass_context
