@@ -254,7 +254,7 @@ class LLM:
         return RequestOutput(
             request_id=str(first.request.id),
             prompt=prompt if isinstance(prompt, str) else None,
-            prompt_token_ids=first.request.prompt,
+            prompt_token_ids=list(first.request.prompt),
             prompt_logprobs=prompt_by_token(first.request.prompt, first.deltas[0].prompt_logprobs, self._tokenizer),
             outputs=[self._output(index, join_deltas(each.deltas), job.params) for index, each in enumerate(replies)],
             num_cached_tokens=first.num_cached_tokens,

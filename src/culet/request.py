@@ -1,5 +1,7 @@
 """What goes into the engine and what comes out. Token ids only: text is the business of `culet.text`."""
 
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -12,6 +14,11 @@ MAX_ALLOWED_TOKENS = 1024
 MAX_BAD_WORD_TOKENS = 2048  # In all of one request's `bad_words`.
 
 FinishReason = Literal["stop", "length", "error"]
+
+
+def pack_ids(token_ids: Iterable[int] | bytes = ()) -> "array[int]":
+    """Four bytes each. Every pass over a list of a long history's integer objects would delay its first token."""
+    return array("I", token_ids)
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +104,7 @@ class Adapter:
 @dataclass(frozen=True, slots=True)
 class Request:
     id: int
-    prompt: list[int]
+    prompt: Sequence[int]  # A list, or what `pack_ids` returns.
     sampling: Sampling
     max_tokens: int
     stop_token_ids: frozenset[int] = frozenset()

@@ -32,7 +32,7 @@ from culet.engine.messages import (
 )
 from culet.engine.worker import run_worker
 from culet.errors import ConfigError, EngineError
-from culet.request import Request, Sampling, Update
+from culet.request import Request, Sampling, Update, pack_ids
 from culet.scheduler.step import Limits
 
 PATIENCE_SECONDS = 60
@@ -104,6 +104,12 @@ def test_messages_survive_being_cut_anywhere():
     commands = [Start(EngineConfig("a")), Add(Request(1, [2], Sampling(), 3, frozenset({4}))), Cancel([1])]
     reader = FrameReader(Command)
     assert [message for byte in b"".join(map(frame, commands)) for message in reader.feed(bytes([byte]))] == commands
+
+
+def test_a_packed_prompt_crosses_as_bytes():
+    sent = Request(1, pack_ids([2, 262_143, 0]), Sampling(), 3)
+    (received,) = FrameReader(Command).feed(frame(Add.of(sent, ((2, 7),))))
+    assert (received.whole_request(), received.siblings, received.request.prompt) == (sent, ((2, 7),), [])
 
 
 def test_the_engine_runs_on_while_nobody_reads():

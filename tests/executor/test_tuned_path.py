@@ -21,7 +21,7 @@ from culet.kernels.gemm import dispatch
 from culet.kernels.sampling import screen
 from culet.kernels.sampling.adjustments import UNMASKED, WITHHELD
 from culet.pages.geometry import PAGE_TOKENS
-from culet.request import Sampling
+from culet.request import Sampling, pack_ids
 from culet.scheduler.step import Admission, Chunk, PageGrant, Sampled, StepPlan
 from tests.checkpoints import CLUSTERED, FULL, LIKE_26B, tiny_gemma
 from tests.kernels.emulator import EmulatedGpu, LaggingGpu
@@ -271,7 +271,7 @@ def test_steps_with_shared_prefixes_match_the_references(llama_folder, monkeypat
     chunks = [Chunk(slot, 64, tokens[64 + slot :][:slot], True) for slot in followers]
     plans = [
         plan_of(admissions, granted, [], [Chunk(0, 0, tokens[:64], True), Chunk(3, 0, tokens[70:], True)]),
-        plan_of([], [], [], chunks, reused=dict.fromkeys(followers, tokens[:64])),
+        plan_of([], [], [], chunks, reused=dict.fromkeys(followers, pack_ids(tokens[:64]).tobytes())),
         plan_of([], [], [5, 3, 0, 1, 4, 2], [], 3),
     ]
     for plan in plans:

@@ -5,7 +5,7 @@ import zlib
 from collections import defaultdict, deque
 
 from culet.pages.geometry import PAGE_TOKENS, ArenaGeometry
-from culet.request import TokenLogprobs
+from culet.request import TokenLogprobs, pack_ids
 from culet.scheduler.step import Sampled
 
 VOCAB_SIZE = 50
@@ -124,7 +124,7 @@ class SimulatedDevice:
         plan = self.queue.popleft()
         for slot, sampling, *_ in plan.admissions:
             self.slots[slot] = Slot(
-                sampling, self.salts.get(sampling.seed), plan.reused.get(slot, []), self.tables[slot]
+                sampling, self.salts.get(sampling.seed), pack_ids(plan.reused.get(slot, b"")), self.tables[slot]
             )
         for kind, slot, page_index, page in placed_pages(plan):
             assert 0 <= page_index * PAGE_TOKENS < self.limits.max_model_len

@@ -1,7 +1,7 @@
 import pytest
 
 from culet.errors import InvalidRequestError
-from culet.request import Request, Sampling
+from culet.request import Request, Sampling, pack_ids
 from culet.scheduler.admission import check_request
 from culet.scheduler.step import Limits
 
@@ -28,3 +28,11 @@ def test_a_refusal_gives_the_numbers(prompt, max_tokens, message, param):
 
 def test_a_request_may_fill_the_context_and_use_every_id():
     assert check_request(Request(0, [0, 99], Sampling(), 8), LIMITS, vocab_size=100) is None
+
+
+@pytest.mark.parametrize("vocab_size", [100, 1 << 16, 128_256, 1 << 18])
+def test_packed_ids_are_held_to_the_vocabulary(vocab_size):
+    check_request(Request(0, pack_ids([0, vocab_size - 1]), Sampling(), 1), LIMITS, vocab_size)
+    for token_id in vocab_size, 1 << 24, 2**32 - 1:
+        with pytest.raises(InvalidRequestError, match=f"token id {token_id} at position 1"):
+            check_request(Request(0, pack_ids([0, token_id]), Sampling(), 1), LIMITS, vocab_size)

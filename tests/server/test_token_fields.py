@@ -45,7 +45,7 @@ def test_token_ids_are_those_of_the_engine_whole_and_streamed(scripted, gemma_to
         own = [choice for choice in choices if choice["index"] == index]
         assert [token_id for choice in own for token_id in choice.get("token_ids", [])] == reply_ids
         head, first, *later = (whole, *chunks) if path == CHAT else (whole["choices"][index], *own)
-        assert head["prompt_token_ids"] == first["prompt_token_ids"] == scripted.request.prompt
+        assert head["prompt_token_ids"] == first["prompt_token_ids"] == list(scripted.request.prompt)
         assert not any(each.get("prompt_token_ids") for each in later)
     assert "token_ids" not in json.dumps([answer_to(scripted, path), chunks_of(scripted, path)])
 

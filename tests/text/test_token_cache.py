@@ -51,9 +51,9 @@ def test_edited_histories_get_the_ids_of_tokenising_them_whole(tokenizer):
         messages = [{"role": ["user", "assistant"][i % 2], "content": each} for i, each in enumerate(contents)]
         chat, raw = Conversation(messages, continue_final_message=rng.random() < 0.2), raw + text
         encoded = builder.encode(Job([chat, raw], SamplingParams()))
-        assert encoded == [tokenizer.encode_chat(chat), tokenizer.encode_prompt(raw)]
+        assert list(map(list, encoded)) == [tokenizer.encode_chat(chat), tokenizer.encode_prompt(raw)]
         for token_ids in encoded:
-            token_ids.clear()  # They are the caller's own.
+            del token_ids[:]  # They are the caller's own.
 
 
 def test_a_text_that_grows_without_special_tokens_reuses_its_windows(gemma_tokenizer, monkeypatch):
@@ -63,7 +63,7 @@ def test_a_text_that_grows_without_special_tokens_reuses_its_windows(gemma_token
     builder = builder_of(gemma_tokenizer)
     builder.encode(Job([text[:-100]], SamplingParams()))
     texts.clear()
-    assert builder.encode(Job([text], SamplingParams())) == [expected]
+    assert list(*builder.encode(Job([text], SamplingParams()))) == expected
     assert sum(map(len, texts)) <= 2000 < len(text) / 3
 
 

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from culet.errors import CheckpointError, ConfigError, InvalidRequestError
+from culet.request import pack_ids
 from culet.text import tokenizer as tokenizer_module
 from culet.text.conversation import Conversation
 from culet.text.interrupts import interruptible
@@ -318,3 +319,9 @@ def test_work_ends_wherever_it_is_interrupted(gemma_tokenizer, messages):
 
         with pytest.raises(Left), interruptible(handler):
             encode(gemma_tokenizer, messages)
+
+
+def test_the_bytes_of_two_packed_ids_do_not_invite_a_thought(gemma_tokenizer):
+    (think_id,) = gemma_tokenizer.encode_prompt("<|think|>", adds_bos=False)
+    prompts = [5, think_id], [think_id << 8, 256], []
+    assert [gemma_tokenizer.invites_thought(pack_ids(each)) for each in prompts] == [True, False, False]

@@ -213,7 +213,7 @@ class EngineProcess(asyncio.Protocol):
             while left and left[0].prompt is first.prompt and left[0].sibling(first.id, first.sampling.seed) == first:
                 if (sibling := left.popleft()).id in self._inboxes:
                     siblings.append((sibling.id, sibling.sampling.seed))
-            yield Add(replace(first, group=group), tuple(siblings))
+            yield Add.of(replace(first, group=group), tuple(siblings))
 
     def _send_some(self, messages: Iterator[Add]) -> None:
         num_bytes = 0

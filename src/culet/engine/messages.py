@@ -2,13 +2,14 @@
 
 import socket
 import struct
-from dataclasses import dataclass
+from array import array
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from culet.config.engine import EngineConfig
-from culet.request import Request, Update
+from culet.request import Request, Update, pack_ids
 from culet.scheduler.step import Limits
 
 
@@ -23,6 +24,16 @@ class Start(Message, frozen=True):
 class Add(Message, frozen=True):
     request: Request
     siblings: tuple[tuple[int, int], ...] = ()  # The id and seed of each further reply to the same prompt.
+    packed_prompt: bytes = b""  # In place of the request's own.
+
+    @staticmethod
+    def of(request: Request, siblings: tuple[tuple[int, int], ...]) -> "Add":
+        if not isinstance(request.prompt, array):
+            return Add(request, siblings)
+        return Add(replace(request, prompt=[]), siblings, request.prompt.tobytes())
+
+    def whole_request(self) -> Request:
+        return replace(self.request, prompt=pack_ids(self.packed_prompt)) if self.packed_prompt else self.request
 
 
 class Cancel(Message, frozen=True):

@@ -1,5 +1,6 @@
 """The host's part in prompt logprobs: which rows of a step to score, and the scores until the first update."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from culet.executor.scoring import PendingScores, ScoredRun
@@ -10,7 +11,7 @@ from culet.scheduler.step import StepPlan
 
 @dataclass(slots=True)
 class _Scores:
-    prompt: list[int]
+    prompt: Sequence[int]
     num_logprobs: int
     num_launched: int = 0  # Positions. A preempted request computes them again, and they are scored only once.
     entries: list[TokenLogprobs | None] = field(default_factory=list)
@@ -38,7 +39,7 @@ class PromptScores:
             if scores := self._open.get(request_ids[slot]):
                 first = scores.num_launched
                 assert start <= first, "a scored prompt is computed from its start"
-                if next_ids := scores.prompt[first + 1 : start + len(token_ids) + 1]:
+                if next_ids := list(scores.prompt[first + 1 : start + len(token_ids) + 1]):
                     runs.append(ScoredRun(request_ids[slot], first_row + first - start, next_ids, scores.num_logprobs))
                     scores.num_launched += len(next_ids)
         return runs

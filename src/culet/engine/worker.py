@@ -133,7 +133,7 @@ def _obey(command: Command, engine: "Engine", channel: _Channel) -> None:
     match command:
         case Add(request, siblings):
             try:
-                engine.add(request, siblings)
+                engine.add(command.whole_request(), siblings)
             except InvalidRequestError as error:
                 channel.send(Stepped([Update.refusal(each, error) for each in (request.id, *dict(siblings))]))
         case Cancel(request_ids):

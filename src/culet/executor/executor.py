@@ -170,9 +170,9 @@ class Executor:
 
         span = Span(self.device, timed=self.speculation is not None and self.speculation.adapts)
         runner.inputs[words].copy_(inputs[words], non_blocking=True)
-        for slot, token_ids in plan.reused.items():
+        for slot, packed_ids in plan.reused.items():
             if slot in self._adjusted or (runner.drafting and runner.drafting.drafter.reads_history):
-                runner.tables.restore_history(slot, token_ids)
+                runner.tables.restore_history(slot, packed_ids)
         if plan.max_drafts and plan.grants:
             runner.place_draft_pages(shape)
         if plan.max_drafts:

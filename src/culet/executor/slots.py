@@ -58,9 +58,9 @@ class SlotTables:
         """Divides the turns that were made from `rope_frequencies`."""
         return torch.split(rope, self._frequencies_per_kind, dim=1)
 
-    def restore_history(self, slot: int, token_ids: list[int]) -> None:
+    def restore_history(self, slot: int, packed_ids: bytes) -> None:
         """Queues a copy of the tokens that a cached prefix spares the steps, for those that read the history."""
-        tokens = torch.from_numpy(np.array(token_ids, dtype=np.int32))
+        tokens = torch.from_numpy(np.frombuffer(packed_ids, dtype=np.int32).copy())
         # From pageable memory, the copy would wait for the step in flight.
         self.history[slot, : len(tokens)].copy_(
             tokens.pin_memory() if self.history.is_cuda else tokens, non_blocking=True

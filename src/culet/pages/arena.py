@@ -149,8 +149,11 @@ class PageArena:
         """Add a reference to distinct pages that are in use or cached."""
         pool = self._pools[kind]
         references, pages_per_slab = pool.references, pool.pages_per_slab
-        unused = [page for page in pages if page not in references]
-        references.update({page: references.get(page, 0) + 1 for page in pages})
+        used = references.keys() & pages
+        for page in used:
+            references[page] += 1
+        unused = [page for page in pages if page not in used] if used else pages
+        references.update(dict.fromkeys(unused, 1))
         for slab, count in Counter([page // pages_per_slab for page in unused]).items():
             if self._idle_pools.pop(slab, None):
                 self.idle.remove(slab)

@@ -142,11 +142,10 @@ class HostTier:
         # Copies that have finished here may not have on another rank, so those are waited for too.
         waits, self._has_settled = self._has_settled, False
         is_clear = waits or not self._moving
-        if (self._moving and not self._moving.isdisjoint(written)) or (
-            self._loading and not self._loading.isdisjoint(read)
-        ):
+        resumes = bool(self._loading) and not self._loading.isdisjoint(read)
+        if resumes or (self._moving and not self._moving.isdisjoint(written)):
             awaited, self._unsent, self._moving, self._loading = self._unsent, [], set(), set()
-            waits = is_clear = True
+            waits, is_clear = True, not resumes  # A first token is waiting, so the next step makes up for the load.
             self._num_waits += 1
         # One batch at a time. It is seen to end two steps later, so it keeps up with what two steps can evict.
         most = max(1, _LEAST_BATCH_BYTES // self._slab_bytes, self._slabs_for(2 * num_rows))

@@ -4,7 +4,6 @@ import copy
 import functools
 import hashlib
 import itertools
-import struct
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from typing import NamedTuple
 from culet.pages.arena import PageArena
 from culet.pages.geometry import PAGE_TOKENS, PageKind
 from culet.pages.table import first_visible_page
-from culet.request import Adapter, MediaItem
+from culet.request import Adapter, MediaItem, pack_ids
 
 _VISIT_STRIDE_PAGES = 8
 _MAX_VISITS = 2**17  # Those of 16 million tokens, which is several times what a GPU holds.
@@ -47,12 +46,12 @@ class PageKeys:
         keys.digests = self.digests[: num_tokens // PAGE_TOKENS]
         return keys
 
-    def extend(self, tokens: list[int], num_tokens: int) -> None:
+    def extend(self, tokens: Sequence[int], num_tokens: int) -> None:
         """Add the keys of any further pages that the first `num_tokens` fill."""
         digests, num_pages = self.digests, num_tokens // PAGE_TOKENS
         while (first := len(digests)) < num_pages:
             end = min(first - first % _BLOCK_PAGES + _BLOCK_PAGES, num_pages)
-            data = struct.pack(f"{(end - first) * PAGE_TOKENS}I", *tokens[first * PAGE_TOKENS : end * PAGE_TOKENS])
+            data = pack_ids(tokens[first * PAGE_TOKENS : end * PAGE_TOKENS]).tobytes()
             media = tuple(self._media.get(page, b"") for page in range(first, end)) if self._media else ()
             chain = _remembered_chain if end - first == _BLOCK_PAGES else _chain
             digests += chain(digests[-1] if digests else self._root, data, media)

@@ -1,6 +1,9 @@
 """The check that a request passes before it may join the shared batch."""
 
 import math
+import sys
+from array import array
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -59,10 +62,15 @@ def check_request(request: Request, limits: Limits, vocab_size: int) -> None:
         )
 
 
-def _first_outside(token_ids: list[int], vocab_size: int) -> int | None:
+def _first_outside(token_ids: Sequence[int], vocab_size: int) -> int | None:
+    if isinstance(token_ids, array) and sys.byteorder == "little":
+        # Their two high bytes settle it without making an object of each, if the vocabulary is a multiple of 2**16.
+        data, safe_bytes = token_ids.tobytes(), bytes(range(min(vocab_size >> 16, 256)))
+        if not data[2::4].translate(None, safe_bytes) and not data[3::4].translate(None, b"\0"):
+            return None
     bounded: Any = Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]
     try:
-        msgspec.convert(token_ids, list[bounded])  # Several times as fast as `min` and `max`.
+        msgspec.convert(list(token_ids), list[bounded])  # Several times as fast as `min` and `max`.
     except msgspec.ValidationError:
         return next((index for index, token_id in enumerate(token_ids) if not 0 <= token_id < vocab_size), None)
     return None

@@ -21,7 +21,7 @@ from culet.pages.geometry import PAGE_TOKENS, ArenaGeometry
 from culet.pages.host import HostTier, Moves
 from culet.pages.prefixes import Hit, PageKeys, Prefixes
 from culet.pages.table import PageTable
-from culet.request import MediaItem, Request, Update
+from culet.request import MediaItem, Request, Update, pack_ids
 from culet.scheduler.adapters import AdapterSlots
 from culet.scheduler.drafts import Acceptance
 from culet.scheduler.prefill import Prompts, Room
@@ -136,7 +136,7 @@ class Scheduler:
                     Admission(sequence.slot, request.sampling, len(request.prompt), request.id, sequence.adapter_slot)
                 )
                 if chunk.start:
-                    reused[sequence.slot] = sequence.tokens[: chunk.start]
+                    reused[sequence.slot] = sequence.tokens[: chunk.start].tobytes()
                     for kind, run in enumerate(sequence.reused_runs):
                         reused_pages.append(PageRun(kind, sequence.slot, chunk.start // PAGE_TOKENS - len(run), run))
             sequence.pending_steps += 1
@@ -232,7 +232,7 @@ class Scheduler:
         caches = self._caches_prefixes
         max_len = min(len(request.prompt) + request.max_tokens, self._limits.max_model_len)
         takes_hits = caches and request.sampling.prompt_logprobs is None  # Those need every position's logits.
-        sequence = Sequence(request, PageTable(self.arena), keys, list(request.prompt), max_len, caches, takes_hits)
+        sequence = Sequence(request, PageTable(self.arena), keys, pack_ids(request.prompt), max_len, caches, takes_hits)
         self._waiting.append(sequence)
         return sequence
 
@@ -418,7 +418,8 @@ class Scheduler:
         if sequence.pending_steps and end - next(earlier, start) > self._limits.late_tokens:
             return
         if end > start and self._grow(sequence, end):
-            chunk = Chunk(sequence.slot, start, sequence.tokens[start:end], end == len(sequence.tokens), media)
+            token_ids = sequence.tokens[start:end].tolist()
+            chunk = Chunk(sequence.slot, start, token_ids, end == len(sequence.tokens), media)
             batch.feeding.append((sequence, chunk))
 
     def _grow(self, sequence: Sequence, num_tokens: int) -> bool:

@@ -1,5 +1,6 @@
 """A request's progress, as far as the host knows it."""
 
+from array import array
 from dataclasses import dataclass, field
 
 from culet.pages.geometry import PAGE_TOKENS
@@ -16,7 +17,7 @@ class Sequence:
     request: Request
     table: PageTable
     keys: PageKeys
-    tokens: list[int]  # The prompt, then the output of collected steps.
+    tokens: "array[int]"  # The prompt, then the output of collected steps.
     max_len: int
     caches_pages: bool
     takes_hits: bool
@@ -90,7 +91,7 @@ class Sequence:
         if not request.stop_token_ids.isdisjoint(token_ids):
             stop = next(i for i, token_id in enumerate(token_ids) if token_id in request.stop_token_ids)
             token_ids, finish_reason = token_ids[: stop + 1], "stop"
-        self.tokens += token_ids
+        self.tokens.fromlist(token_ids)
         return Update(
             request.id, token_ids, logprobs and logprobs[: len(token_ids)], finish_reason, None, num_cached_tokens
         )

@@ -98,8 +98,8 @@ class StepPlan:
     max_drafts: int  # Of any one decode. The device makes the drafts, and verifies them in the same step.
     # An upper bound on the position of each decode's first row: it counts the drafts in flight as accepted.
     positions: list[int]
-    # By admitted slot, the tokens before its first chunk: those whose pages came from the cache.
-    reused: dict[int, list[int]]
+    # By admitted slot, the packed tokens before its first chunk: those whose pages came from the cache.
+    reused: dict[int, bytes]
     reused_pages: tuple[PageRun, ...] = ()  # Those pages. They come before the slots' `grants`.
 
     @staticmethod
@@ -110,7 +110,7 @@ class StepPlan:
         chunks: list[Chunk],
         draft_lengths: list[int],
         positions: list[int],
-        reused: dict[int, list[int]],
+        reused: dict[int, bytes],
         reused_pages: tuple[PageRun, ...] = (),
     ) -> "StepPlan":
         """`draft_lengths` has one entry for each decode."""

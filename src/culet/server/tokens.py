@@ -40,8 +40,8 @@ class Tokens(NamedTuple):
             (media,) = await service.media.load(
                 [await reservation.prepare(chat.attachments)], service.limits.max_model_len
             )
-            ids, _ = await reservation.prepare(
-                lambda: place_media(service.tokenizer.encode_chat(chat, _MAX_TOKENS), media)
+            ids = await reservation.prepare(
+                lambda: list(place_media(service.tokenizer.encode_chat(chat, _MAX_TOKENS), media)[0])
             )
         reservation.charge(num_bytes := len(ids) * _BYTES_PER_TOKEN)
         return await send_whole(request, reservation, partial(self.show, ids), num_bytes)

@@ -49,7 +49,7 @@ class Job:
     parses_replies: bool = True  # Into thoughts and tool calls. Applies to conversations alone.
     clamps_max_tokens: bool = False  # Cut `max_tokens` to the room left in the context, and do not refuse it.
     media: Sequence[Sequence[Loaded]] = ()  # For each prompt, once its attachments have been loaded.
-    prompt_ids: Sequence[list[int]] = ()  # For each prompt, if it was tokenised while its media loaded.
+    prompt_ids: Sequence[Sequence[int]] = ()  # For each prompt, if it was tokenised while its media loaded.
     tenant: int | None = None  # Which of the server's API keys sent it.
     adapter: Adapter | None = None
 
@@ -120,7 +120,7 @@ class JobBuilder:
         offset = self._rng.getrandbits(64)
         return [Choice(_advance_seed(request, offset), text) for request, text in choices]
 
-    def encode(self, job: Job) -> list[list[int]]:
+    def encode(self, job: Job) -> list[Sequence[int]]:
         """Each prompt's tokens, with one placeholder for each attachment."""
         encoded, num_tokens = [], 0
         for prompt in job.prompts:
@@ -134,7 +134,7 @@ class JobBuilder:
     def _choices(
         self,
         prompt: Prompt,
-        encoded: list[int],
+        encoded: Sequence[int],
         media: Sequence[Loaded],
         job: Job,
         rng: random.Random,
@@ -168,17 +168,17 @@ class JobBuilder:
             choices.append(Choice(request, ReplyText(self._tokenizer, params, parser) if self._tokenizer else None))
         return choices
 
-    def _encode(self, prompt: Prompt, job: Job) -> list[int]:
+    def _encode(self, prompt: Prompt, job: Job) -> Sequence[int]:
         max_tokens = MAX_PROMPT_TOKENS if job.params.truncate_prompt_tokens else self._limits.max_model_len
         encode_runs = partial(self._token_cache.encode, job.cache_scope) if self._token_cache else None
         match prompt:
             case Conversation():
-                return self._require_tokenizer("messages").encode_chat(prompt, max_tokens, encode_runs)
+                return self._require_tokenizer("messages").encode_packed(prompt, True, max_tokens, encode_runs)
             case str():
-                return self._require_tokenizer("prompt").encode_prompt(prompt, job.adds_bos, max_tokens, encode_runs)
+                return self._require_tokenizer("prompt").encode_packed(prompt, job.adds_bos, max_tokens, encode_runs)
         return prompt
 
-    def _truncate(self, prompt: Prompt, token_ids: list[int], job: Job, has_media: bool) -> list[int]:
+    def _truncate(self, prompt: Prompt, token_ids: Sequence[int], job: Job, has_media: bool) -> Sequence[int]:
         """A BOS that the caller did not give is kept, and counts."""
         params, context = job.params, self._limits.max_model_len
         if (num_kept := int(params.truncate_prompt_tokens or 0)) == -1:
@@ -194,9 +194,9 @@ class JobBuilder:
             return token_ids[:num_kept]
         has_added_bos = job.adds_bos and not isinstance(prompt, list)
         bos = self._require_tokenizer("prompt").encode_prompt("") if has_added_bos else []
-        return bos + token_ids[len(token_ids) - num_kept + len(bos) :]
+        return [*bos, *token_ids[len(token_ids) - num_kept + len(bos) :]]
 
-    def _turn(self, prompt: Prompt, prompt_ids: list[int], params: SamplingParams) -> Turn | None:
+    def _turn(self, prompt: Prompt, prompt_ids: Sequence[int], params: SamplingParams) -> Turn | None:
         """Whether the model thinks is read from the prompt, so that no default can differ from the template's."""
         if self._tokenizer is None:
             return None

@@ -141,7 +141,7 @@ class SamplingParams:
 
 def build_request(
     request_id: int,
-    prompt_ids: list[int],
+    prompt_ids: Sequence[int],
     params: SamplingParams,
     defaults: GenerationDefaults,
     max_model_len: int,

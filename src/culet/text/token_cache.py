@@ -5,9 +5,10 @@ stands. Reusing them gives exactly the ids of encoding the prompt whole.
 """
 
 import threading
-from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+
+from culet.request import pack_ids
 
 EncodeRuns = Callable[[list[str]], Sequence[Sequence[int]]]
 
@@ -33,7 +34,7 @@ class TokenCache:
                     self._tokens.move_to_end(key)
                     found[run] = token_ids
         if missing := [run for run in dict.fromkeys(runs) if run not in found]:
-            found.update(zip(missing, (array("I", ids) for ids in self._encode(missing)), strict=True))
+            found.update(zip(missing, map(pack_ids, self._encode(missing)), strict=True))
             with self._lock:
                 for run in missing:
                     self._keep((scope, run), found[run])

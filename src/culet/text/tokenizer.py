@@ -2,6 +2,7 @@
 
 import os
 import re
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from culet.checkpoint.vocabulary import spell
 from culet.errors import InvalidRequestError
+from culet.request import pack_ids
 from culet.text.conversation import Conversation
 from culet.text.interrupts import poll
 from culet.text.markers import MARKERS, OPEN_THOUGHT, THINK
@@ -65,30 +67,41 @@ class Tokenizer:
         self._template_defaults = dict(template_defaults or {})
         self._bos_id = self._find_bos_id(named_tokens.get("bos_token"), source or "")
 
-    def encode_prompt(
-        self, text: str, adds_bos: bool = True, max_tokens: int | None = None, encode_runs: EncodeRuns | None = None
-    ) -> list[int]:
-        """A raw prompt, whose author may spell out special tokens. It starts with one BOS if the model uses one.
+    def encode_prompt(self, text: str, adds_bos: bool = True, max_tokens: int | None = None) -> list[int]:
+        """A raw prompt, whose author may spell out special tokens. It starts with one BOS if the model uses one."""
+        return self.encode_packed(text, adds_bos, max_tokens).tolist()
 
-        `encode_runs` stands in for `backend.encode`, as a cache of it does.
-        """
-        token_ids = self._encode(text, "prompt", max_tokens, encode_runs)
-        return self._with_bos(token_ids) if adds_bos else token_ids
-
-    def encode_chat(
-        self, conversation: Conversation, max_tokens: int | None = None, encode_runs: EncodeRuns | None = None
-    ) -> list[int]:
+    def encode_chat(self, conversation: Conversation, max_tokens: int | None = None) -> list[int]:
         """Only the template can write special tokens: those in the messages and tools stay text."""
-        check_length = partial(self._encode, param="messages", max_tokens=max_tokens) if max_tokens else None
-        text = self._require_writer().write(conversation, self._template_defaults, check_length)
-        return self._with_bos(self._encode(text, "messages", max_tokens, encode_runs, is_quoted=True))
+        return self.encode_packed(conversation, True, max_tokens).tolist()
+
+    def encode_packed(
+        self, prompt: str | Conversation, adds_bos: bool, max_tokens: int | None, encode_runs: EncodeRuns | None = None
+    ) -> "array[int]":
+        """Either of those two. `encode_runs` stands in for `backend.encode`, as a cache of it does."""
+        if isinstance(prompt, str):
+            token_ids = self._encode(prompt, "prompt", max_tokens, encode_runs)
+        else:
+            check_length = partial(self._encode, param="messages", max_tokens=max_tokens) if max_tokens else None
+            text = self._require_writer().write(prompt, self._template_defaults, check_length)
+            token_ids = self._encode(text, "messages", max_tokens, encode_runs, is_quoted=True)
+        if adds_bos and self._bos_id is not None and self._bos_id not in token_ids[:1]:
+            token_ids.insert(0, self._bos_id)
+        return token_ids
 
     def render_chat(self, conversation: Conversation) -> str:
         """As plain text, in which a special token that a message spells out looks like one of the template's."""
         return unquote(self._require_writer().write(conversation, self._template_defaults, None))
 
     def invites_thought(self, token_ids: Sequence[int]) -> bool:
-        return self._special_ids_by_text.get(THINK) in token_ids
+        think_id = self._special_ids_by_text.get(THINK)
+        if (
+            think_id is not None
+            and isinstance(token_ids, array)
+            and pack_ids([think_id]).tobytes() not in token_ids.tobytes()
+        ):
+            return False  # Searching the bytes is far quicker, but can also match across two ids.
+        return think_id in token_ids
 
     def ends_in_thought(self, token_ids: Sequence[int]) -> bool:
         last_special_id = next((each for each in reversed(token_ids) if each in self.special_ids), -1)
@@ -111,11 +124,6 @@ class Tokenizer:
             raise InvalidRequestError("This model has no chat template; send it a plain prompt instead.", "messages")
         return self._writer
 
-    def _with_bos(self, token_ids: list[int]) -> list[int]:
-        if self._bos_id is not None and token_ids[:1] != [self._bos_id]:
-            token_ids.insert(0, self._bos_id)
-        return token_ids
-
     def _encode(
         self,
         text: str,
@@ -123,14 +131,14 @@ class Tokenizer:
         max_tokens: int | None,
         encode_runs: EncodeRuns | None = None,
         is_quoted: bool = False,
-    ) -> list[int]:
+    ) -> "array[int]":
         """A text far beyond `max_tokens` is refused early. One just beyond is the caller's to refuse, by its count."""
-        token_ids: list[int] = []
+        token_ids = pack_ids()
         num_chars = len(text) - (text.count(BREAK) if is_quoted else 0)
         try:
             for new_ids, num_read in self._encode_in_pieces(text, is_quoted, encode_runs or self.backend.encode):
                 poll()
-                token_ids += new_ids
+                token_ids.extend(new_ids)
                 if max_tokens and _WINDOW_CHARS // 2 < num_read < len(text):
                     estimate = len(token_ids) * len(text) // num_read
                     _check_length(len(token_ids), estimate, num_chars, max_tokens)
@@ -214,11 +222,11 @@ class Tokenizer:
         return bos_id if is_used else None
 
 
-def _encode_batch(batch: list[tuple[str, list[int]]], encode_runs: EncodeRuns) -> list[int]:
-    token_ids: list[int] = []
+def _encode_batch(batch: list[tuple[str, list[int]]], encode_runs: EncodeRuns) -> Sequence[int]:
+    token_ids = pack_ids()
     for plain_ids, (_, special_ids) in zip(encode_runs([plain for plain, _ in batch]), batch, strict=True):
-        token_ids += plain_ids
-        token_ids += special_ids
+        token_ids.extend(plain_ids)
+        token_ids.extend(special_ids)
     return token_ids
 
 

@@ -72,7 +72,7 @@ class ChatExchange(ChoicesExchange):
         return b"".join(map(server_sent, chunks)) + super().chunks(generation, events)
 
     def _prompt_ids(self, generation: Generation) -> Json:
-        return {"prompt_token_ids": generation.requests[0].prompt} if self.echoes_prompt else {}
+        return {"prompt_token_ids": list(generation.requests[0].prompt)} if self.echoes_prompt else {}
 
     def _whole_choice(self, generation: Generation, index: int, reply: Delta) -> Json:
         message = {"role": "assistant", "content": None, **self._fields(index, reply)}

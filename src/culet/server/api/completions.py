@@ -1,5 +1,6 @@
 """OpenAI's plain-text dialect: POST /v1/completions."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -63,7 +64,7 @@ class CompletionsExchange(ChoicesExchange):
     def _count(self, generation: Generation) -> Usage:
         return generation.usage._replace(reply_tokens=0) if self._is_echo_alone else generation.usage
 
-    def _choice(self, index: int, prompt_ids: list[int], delta: Delta) -> Json:
+    def _choice(self, index: int, prompt_ids: Sequence[int], delta: Delta) -> Json:
         if self._is_echo_alone:
             delta = Delta([], [], [], "length", delta.prompt_logprobs)
         echo = ""
@@ -77,10 +78,10 @@ class CompletionsExchange(ChoicesExchange):
             logprobs = {name: [row[column] for row in rows] for column, name in enumerate(_COLUMNS)}
         choice = {"index": index, "text": echo + delta.text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
         if self._body.return_token_ids:
-            return choice | {"prompt_token_ids": prompt_ids if is_first else None, "token_ids": delta.token_ids}
+            return choice | {"prompt_token_ids": list(prompt_ids) if is_first else None, "token_ids": delta.token_ids}
         return choice
 
-    def _echo(self, index: int, prompt_ids: list[int], first: Delta) -> tuple[str, list[_Row]]:
+    def _echo(self, index: int, prompt_ids: Sequence[int], first: Delta) -> tuple[str, list[_Row]]:
         prompt = self.job.prompts[index // self.job.params.n]
         text = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt_ids)
         if isinstance(prompt, str) and self.job.params.truncate_prompt_tokens:
@@ -96,7 +97,7 @@ class CompletionsExchange(ChoicesExchange):
             *self._rows(index, prompt_ids[1:], first.prompt_logprobs or []),
         ]
 
-    def _rows(self, index: int, token_ids: list[int], logprobs: list[TokenLogprobs]) -> list[_Row]:
+    def _rows(self, index: int, token_ids: Sequence[int], logprobs: list[TokenLogprobs]) -> list[_Row]:
         rows: list[_Row] = []
         for token_id, scores in zip(token_ids, logprobs, strict=True):
             poll()

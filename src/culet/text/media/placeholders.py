@@ -26,7 +26,7 @@ class Loaded:
         return sum(len(item.data) for item in self.items)
 
 
-def place_media(prompt_ids: list[int], media: Sequence[Loaded]) -> tuple[list[int], tuple[MediaItem, ...]]:
+def place_media(prompt_ids: Sequence[int], media: Sequence[Loaded]) -> tuple[Sequence[int], tuple[MediaItem, ...]]:
     """The items of each modality take its placeholders in order."""
     if not media:
         return prompt_ids, ()
