@@ -53,7 +53,9 @@ def test_gemv_and_gemm(gpu, form, tokens):
     [("nvfp4", 2), ("nvfp4", 4), ("q4_k", 2), ("q6_k", 3), ("w4a16-zero-points", 4), ("iq3_s", 4)],
 )
 def test_gemv_keeps_tokens_apart_over_a_short_pipeline(gpu, monkeypatch, name, tokens):
-    monkeypatch.setattr(packed, "choose_gemv_tiles", lambda *_: GemvTiles(2, 3, 3, 2, splits=2, stages=2, in_flight=1))
+    """Of the two teams' runs, some straddle a strip's end, and some lie past it."""
+    tiles = GemvTiles(2, 3, 4, 4, splits=2, team_warps=2, stages=2, codebook_copies=32)
+    monkeypatch.setattr(packed, "choose_gemv_tiles", lambda *_: tiles)
     x, matrix = noise(tokens, 1104), random_packed(72, 1104, PACKED_FORMATS[name])
     sizes = torch.tensor([torch.nan, 1e12, 1e-12, 1.0])[:tokens, None]
     x = (x * sizes).bfloat16()

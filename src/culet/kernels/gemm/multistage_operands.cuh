@@ -153,7 +153,7 @@ struct Strip<MMA_INT8> {
 #pragma unroll
     for (int i = 0; i < 8; i++) {
       const int step = i / 2, row = i % 2;
-      const u32 top = CODE == IQ4      ? iq4_bytes(cell.both_rows(step) >> 16 * row)
+      const u32 top = CODE == IQ4      ? iq4_bytes(cell.both_rows(step), row)
                       : CODE_BITS <= 4 ? cell.both_rows(step) << (SPARE_BITS - CODE_BITS * row)
                                        : cell.bytes(step, row) << SPARE_BITS;
       a[step][row] = (top & MASK) ^ 0x80808080u;

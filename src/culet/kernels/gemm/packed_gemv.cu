@@ -43,10 +43,9 @@ WHOLE_SM_KERNEL(packed_gemv) {
 
   if (threadIdx.x >= THREADS) {
     const auto strip_of = [&](int strip) { return args.weight + u64(row_of(strip, 0) / 16) * STRIP_BYTES; };
-    shared.produce_early(strip_of, work, args.in_flight);
+    shared.produce(0, STAGES, strip_of, work, args.in_flight);
     pdl_wait_then_trigger();
-#pragma unroll 1
-    for (int iteration = STAGES; iteration < ITERATIONS; iteration++) shared.produce(iteration, strip_of, work);
+    shared.produce(STAGES, ITERATIONS, strip_of, work, args.in_flight + 1);
     args.prefetch.fetch(threadIdx.x - THREADS, PRODUCERS);
     return cp_async_commit(), cp_async_wait<0>();
   }

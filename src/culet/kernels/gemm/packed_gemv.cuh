@@ -1,7 +1,8 @@
 // The main loop of a GEMV over packed weights, for one, two or four tokens. It scales the sums and not the weights.
 //
-// A thread block has STRIPS strips of SLICES blocks each. Its warps divide those evenly, each taking an unbroken run,
-// and a pipeline stage holds the next block of every warp.
+// A thread block has STRIPS strips of SLICES blocks each. Teams of warps divide those evenly, each taking an unbroken
+// stretch. A pipeline stage holds every team's next run: adjacent blocks, one for each of its warps, in one copy.
+// Bulk copies of single blocks take almost as long to issue as to multiply, and DRAM serves longer ones faster.
 //
 // mma.sync has eight columns, and a token needs one. So a token's columns hold the inputs of adjacent groups, and each
 // group's codes are multiplied by all of them, unscaled. Only the column that matches is kept. A lane then scales four
@@ -12,19 +13,25 @@
 #include <runtime/pipeline.cuh>
 
 constexpr int PRODUCERS = BLOCK_THREADS - THREADS;
-constexpr int UNITS = STRIPS * SLICES, ITERATIONS = ceil_div(UNITS, WARPS);
+constexpr int TEAMS = WARPS / TEAM_WARPS, STRIP_RUNS = SLICES / TEAM_WARPS;
+constexpr int ITERATIONS = ceil_div(STRIPS * STRIP_RUNS, TEAMS);
+constexpr bool RAGGED = SPLITS * SLICES * CELLS != STRIP_CELLS;  // Some blocks may lack cells.
 constexpr int X_WIDTH = SLICES * BLOCK_INPUTS;
 constexpr int COLUMNS = 8 / TOKENS;                           // For each token.
 constexpr int SPAN = smaller(GROUP, BLOCK_INPUTS / COLUMNS);  // Inputs in one column.
 constexpr int X_SHIFT = CODE_SHIFT ? 64 : 0;  // x is raised by this power of two, or its products would underflow.
 
-static_assert(TOKENS <= 4 && STAGES <= ITERATIONS);
+static_assert(TOKENS <= 4 && STAGES <= ITERATIONS && WARPS % TEAM_WARPS == 0 && SLICES % TEAM_WARPS == 0);
+
+// Through a shuffle, or the compiler would work out a lane's offsets anew for every block.
+DEVICE u32 own_lane() { return __shfl_sync(~0u, threadIdx.x, threadIdx.x % 32) % 32; }
 
 // `x` is the row of this lane's column, at the block's first input. The sums are of rows 2g and 2g + 1.
-DEVICE void multiply_block(float (&sums)[2], const u8* block, const bf16* x, int num_cells, const u32* codebook) {
+DEVICE void multiply_block(float (&sums)[2], const u8* block, const bf16* x, int num_cells, u32 lane,
+                           const u32* codebook) {
   constexpr int STEPS = SPAN / 16, OWN_GROUPS = SPAN == GROUP ? 2 : 1;
   constexpr u32 EVEN_ONES = 0x00010001u, ODD_ONES = ODD_ROW_GAIN * EVEN_ONES;  // As codes.
-  const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4, own_column = 2 * q % COLUMNS;
+  const u32 g = lane / 4, q = lane % 4, own_column = 2 * q % COLUMNS;
   Cell cell;
 #pragma unroll
   for (int first = 0; first < BLOCK_INPUTS; first += COLUMNS * SPAN) {
@@ -45,10 +52,10 @@ DEVICE void multiply_block(float (&sums)[2], const u8* block, const bf16* x, int
         const int input = first + column * SPAN + 16 * step;
         if (input % 64 == 0) {
           cell = {};
-          if (STRIP_CELLS % CELLS == 0 || input / 64 < num_cells) cell.read<CODEBOOK != 0>(block, input / 64);
+          if (STRIP_CELLS % CELLS == 0 || input / 64 < num_cells) cell.read<CODEBOOK != 0>(block, input / 64, lane);
         }
         u32 a[4];
-        cell.fragment(input % 64 / 16, a, codebook);
+        cell.fragment(input % 64 / 16, a, codebook, CODEBOOK_COPIES);
         mma(c, a, b[step][0], b[step][1]);
       }
       const float is_own = own_column == column / 2 * 2;
@@ -73,45 +80,40 @@ struct Work {
 
 // In shared memory. x has X_ROWS rows: one for each token, or with one token, for each set of strips that has its own.
 template <int X_ROWS>
-struct Gemv : SharedCodebook<> {
-  alignas(16) u8 stages[STAGES][WARPS][BLOCK_BYTES];
+struct Gemv : SharedCodebook<CODEBOOK, CODEBOOK_COPIES> {
+  alignas(16) u8 stages[STAGES][TEAMS][TEAM_WARPS * BLOCK_BYTES];
   alignas(16) bf16 x[X_ROWS][X_WIDTH + 8];
-  float partial_sums[STRIPS + WARPS][TOKENS][16];  // What warp w has of strip s is at s + w.
+  float partial_sums[STRIPS + TEAMS][TEAM_WARPS][TOKENS][16];  // What team w has of strip s is at s + w.
   float row_scales[STRIPS][16];
   Pipeline<STAGES> pipeline;
 
   DEVICE void prepare() { pipeline.prepare(PRODUCERS, WARPS); }
 
-  // By the producers. The pipeline has had `skipped` iterations before the first that counts.
+  // By the producers. The pipeline has had `skipped` iterations before the first that counts. More than `in_flight`
+  // stages at once would only queue, ahead of the loads that some kernel is waiting for.
   template <class Strip>
-  DEVICE void produce(int iteration, Strip strip_of, Work work, int skipped = 0) {
-    const auto block_of = [&](int warp) {
-      const int unit = warp * ITERATIONS + iteration;
-      const int index = unit / SLICES < work.num_strips ? work.first_block + unit % SLICES : STRIP_BLOCKS;
-      return BlockAt{strip_of(min(unit, UNITS - 1) / SLICES), index};
-    };
-    const int turn = skipped + iteration, member = threadIdx.x - THREADS;
-    pipeline.wait_for_room(turn);
-    copy_blocks<PRODUCERS>(stages[turn % STAGES], block_of, pipeline.filled(turn), member, evict_first_policy());
-  }
-
-  // Fills the pipeline, before the PDL wait. More than `in_flight` stages at once would delay earlier kernels' loads.
-  template <class Strip>
-  DEVICE void produce_early(Strip strip_of, Work work, int in_flight) {
+  DEVICE void produce(int first, int end, Strip strip_of, Work work, int in_flight, int skipped = 0) {
 #pragma unroll 1
-    for (int iteration = 0; iteration < STAGES; iteration++) {
-      if (iteration >= in_flight) pipeline.wait_filled(iteration - in_flight);
-      produce(iteration, strip_of, work);
+    for (int iteration = first; iteration < end; iteration++) {
+      const auto run_of = [&](int team) {
+        const u32 run = team * ITERATIONS + iteration, strip = run / STRIP_RUNS;
+        const int index = strip < work.num_strips ? work.first_block + run % STRIP_RUNS * TEAM_WARPS : STRIP_BLOCKS;
+        return BlockAt{strip_of(min(int(strip), STRIPS - 1)), index};
+      };
+      const u32 turn = skipped + iteration, member = threadIdx.x - THREADS;
+      if (in_flight < STAGES && turn >= in_flight) pipeline.wait_filled(turn - in_flight);
+      pipeline.wait_for_room(turn);
+      copy_blocks<PRODUCERS>(stages[turn % STAGES], run_of, pipeline.filled(turn), member, evict_first_policy());
     }
   }
 
   // By the consumers, as are the rest. `scale_of(strip, row)` says where a row's scale lies. Any codebook comes too.
   template <class Scale>
   DEVICE void load_row_scales(Scale scale_of) {
-    fetch_codebook();
     for (int i = threadIdx.x; i < 16 * STRIPS; i += THREADS)
       cp_async_word(&row_scales[0][0] + i, scale_of(i / 16, i % 16));
     cp_async_commit();
+    fetch_codebook();
   }
 
   DEVICE void store_x(int row, int column, Bf16s<8> values) {
@@ -135,29 +137,35 @@ struct Gemv : SharedCodebook<> {
     for_each_piece<X_ROWS, PIECES>([&](int row, int piece) { store_x(row, 8 * piece, pieces[count++]); });
   }
 
-  DEVICE void release(int iteration) {
+  DEVICE void release(u32 stage) {
     if (BULK) fence_async_proxy();
-    arrive_as_warp(pipeline.emptied(iteration));
+    arrive_as_warp(pipeline.empty[stage]);
   }
 
-  // x must be complete, and visible to all consumers.
+  // x must be complete, and visible to all consumers. `skipped` is 0 or STAGES.
   DEVICE void consume(Work work, int skipped = 0) {
-    const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
-    int strip = warp * ITERATIONS / SLICES, slice = warp * ITERATIONS % SLICES;
-    float sums[2] = {};
-    wait_for_codebook();
+    const u32 warp = uniform(threadIdx.x / 32), team = warp / TEAM_WARPS, member = warp % TEAM_WARPS;
+    const u32 lane = own_lane(), g = lane / 4, q = lane % 4;
+    u32 strip = team * ITERATIONS / STRIP_RUNS, run = team * ITERATIONS % STRIP_RUNS;
+    u32 stage = 0, parity = skipped != 0;
+    const u32* own_codebook = codebook();
 #pragma unroll 1
-    for (int iteration = skipped; iteration < skipped + ITERATIONS; iteration++) {
-      const bf16* row = x[TOKENS > 1 ? g / COLUMNS : strip % X_ROWS] + slice * BLOCK_INPUTS;
-      const int num_cells = strip < work.num_strips ? cells_in(work.first_block + slice) : 0;
-      pipeline.wait_filled(iteration);
-      if (num_cells) multiply_block(sums, stages[iteration % STAGES][warp], row, num_cells, codebook());
-      if (STAGES < ITERATIONS) release(iteration);
-      if (++slice < SLICES && iteration + 1 < skipped + ITERATIONS) continue;
+    for (int left = ITERATIONS; left > 0; strip++, run = 0) {
+      const bf16* row = x[TOKENS > 1 ? g / COLUMNS : strip % X_ROWS];
+      float sums[2] = {};
+#pragma unroll 1
+      do {
+        const int slice = run * TEAM_WARPS + member, num_cells = RAGGED ? cells_in(work.first_block + slice) : CELLS;
+        const u8* block = stages[stage][0] + warp * BLOCK_BYTES;
+        pipeline.full[stage].wait(parity);
+        if (strip < work.num_strips && num_cells)
+          multiply_block(sums, block, row + slice * BLOCK_INPUTS, num_cells, lane, own_codebook);
+        if (left-- > STAGES) release(stage);
+        if (++stage == STAGES) stage = 0, parity ^= 1;
+      } while (++run < STRIP_RUNS && left > 0);
       const float2 total = {reduce_lanes<COLUMNS / 2>(sums[0], Sum()), reduce_lanes<COLUMNS / 2>(sums[1], Sum())};
       if (strip < STRIPS && 2 * q % COLUMNS == 0)
-        *reinterpret_cast<float2*>(&partial_sums[strip + warp][2 * q / COLUMNS][2 * g]) = total;
-      strip++, slice = 0, sums[0] = sums[1] = 0.f;
+        *reinterpret_cast<float2*>(&partial_sums[strip + team][member][2 * q / COLUMNS][2 * g]) = total;
     }
     cp_async_wait<0>();
     sync_consumers();
@@ -166,13 +174,16 @@ struct Gemv : SharedCodebook<> {
   // Of rows `row` and `row + 1`, after `consume`.
   DEVICE float2 total(int strip, int token, int row) const {
     constexpr float GAIN = power_of_two(CODE_SHIFT - X_SHIFT);
-    const int first = strip * SLICES / ITERATIONS, last = (strip * SLICES + SLICES - 1) / ITERATIONS;
+    const int first = strip * STRIP_RUNS / ITERATIONS, last = (strip * STRIP_RUNS + STRIP_RUNS - 1) / ITERATIONS;
     float2 sum = {};
 #pragma unroll
-    for (int i = 0; i <= ceil_div(SLICES - 1, ITERATIONS); i++) {
+    for (int i = 0; i <= ceil_div(STRIP_RUNS - 1, ITERATIONS); i++) {
       if (first + i > last) break;
-      const float2 part = *reinterpret_cast<const float2*>(&partial_sums[strip + first + i][token][row]);
-      sum.x += part.x, sum.y += part.y;
+#pragma unroll
+      for (const auto& of_warp : partial_sums[strip + first + i]) {
+        const float2 part = *reinterpret_cast<const float2*>(&of_warp[token][row]);
+        sum.x += part.x, sum.y += part.y;
+      }
     }
     return {sum.x * GAIN * row_scales[strip][row], sum.y * (GAIN / ODD_ROW_GAIN) * row_scales[strip][row + 1]};
   }

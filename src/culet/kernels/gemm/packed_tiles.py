@@ -17,6 +17,7 @@ _GEMV_STAGES_BYTES = 180_000
 _GEMM_STAGES_BYTES = 200_000
 _FLIGHT_BYTES = 40_000  # Of each SM, before the PDL wait. That keeps DRAM busy, and more would only queue.
 _DRAM_BYTES_PER_CYCLE, _L2_BYTES_PER_CYCLE = 13.4, 40  # For each SM.
+_COPY_COST = 0.04  # Of a GEMV's iteration: what one more bulk copy adds to it.
 _SPLIT_COST = 0.3  # Of a GEMV's iteration: what its reader pays for one more partial sum.
 
 
@@ -44,9 +45,11 @@ class GemvTiles:
     slices: int  # The packed blocks that it takes of each strip.
     warps: int
     splits: int = 1
+    team_warps: int = 1  # They take adjacent blocks. This divides both `warps` and `slices`.
     stages: int = 1
-    in_flight: int = 1
+    in_flight: int = 1  # Stages, before the PDL wait. After it, one more.
     producers: int = 32  # Threads.
+    codebook_copies: int = 1
 
     @property
     def iterations(self) -> int:
@@ -54,25 +57,38 @@ class GemvTiles:
 
     @property
     def constants(self) -> dict[str, int]:
-        return {"STRIPS": self.strips, "SLICES": self.slices, "SPLITS": self.splits, "STAGES": self.stages}
+        names = "strips", "slices", "splits", "team_warps", "stages", "codebook_copies"
+        return {name.upper(): getattr(self, name) for name in names}
 
     def shared_bytes(self, form: Format, tokens: int, x_rows: int) -> int:
         """The size of `struct Gemv`, which the kernel checks."""
         stages = self.stages * (self.warps * form.block_bytes + 16)
-        sums = 64 * (tokens * (self.strips + self.warps) + self.strips)
-        return stages + 2 * x_rows * (self.slices * form.block_inputs + 8) + sums + 4 * form.code.codebook_entries
+        sums = 64 * (tokens * (self.strips * self.team_warps + self.warps) + self.strips)
+        codebook = 4 * form.code.codebook_entries * self.codebook_copies
+        return stages + 2 * x_rows * (self.slices * form.block_inputs + 8) + sums + codebook
 
     def fitted(self, form: Format, tokens: int, x_rows: int, target: Target) -> "GemvTiles | None":
         """With as many stages as are worth having, or None if two do not fit."""
+        tiles = replace(self, stages=0, codebook_copies=32 if form.code.codebook_entries and _is_roomy(target) else 1)
         stage_bytes, fewest = self.warps * form.block_bytes + 16, min(2, self.iterations)
-        room_bytes = target.dynamic_shared_bytes - 512 - replace(self, stages=0).shared_bytes(form, tokens, x_rows)
-        stages = min(self.iterations, max(_GEMV_STAGES_BYTES // stage_bytes, fewest), room_bytes // stage_bytes)
+        room_bytes = target.dynamic_shared_bytes - 512 - tiles.shared_bytes(form, tokens, x_rows)
+        wanted_bytes = _GEMV_STAGES_BYTES - 4 * form.code.codebook_entries * tiles.codebook_copies
+        stages = min(self.iterations, max(wanted_bytes // stage_bytes, fewest), room_bytes // stage_bytes)
         if stages < fewest:
             return None
         if not target.has_bulk_copies:  # Producers then copy every 16 bytes themselves.
-            return replace(self, stages=stages, in_flight=stages, producers=128)
-        producers = 32 if self.warps <= 12 else 64
-        return replace(self, stages=stages, in_flight=stages_in_flight(stage_bytes), producers=producers)
+            return replace(tiles, stages=stages, in_flight=stages, producers=128)
+        return replace(tiles, stages=stages, in_flight=stages_in_flight(stage_bytes))
+
+    def in_teams(self, form: Format, tokens: int, x_rows: int, target: Target) -> "GemvTiles":
+        """Larger teams need fewer bulk copies. But they may pad the slices, and their sums take room from stages."""
+        choices = [self]
+        for size in range(2, self.warps + 1) if target.has_bulk_copies and _is_roomy(target) else ():
+            padded = replace(self, team_warps=size, slices=-(-self.slices // size) * size)
+            tiles = padded.fitted(form, tokens, x_rows, target)
+            if self.warps % size == 0 and tiles and tiles.stages >= min(self.stages, 4):
+                choices.append(tiles)
+        return min(choices, key=lambda tiles: tiles.iterations * (1 + _COPY_COST * tiles.warps / tiles.team_warps))
 
 
 def stages_in_flight(stage_bytes: int) -> int:
@@ -87,7 +103,11 @@ def deal(count: int, most_blocks: int) -> tuple[int, int]:
 
 def gemv_warps(best: int, target: Target) -> tuple[int, ...]:
     """In order of preference. In 99 KB of shared memory, more than eight would leave too few stages."""
-    return (best, 8, 4, 2) if target.block_shared_bytes > 100 * 1024 else (8, 4, 2)
+    return (best, 8, 4, 2) if _is_roomy(target) else (8, 4, 2)
+
+
+def _is_roomy(target: Target) -> bool:
+    return target.block_shared_bytes > 100 * 1024
 
 
 @functools.cache
@@ -104,7 +124,7 @@ def choose_gemv_tiles(problem: Problem, target: Target) -> GemvTiles:
             if tiles := bare.fitted(form, tokens, tokens, target):
                 costs[tiles] = waves * (tiles.iterations + 2) + (tiles.slices / 32 + _SPLIT_COST * splits) * tokens
         if costs:
-            return min(costs, key=costs.__getitem__)
+            return min(costs, key=costs.__getitem__).in_teams(form, tokens, tokens, target)
     raise AssertionError(f"no tiles fit {problem}")
 
 

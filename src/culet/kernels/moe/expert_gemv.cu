@@ -67,13 +67,11 @@ DEVICE void produce(const Args& args, Shared& shared, Portion portion, Work work
     const u64 moved = displacement(args, experts[Place(portion, strip).rank], u64(HALVES * OUT_STRIPS) * STRIP_BYTES);
     return args.weight + u64(first_row(experts, portion, strip) / 16) * STRIP_BYTES + moved;
   };
-  shared.produce_early(strip_of, work, args.in_flight);
+  shared.produce(0, STAGES, strip_of, work, args.in_flight);
   __syncthreads();  // The pick is final.
   const int skipped = shared.skipped;
   if (skipped) experts = shared.experts;
-#pragma unroll 1
-  for (int iteration = STAGES - skipped; iteration < ITERATIONS; iteration++)
-    shared.produce(iteration, strip_of, work, skipped);
+  shared.produce(STAGES - skipped, ITERATIONS, strip_of, work, args.in_flight + 1, skipped);
   if (blockIdx.y == 0) args.prefetch.fetch(threadIdx.x - THREADS, PRODUCERS);
   cp_async_commit(), cp_async_wait<0>();
 }

@@ -19,10 +19,10 @@ def choose_expert_gemv_tiles(problem: Problem, num_chosen: int, target: Target) 
         splits = 2 if num_chosen % 2 == 0 and sms > 1 else 1
         x_rows, count = num_chosen // splits, problem.output_strips
     blocks, size = deal(count, sms // splits)
-    for warps in gemv_warps(16, target):
+    for warps in gemv_warps(12, target):
         bare = GemvTiles(blocks, problem.halves * x_rows * size, problem.num_slices(1), warps, splits)
         if tiles := bare.fitted(form, 1, x_rows, target):
-            return tiles
+            return tiles.in_teams(form, 1, x_rows, target)
     raise AssertionError(f"no tiles fit {problem}")
 
 

@@ -30,32 +30,50 @@ struct Quartets {
     signs = IN_QUARTETS ? of_quartet[0] : permute_bytes(of_quartet[0], of_quartet[1], 0x5410 + lane % 2 * 0x2222);
   }
 
+  // A codebook with several `copies` is a `SharedCodebook`. One dot product then makes an address of an index's bytes.
+  DEVICE u32 entry(int slot, int pair, const u32* codebook, int copies) const {
+    const u32 low = indices[pair][slot / 4], ninth = ninth_bits[pair][slot / 4], size = 4 * copies;
+    if (copies == 1) return codebook[permute_bytes(low, ninth, 0xCC40 + slot % 4 * 0x11)];
+    const u32 first = shared_address(codebook), half = slot % 4 / 2;
+    if (CODEBOOK <= 256) return shared_word(dot_halves(size << slot % 2 * 16, low, half, first));
+    const u32 two_indices = permute_bytes(low, ninth, half ? 0x7362 : 0x5140);
+    return shared_word(dot_halves(size | size << 24, two_indices, slot % 2, first));
+  }
+
   // As subnormal bfloat16, each a byte of magnitude under a byte of sign.
-  DEVICE u32 weights(int slot, int pair, const u32* codebook) const {
-    const u32 index = permute_bytes(indices[pair][slot / 4], ninth_bits[pair][slot / 4], 0xCC40 + slot % 4 * 0x11);
+  DEVICE u32 weights(int slot, int pair, const u32* codebook, int copies) const {
     const u32 selector = 0x5140 + halves[pair] * 0x0202 + pair * 0x2020;
-    return permute_bytes(codebook[index], signs << (7 - slot) & 0x80808080u, selector);
+    return permute_bytes(entry(slot, pair, codebook, copies), signs << (7 - slot) & 0x80808080u, selector);
   }
 };
 
 // A main loop's copy in shared memory, which suits scattered lookups. As an empty base, it takes no room.
-template <int ENTRIES = CODEBOOK>
+// With 32 COPIES of each entry, each lane has a bank to itself. With one, a warp's lookup takes over three turns.
+template <int ENTRIES = CODEBOOK, int COPIES = 1>
 struct SharedCodebook {
-  alignas(16) u32 entries[ENTRIES];
+  alignas(16) u32 entries[ENTRIES * COPIES];
 
-  DEVICE const u32* codebook() const { return entries; }
+  DEVICE const u32* codebook() const { return entries + threadIdx.x % COPIES; }
 
   // By all consumers, as is the wait.
   DEVICE void fetch_codebook() {
-    for (int i = 4 * threadIdx.x; i < ENTRIES; i += 4 * THREADS) cp_async(entries + i, CODEBOOK_WORDS + i, true);
-    cp_async_commit();
+    constexpr int RUN = smaller(COPIES, 4), PIECES = COPIES / RUN;
+    u32 words[ceil_div(ENTRIES * PIECES, THREADS)];
+    int count = 0;
+    for_each_piece<ENTRIES, PIECES>([&](int entry, int) { words[count++] = CODEBOOK_WORDS[entry]; });
+    count = 0;
+    for_each_piece<ENTRIES, PIECES>([&](int entry, int piece) {
+      Bf16s<2 * RUN> run;
+      for (u32& copy : run.pairs) copy = words[count];
+      store(entries + entry * COPIES + piece * RUN, run), count++;
+    });
   }
 
-  DEVICE void wait_for_codebook() const { cp_async_wait<0>(), sync_consumers(); }
+  DEVICE void wait_for_codebook() const { sync_consumers(); }
 };
 
-template <>
-struct SharedCodebook<0> {
+template <int COPIES>
+struct SharedCodebook<0, COPIES> {
   DEVICE const u32* codebook() const { return nullptr; }
   DEVICE void fetch_codebook() {}
   DEVICE void wait_for_codebook() const {}

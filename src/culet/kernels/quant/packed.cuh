@@ -31,7 +31,7 @@ __host__ __device__ constexpr float power_of_two(int exponent) {
 
 // Zero past the end of the strip, where splitting k can reach.
 DEVICE int cells_in(int block) { return min(max(STRIP_CELLS - block * CELLS, 0), CELLS); }
-DEVICE int bytes_in(int block) { return cells_in(block) ? HEADER_BYTES + cells_in(block) * CELL_BYTES : 0; }
+DEVICE int bytes_in(int block, int most = BLOCK_BYTES) { return min(max(STRIP_BYTES - block * BLOCK_BYTES, 0), most); }
 
 template <int COUNT>
 DEVICE void load_words(u32* words, const u8* from) {
@@ -44,15 +44,16 @@ DEVICE void load_words(u32* words, const u8* from) {
   }
 }
 
-// Four IQ4 codes, from the low half of a word, to bytes that are 128 more than their levels.
+// A row's four IQ4 codes, from its half of a word, to bytes that are 128 more than their levels.
 //
 // prmt looks up eight bytes, and where a selector's fourth bit is set it gives a byte's sign instead, which here is
 // zero. So one lookup has the magnitudes of the negative levels, and one with that bit flipped has the positive ones.
-DEVICE u32 iq4_bytes(u32 codes) {
-  constexpr auto word = [](u32 a, u32 b, u32 c, u32 d) { return a | b << 8 | c << 16 | d << 24; };
+DEVICE u32 iq4_bytes(u32 word, int row) {
+  const auto half = [&](u32 both) { return row ? dot_halves(both, 0x0100, 0, 0) : both; };  // Spares the ALU a shift.
+  constexpr auto table = [](u32 a, u32 b, u32 c, u32 d) { return a | b << 8 | c << 16 | d << 24; };
   const u32 zero = threadIdx.y;  // Keeps two words in registers. As constants, each prmt would have its own mov.
-  const u32 below = permute_bytes(word(127, 104, 83, 65) + zero, word(49, 35, 22, 10), codes);
-  const u32 above = permute_bytes(word(1, 13, 25, 38) + zero, word(53, 69, 89, 113), codes ^ 0x88888888u);
+  const u32 below = permute_bytes(table(127, 104, 83, 65) + zero, table(49, 35, 22, 10), half(word));
+  const u32 above = permute_bytes(table(1, 13, 25, 38) + zero, table(53, 69, 89, 113), half(word ^ 0x88888888u));
   return 0x80808080u + above - below;
 }
 
@@ -94,11 +95,11 @@ struct Cell {
   }
 
   // The A operand of one m16n8k16 step. a[0] and a[2] are of the lane's even row.
-  DEVICE void fragment(int step, u32 (&a)[4], const u32* codebook = CODEBOOK_WORDS) const {
+  DEVICE void fragment(int step, u32 (&a)[4], const u32* codebook = CODEBOOK_WORDS, int copies = 1) const {
     const u32 word = both_rows(step);
     if constexpr (CODEBOOK != 0) {
 #pragma unroll
-      for (int i = 0; i < 4; i++) a[i] = quartets.weights(2 * step + i % 2, i / 2, codebook);
+      for (int i = 0; i < 4; i++) a[i] = quartets.weights(2 * step + i % 2, i / 2, codebook, copies);
     } else if constexpr (CODE == BF16) {
 #pragma unroll
       for (int i = 0; i < 4; i++) a[i] = words[4 * step + i];
@@ -109,7 +110,7 @@ struct Cell {
     } else if constexpr (CODE == IQ4) {
 #pragma unroll
       for (int row = 0; row < 2; row++) {  // A multiply-add takes the place of a mask, since the integer ALU is full.
-        const u32 four = iq4_bytes(word >> 16 * row);
+        const u32 four = iq4_bytes(word, row);
         a[row + 2] = __byte_perm(four, 0, 0x4341), a[row] = four - 256 * a[row + 2];
       }
     } else if constexpr (ODD_ROW_GAIN > 1) {
@@ -229,20 +230,20 @@ DEVICE void read_weights(float (&weights)[8], const void* table, const float* ro
   }
 }
 
-// By a team of producer threads: copies `block_of(i)` into `stage[i]`, and arrives at the stage's full barrier.
+// By a team of producer threads: fills `stage[i]` from `block_of(i)` on, and arrives at the stage's full barrier.
 struct BlockAt {
   const u8* strip;
   int index;
 };
 
-template <int TEAM, int COUNT, class Source>
-DEVICE void copy_blocks(u8 (&stage)[COUNT][BLOCK_BYTES], Source block_of, Barrier& full, int member, u64 policy) {
+template <int TEAM, int COUNT, int BYTES, class Source>
+DEVICE void copy_blocks(u8 (&stage)[COUNT][BYTES], Source block_of, Barrier& full, int member, u64 policy) {
   if constexpr (BULK) {
     static_assert(COUNT <= TEAM);
     // A warp's bulk copies start one after another, so adjacent blocks go to different warps.
     const int i = member % 32 * (TEAM / 32) + member / 32;
     const BlockAt block = block_of(min(i, COUNT - 1));
-    const int bytes = i < COUNT ? bytes_in(block.index) : 0;
+    const int bytes = i < COUNT ? bytes_in(block.index, BYTES) : 0;
     full.arrive_expecting(bytes);
     if (bytes) cp_async_bulk(stage[i], block.strip + block.index * BLOCK_BYTES, bytes, full, policy);
     __syncwarp();
@@ -251,9 +252,9 @@ DEVICE void copy_blocks(u8 (&stage)[COUNT][BLOCK_BYTES], Source block_of, Barrie
     for (int i = member / 32; i < COUNT; i += TEAM / 32) {
       const BlockAt block = block_of(i);
       const u8* source = block.strip + block.index * BLOCK_BYTES;
-      const int bytes = bytes_in(block.index);
+      const int bytes = bytes_in(block.index, BYTES);
 #pragma unroll
-      for (int first = 0; first < BLOCK_BYTES; first += 512)
+      for (int first = 0; first < BYTES; first += 512)
         if (const int at = first + member % 32 * 16; at < bytes) cp_async(stage[i] + at, source + at, true, policy);
     }
     full.arrive_after_copies();

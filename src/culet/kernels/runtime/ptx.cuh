@@ -30,6 +30,7 @@ DEVICE u8* dynamic_shared() {
 }
 
 DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+DEVICE u32 shared_word(u32 address) { return *static_cast<const u32*>(__cvta_shared_to_generic(address)); }
 
 // Dependent launch. Once every block has called `pdl_trigger`, the next kernel may start, and so in turn may the
 // ones after it. NVIDIA promises that earlier results are visible only after a kernel's own `pdl_wait`. Until

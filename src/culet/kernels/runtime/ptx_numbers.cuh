@@ -56,6 +56,13 @@ DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return d;
 }
 
+// `sum` plus the dot product of two half words with bytes 2 * half and 2 * half + 1, all unsigned.
+DEVICE u32 dot_halves(u32 halves, u32 bytes, int half, u32 sum) {
+  if (half) asm("dp2a.hi.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(halves), "r"(bytes));
+  else asm("dp2a.lo.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(halves), "r"(bytes));
+  return sum;
+}
+
 // One half of a pair, twice. Spelled so, it becomes a selector on the operand of the next instruction, and is free.
 DEVICE u32 both_halves(u32 pair, int half) {
   u16 halves[2];

@@ -76,6 +76,8 @@ static float f16_value(u16 bits) {
 }  // namespace emulator
 
 DEVICE u8* dynamic_shared() { return emulator::shared_memory; }
+DEVICE u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - dynamic_shared(); }
+DEVICE u32 shared_word(u32 address) { return *reinterpret_cast<const u32*>(dynamic_shared() + address); }
 DEVICE void pdl_trigger() {}
 DEVICE void fence_async_proxy() { emulator::proxies[threadIdx.x].is_fenced = true; }
 
@@ -396,6 +398,10 @@ DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   for (int i = 0; i < 4; i++)
     if (selector >> 4 * i & 8) result = select_bits(255u << 8 * i, result >> 8 * i & 128 ? ~0u : 0, result);
   return result;
+}
+
+DEVICE u32 dot_halves(u32 halves, u32 bytes, int half, u32 sum) {
+  return sum + (halves & 0xFFFF) * (bytes >> 16 * half & 255) + (halves >> 16) * (bytes >> 16 * half + 8 & 255);
 }
 
 template <int LOW, int HIGH>
