@@ -72,7 +72,8 @@ def test_gemv_keeps_tokens_apart_over_a_short_pipeline(gpu, monkeypatch, name, t
         ("q4_k", GemmTiles(64, 4, 1, splits=3, wgmma=True, x_stages=3)),
         ("iq3_s", GemmTiles(32, 4, 1, wgmma=True, x_cells=4)),
         ("q8_0", GemmTiles(96, 4, 2, wgmma=True)),
-        ("q6_k", GemmTiles(128, 8, 2, wgmma=True)),
+        ("q6_k", GemmTiles(128, 8, 2, wgmma=True, x_by_tma=True)),
+        ("nvfp4", GemmTiles(16, 2, 1, warps_k=2, turns=2, x_cells=4, stages=3, x_stages=3)),
     ],
     ids=str,
 )
@@ -80,8 +81,24 @@ def test_any_tiles_give_the_same_gemm(gpu, monkeypatch, name, tiles):
     if tiles.wgmma and not gpu.target.has_wgmma:
         pytest.skip("wgmma needs Hopper")
     monkeypatch.setattr(packed, "choose_gemm_tiles", lambda *_: tiles)
-    x, matrix = noise(tiles.tokens - 3 if tiles.warps_k > 1 else 37, 592), random_packed(72, 592, PACKED_FORMATS[name])
+    x, matrix = noise(tiles.tokens - 3 if tiles.sharers > 1 else 37, 592), random_packed(72, 592, PACKED_FORMATS[name])
     assert_matches(linear_sums(gpu, x, matrix).float().sum(dim=0), gemm_reference(x, matrix), ROUNDED_WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    "tiles",
+    [
+        GemmTiles(64, 4, 1, wgmma=True, x_cells=2, x_stages=3, x_by_tma=True),
+        GemmTiles(16, 4, 1, turns=2, wgmma=True, x_cells=4, stages=4, x_stages=4),
+    ],
+    ids=str,
+)
+def test_warps_with_half_a_gate_strip_each_over_several_laps(gpu, monkeypatch, tiles):
+    if not gpu.target.has_wgmma:
+        pytest.skip("wgmma needs Hopper")
+    monkeypatch.setattr(packed, "choose_gemm_tiles", lambda *_: tiles)
+    arguments = noise(13, 1792), random_packed(96, 1792, PACKED_FORMATS["q4_k"]), GemmOptions(activation="gelu"), None
+    assert_matches(packed.packed_gemm(gpu, *arguments), packed.packed_gemm(None, *arguments), 1e-2)
 
 
 def test_blocks_whose_warps_split_k_take_one_job_each(gpu, monkeypatch):
@@ -91,7 +108,8 @@ def test_blocks_whose_warps_split_k_take_one_job_each(gpu, monkeypatch):
     tiles = GemmTiles(32, 2, 2, warps_k=2, splits=2, x_cells=4, stages=3)
     monkeypatch.setattr(packed, "choose_gemm_tiles", lambda *_: tiles)
     x, matrix = noise(32 * gpu.target.num_sms, 592), random_packed(40, 592, PACKED_FORMATS["nvfp4"])
-    assert_matches(linear_sums(gpu, x, matrix).float().sum(dim=0), gemm_reference(x, matrix), ROUNDED_WEIGHTS)
+    sums = packed.packed_gemm(gpu, x, matrix, GemmOptions(may_split=True), None)
+    assert_matches(sums.float().sum(dim=0), gemm_reference(x, matrix), ROUNDED_WEIGHTS)
     assert launch.call_args.args[1] == (tiles.splits * gpu.target.num_sms,)
 
 
@@ -121,7 +139,7 @@ def test_kernels_without_tma(gpu, tokens):
     assert_matches(linear_sums(older, x, matrix).float().sum(dim=0), gemm_reference(x, matrix), ROUNDED_WEIGHTS)
 
 
-@pytest.mark.parametrize("tokens", [65, 512, 513])
+@pytest.mark.parametrize("tokens", [65, 513, 1537])
 def test_many_rows(gpu, tokens):
     x, matrix = noise(tokens, 256), random_packed(64, 256, PACKED_FORMATS["nvfp4"])
     assert_matches(linear_sums(gpu, x, matrix).float().sum(dim=0), gemm_reference(x, matrix))
@@ -175,7 +193,7 @@ def test_packed_tables(gpu, name):
 
 @real_gpu
 @pytest.mark.parametrize("name", ["nvfp4", "w4a16", "q4_k", "q6_k", *LOW_BIT_FORMATS])
-@pytest.mark.parametrize("tokens", [1, 2, 4, 8, 32, 128, 300, 600])
+@pytest.mark.parametrize("tokens", [1, 2, 4, 8, 32, 128, 300, 600, 1600])
 def test_layer_at_real_sizes(gpu, name, tokens):
     form, residual, norm = PACKED_FORMATS[name], Residual(noise(tokens, 2560), 1e-6), norm_weight(2560)
     qkv = residual, norm, random_packed(3072, 2560, form)

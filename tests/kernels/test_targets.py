@@ -238,7 +238,8 @@ def static_shared_bytes(cubin):
 @pytest.mark.parametrize("target", TARGETS + OTHER_TARGETS, ids=lambda target: f"sm_{target.arch}")
 def test_every_kernel_compiles(target):
     kernels = launched_kernels(MODELS["E4B"], "fp8", target, [Shape(1, 1, False), Shape(256, 32, True)])
-    kernels += launched_kernels(MODELS["E4B"].with_cache_dtype("fp8"), "nvfp4", target, [Shape(640, 1, True)])
+    prompts = [Shape(640, 1, True), Shape(2048, 1, True)]
+    kernels += launched_kernels(MODELS["E4B"].with_cache_dtype("fp8"), "nvfp4", target, prompts)
     for drafts in ("centroid", "dense", "ngram"):
         kernels += launched_kernels(MODELS["E4B"], "fp8", target, [Shape(4, 4, False, 3)], drafts)
     kernels += block_kernels(target) + fp4_kernels(target) + media_kernels(target)
@@ -338,9 +339,10 @@ def test_every_drafting_build_fits_in_shared_memory(model, drafts, target):
     assert max(kernel.shared_bytes for kernel in kernels) <= target.dynamic_shared_bytes
 
 
-def test_long_steps_have_graphs_up_to_a_limit_and_need_no_new_build():
+@pytest.mark.parametrize("layout", ["fp8", "nvfp4"])
+def test_long_steps_have_graphs_up_to_a_limit_and_need_no_new_build(layout):
     def kernels(shapes):
-        return set(launched_kernels(MODELS["E4B"], "fp8", TARGETS[2], shapes))
+        return set(launched_kernels(MODELS["E4B"], layout, TARGETS[2], shapes))
 
     shapes = PaddedShapes(replace(LIMITS, max_step_tokens=8192), graph_tokens=4096)
     exact = (2049, 0), (3000, 3), (4096, 0), (4096, 100), (4097, 0), (8192, 3)

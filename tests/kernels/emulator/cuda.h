@@ -25,7 +25,9 @@ static void __syncthreads() { emulator::wait(emulator::block_barrier, BLOCK_THRE
 static void __syncwarp() { emulator::wait(emulator::warp_barriers[threadIdx.x / 32], 32); }
 
 template <class T>
-static T __shfl_sync(unsigned, T value, int lane) { return emulator::exchange(value)[lane % 32]; }
+static T __shfl_sync(unsigned, T value, int lane, int width = 32) {
+  return emulator::exchange(value)[threadIdx.x % 32 / width * width + lane % width];
+}
 template <class T>
 static T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return __shfl_sync(mask, value, threadIdx.x ^ distance);

@@ -14,10 +14,22 @@ struct Dequantizer {
   static constexpr int GROUPS = ceil_div(64 * NUM_CELLS, GROUP), OWN = ceil_div(GROUPS, 4);
   u32 scales[OWN], offsets[OWN];  // In bfloat16: the even row's, and the odd row's.
 
-  DEVICE void read(const u8* block, int first_cell) {
+  DEVICE void read(const u8* block, int first_cell, int g = threadIdx.x % 32 / 4) {
     constexpr float GAIN = power_of_two(CODE_SHIFT - WEIGHT_SHIFT), UNIT = power_of_two(-CODE_SHIFT);
     const int first_group = 64 * first_cell / GROUP + threadIdx.x % smaller(GROUPS, 4) * OWN;
-    const Affine<OWN> affine(block, threadIdx.x % 32 / 4, first_group, GAIN);
+    if constexpr (SCALE_TYPE == SCALE_E4M3 && !FACTORS && !ZERO) {  // Exact in bfloat16, both rows at once.
+      constexpr u32 GAINS = ((127 + CODE_SHIFT - WEIGHT_SHIFT) << 7) * 0x10001u;
+      const u16* stored = reinterpret_cast<const u16*>(block) + g * (BLOCK_INPUTS / GROUP) + first_group;
+      u32 words[ceil_div(OWN, 2)] = {*stored};
+      if constexpr (OWN > 1) load_words<OWN / 2>(words, reinterpret_cast<const u8*>(stored));
+#pragma unroll
+      for (int i = 0; i < OWN; i++) {
+        const u32 both = i % 2 ? fp8_to_bf16<1>(words[i / 2]) : fp8_to_bf16<0>(words[i / 2]);
+        scales[i] = fma_pairs(both, GAINS, BF16_MINUS_ZEROS);
+      }
+      return;
+    }
+    const Affine<OWN> affine(block, g, first_group, GAIN);
 #pragma unroll
     for (int i = 0; i < OWN; i++) {
       const float(&scale)[2] = affine.scales[i], (&minimum)[2] = affine.minimums[i];
@@ -28,7 +40,7 @@ struct Dequantizer {
       offsets[i] = pack_bf16(offset(0), offset(1) * ODD_ROW_GAIN);
       if constexpr (SUBTRACTS_FIRST) {  // The two rows' zero points, as negative codes.
         const u16* zeros = reinterpret_cast<const u16*>(block + MINIMUMS_AT);
-        offsets[i] = __byte_perm(zeros[threadIdx.x % 32 / 4 * (BLOCK_INPUTS / GROUP) + first_group + i], 0x80, 0x4140);
+        offsets[i] = __byte_perm(zeros[g * (BLOCK_INPUTS / GROUP) + first_group + i], 0x80, 0x4140);
       }
     }
   }

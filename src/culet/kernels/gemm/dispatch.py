@@ -28,6 +28,8 @@ MAX_SKINNY_ROWS = 128
 MAX_PACKED_GEMV_ROWS = 4
 MAX_EXPERT_GEMV_ROWS = 4  # Up to this, tokens seldom share an expert, so none are sorted into lists.
 MAX_PACKED_GEMM_ROWS = 512
+# wgmma is close enough to cuBLAS for the copy to pay only later. Steps past 2,048 tokens must need no other builds.
+MAX_PACKED_WGMMA_ROWS = 1536
 MAX_PIPELINED_ROWS = 64  # Past this, PACKED_GEMM's whole blocks of weights leave 99 KB too little room for x.
 MAX_PIPELINED_LIST_LENGTH = 24  # The same for the mean of the experts' lists, which vary widely.
 MAX_UNQUANTIZED_INT8_ROWS = 32  # Past this, an RTX 3090 is bound by its bfloat16 MMAs.
@@ -83,7 +85,7 @@ def choose_gemm(
     has_library_fp4 = target.has_tcgen05 and GemmKernel.FP4 not in excluded
     if is_w4a4 and has_library_fp4 and m > MAX_UNQUANTIZED_FP4_ROWS and not is_head:
         return GemmPlan(GemmKernel.FP4)
-    if not form.is_plain and (is_head or m <= MAX_PACKED_GEMM_ROWS):
+    if not form.is_plain and (is_head or m <= (MAX_PACKED_WGMMA_ROWS if target.has_wgmma else MAX_PACKED_GEMM_ROWS)):
         return GemmPlan(GemmKernel.PACKED_GEMM)
     return GemmPlan(GemmKernel.CUBLAS)
 

@@ -12,13 +12,15 @@ from culet.kernels.gemm.packed_tiles import (
 )
 from culet.kernels.gemm.prefetch import encode_prefetch
 from culet.kernels.gemm.spec import Epilogue, GemmInput, GemmOptions, fused_gemm_reference
+from culet.kernels.gemm.tma_tiles import TOKEN_SIZES
 from culet.kernels.lora.spec import update_arguments
 from culet.kernels.quant.dequantize import format_constants, weight_arguments
 from culet.kernels.quant.layouts import Fp8, Matrix
 from culet.kernels.runtime.check import checked
-from culet.kernels.runtime.gpu import Gpu, Kernel
+from culet.kernels.runtime.gpu import Gpu, Kernel, TensorMap
 
-_TOKEN_SIZES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 320, 384, 512)  # With tiles of their own.
+_TOKEN_SIZES = sorted((1, 2, 4, 8, 96, *TOKEN_SIZES))  # With tiles of their own.
+_MAX_SPLIT_TOKENS = 512  # The memory plan has no room for the partial sums of more.
 
 
 @checked
@@ -58,18 +60,23 @@ def packed_gemm(gpu: Gpu | None, x: GemmInput, matrix: Matrix, options: GemmOpti
     problem = _problem(x, matrix, options)
     tiles = choose_gemm_tiles(problem, gpu.target)
     out = options.output(x, matrix, tiles.splits, out)
-    constants = tiles.constants(problem) | options.constants | format_constants(gpu, matrix)
+    constants = tiles.constants | options.constants | format_constants(gpu, matrix)
     shared_bytes = tiles.shared_bytes(matrix.format)
     if options.is_crowded:  # Over half an SM's shared memory keeps blocks from piling onto the few SMs that are free.
         shared_bytes = max(shared_bytes, gpu.target.block_shared_bytes // 2 + 1024)
-    kernel = Kernel.of("packed_gemm", 32 * tiles.warps, shared_bytes, GEMM_PRODUCERS, SPLITS=tiles.splits, **constants)
+    kernel = Kernel.of("packed_gemm", 32 * tiles.warps, shared_bytes, GEMM_PRODUCERS, **constants)
     blocks = gpu.target.num_sms
-    if tiles.warps_k > 1:  # Such a block can take only one job, and a head may have more tokens than any tiles are for.
+    if tiles.sharers > 1:  # Such a block can take only one job, and a head may have more tokens than any tiles are for.
         blocks = max(blocks, tiles.num_jobs(problem._replace(tokens=len(x))))
     gpu.launch(
         kernel,
         (blocks,),
         x=x,
+        x_map=TensorMap.of(x, tiles.tokens, tiles.x_cells) if tiles.x_by_tma else None,
+        stages=tiles.stages,
+        x_stages=tiles.x_stages,
+        splits=tiles.splits,
+        slices=problem.num_slices(tiles.splits),
         in_flight=stages_in_flight(tiles.strips * matrix.format.block_bytes),
         prefetch=encode_prefetch(options.prefetch, gpu.target),
         **options.arguments(out) | weight_arguments(matrix),
@@ -80,4 +87,4 @@ def packed_gemm(gpu: Gpu | None, x: GemmInput, matrix: Matrix, options: GemmOpti
 def _problem(x: GemmInput, matrix: Matrix, options: GemmOptions) -> Problem:
     (rows, inputs), halves = matrix.shape, 2 if options.epilogue == Epilogue.GATE_UP else 1
     size = next((size for size in _TOKEN_SIZES if size >= x.shape[0]), _TOKEN_SIZES[-1])
-    return Problem(rows // halves, inputs, matrix.format, size, halves, options.may_split)
+    return Problem(rows // halves, inputs, matrix.format, size, halves, options.may_split and size <= _MAX_SPLIT_TOKENS)

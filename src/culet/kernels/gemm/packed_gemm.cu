@@ -4,6 +4,7 @@
 #include <gemm/prefetch.cuh>
 
 struct Args {
+  TensorMap x_map;
   const u8* weight;
   const float* weight_scales;
   const bf16* x;
@@ -16,27 +17,40 @@ struct Args {
   int out_stride;
   int factor_stride;
   int in_flight;
+  int stages;
+  int x_stages;
+  int splits;
+  int slices;  // The blocks of k in one split.
 };
 
+// Exact below 2^20. The first copies wait for this, and dividing integers takes several times as many instructions.
+DEVICE int quotient(int dividend, int divisor) { return __fdividef(dividend + .5f, divisor); }
+
 WHOLE_SM_KERNEL(packed_gemm) {
-  Gemm<Args> gemm = {args, *reinterpret_cast<Shared*>(dynamic_shared())};
+  Gemm<Args> gemm = {args};
+  if (X_BY_TMA && threadIdx.x == THREADS + TEAM) prefetch_map(args.x_map);
   gemm.prepare();
-  if (!gemm.loads_weights()) pdl_wait_then_trigger();  // A late trigger spreads the next grid evenly over the SMs.
 
   // Jobs with the same weights run side by side, and share them through L2.
   const int token_tiles = ceil_div(args.tokens, TOKENS);
-  const int num_jobs = token_tiles * SPLITS * ceil_div(args.outputs, JOB_OUTPUTS);
+  const int num_jobs = token_tiles * args.splits * ceil_div(args.outputs, JOB_OUTPUTS);
   const auto for_each_job = [&](auto visit) {
 #pragma unroll 1
     for (int number = blockIdx.x; number < num_jobs; number += gridDim.x) {
-      const int first_token = number % token_tiles * TOKENS, split = number / token_tiles % SPLITS;
-      const int first_output = number / token_tiles / SPLITS * JOB_OUTPUTS;
+      const int part = quotient(number, token_tiles), row = quotient(part, args.splits);
+      const int first_token = (number - part * token_tiles) * TOKENS;
+      const int first_output = row * JOB_OUTPUTS, split = part - row * args.splits;
       const int num_tokens = min(args.tokens - first_token, TOKENS);
       const int num_strips = ceil_div(args.outputs - first_output, 16) * HALVES;
-      visit(Job{0, first_output, num_strips, split * SLICES, split * args.tokens + first_token, num_tokens});
+      const int first_block = split * args.slices, end_block = min(first_block + args.slices, STRIP_BLOCKS);
+      const int first_out_row = split * args.tokens + first_token;
+      visit(Job{0, first_output, num_strips, first_block, end_block, first_token, first_out_row, num_tokens});
     }
     if (gemm.loads_weights()) pdl_wait_then_trigger(), args.prefetch.fetch(threadIdx.x - THREADS, TEAM);
   };
-  const auto x_row = [&](const Job& job, int token) { return job.first_out_row % args.tokens + token; };
-  gemm.run(for_each_job, x_row, args.in_flight, token_tiles > 1 ? evict_normal_policy() : evict_first_policy());
+  const auto fill_x = [&](const Job& job) {
+    if constexpr (X_BY_TMA) gemm.load_x(job, args.x_map, job.first_x_row);
+    else gemm.gather_x(job, [&](int token) { return job.first_x_row + token; });
+  };
+  gemm.run(for_each_job, fill_x, args.in_flight, token_tiles > 1 ? evict_normal_policy() : evict_first_policy());
 }

@@ -1,231 +1,361 @@
 // The main loop of a GEMM over packed weights, for dense layers and experts. Weights are dequantized in registers, and
-// are the A operand of mma.sync or, for many tokens on Hopper, of wgmma.
+// are the A operand of mma.sync or, on Hopper, of wgmma.
 //
-// A job is STRIPS strips by TOKENS tokens, over SLICES blocks of k. Each warp has WARP_STRIPS of the strips, which
-// share every fragment of x, and WARPS_K warps divide the cells of a block. Weights and x have a pipeline each, and
-// two producer warps each: weights stream before the previous kernel has ended, and on from one job into the next.
+// A job is STRIPS strips by TOKENS tokens, over a run of the blocks of k. Each warp has WARP_STRIPS of the strips,
+// which share every fragment of x. In a short job, WARPS_K warps divide the cells of a block, and TURNS sets of those
+// take the blocks in turn. Weights and x have a pipeline each, and two producer warps each: weights stream before the
+// previous kernel has ended, and on from one job into the next.
 #pragma once
 #include <gemm/dequantizer.cuh>
 #include <gemm/epilogue.cuh>
 #include <runtime/pipeline.cuh>
 
 constexpr int TEAM = 64;  // Producers of one pipeline.
-constexpr int WARPS_N = WARPS / WARPS_K, STRIPS = WARPS_N * WARP_STRIPS, JOB_OUTPUTS = 16 * STRIPS / HALVES;
+constexpr int MAX_STAGES = 16;
+constexpr int SHARERS = WARPS_K * TURNS;  // The warps with the same strips.
+constexpr int WARPS_N = WARPS / SHARERS, STRIPS = WARPS_N * WARP_STRIPS, JOB_OUTPUTS = 16 * STRIPS / HALVES;
 constexpr int WARP_CELLS = CELLS / WARPS_K;
+// A warp needs both the gate and the up of an output. If it cannot have whole strips of both, each of its operands is
+// half a gate strip, in lanes 0 to 15, and the same half of the up strip.
+constexpr bool MIXES_HALVES = WARP_STRIPS % HALVES != 0;
+// Whether wgmma runs on from one cell into the next. Branches for a short last block would make it wait anyway.
+constexpr bool OVERLAPS_CELLS = WGMMA && STRIP_CELLS % CELLS == 0;
 
-static_assert(BLOCK_THREADS == THREADS + 2 * TEAM && WARP_STRIPS % HALVES == 0 && TOKENS % 8 == 0);
-static_assert((WARPS_K == 1 || X_CELLS == CELLS) && (!WGMMA || (WARPS_K == 1 && WARPS % 4 == 0 && TOKENS % 32 == 0)));
+static_assert(BLOCK_THREADS == THREADS + 2 * TEAM && STRIPS % HALVES == 0 && TOKENS % 8 == 0);
+static_assert((SHARERS == 1 || X_CELLS == CELLS) && (!WGMMA || WARPS_N % 4 == 0));
 
 struct Job {
   int first_row;     // Of the matrix that it is part of, among all the weight's rows.
   int first_output;  // Within that matrix.
-  int num_strips;    // Any further warps multiply stale weights, and their sums are dropped.
-  int first_block;
-  int first_out_row, num_tokens;
+  int num_strips;    // Any further warps may multiply stale weights, and their sums are dropped.
+  int first_block, end_block;
+  int first_x_row, first_out_row, num_tokens;
   u64 displacement = 0;  // In bytes, of weights that are not where their rows say, as moe/offload.cuh describes.
 
   // Gate and up strips alternate. Rows past the end repeat the last.
   DEVICE int weight_row(int outputs, int strip, int row) const {
     return first_row + min(first_output + strip / HALVES * 16 + row, outputs - 1) + strip % HALVES * outputs;
   }
+};
 
-  // Of the first block past it.
-  DEVICE int end_block() const { return min(first_block + SLICES, STRIP_BLOCKS); }
+// Where this lane's part of a job's `operand`-th A operand is stored.
+struct Source {
+  int strip, lane;
+
+  DEVICE explicit Source(int operand) : strip(operand), lane(threadIdx.x % 32) {
+    if (MIXES_HALVES) strip = operand / 2 * 2 + lane / 16, lane = operand % 2 * 16 + lane % 16;
+  }
 };
 
 using Accumulators = float[WARP_STRIPS][TOKENS / 2];
+using Fragments = u32[WARP_STRIPS][2][4];  // Of half a cell.
+// A token's 128 bytes of a cell are swizzled, as wgmma wants them, and so that ldmatrix has no bank conflicts.
+using XStage = uint4[X_CELLS][TOKENS][8];
+using WeightStage = u8[STRIPS][BLOCK_BYTES];
 
-struct Shared : SharedCodebook<> {  // A codebook is whole kilobytes, which leaves x aligned.
-  // A token's 128 bytes of a cell are swizzled, as wgmma wants them, and so that ldmatrix has no bank conflicts.
-  uint4 x[X_STAGES][X_CELLS][TOKENS][8];
-  union {
-    u8 weights[STAGES][STRIPS][BLOCK_BYTES];
-    float partial_sums[WARPS_K > 1 ? THREADS - 32 * WARPS_N : 1][WARPS_K > 1 ? WARP_STRIPS * TOKENS / 2 : 1];
-  };
-  Pipeline<STAGES> of_weights;
-  Pipeline<X_STAGES> of_x;
+// Whole kilobytes, as the swizzle needs. The stages of x follow it, and then those of the weights.
+struct Shared : SharedCodebook<> {
+  Pipeline<MAX_STAGES> of_weights, of_x;
+  u8 padding[1024 - 2 * sizeof(Pipeline<MAX_STAGES>)];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-template <class Args>
+// One thread's way around a pipeline of `count` stages.
+struct Ring {
+  Pipeline<MAX_STAGES>& barriers;
+  int count;
+  u32 stage = 0, lap = 0;
+
+  DEVICE Barrier& full() const { return barriers.full[stage]; }
+  DEVICE Barrier& empty() const { return barriers.empty[stage]; }
+  DEVICE void wait_filled() const { full().wait(lap % 2); }
+
+  // By the producers. A proxy fence stalls its warp until all its loads and stores are done, so consumers have none.
+  DEVICE void wait_for_room(bool is_bulk) const {
+    if (lap == 0) return;
+    empty().wait((lap - 1) % 2);
+    if (is_bulk) fence_async_proxy();
+  }
+
+  DEVICE void advance(int stages = 1) {
+    if (stage += stages; stage >= count) stage -= count, lap++;
+  }
+};
+
+// With HAS_SHORT_JOBS, mma.sync skips the strips and the second half of the tokens where a job lacks them.
+template <class Args, bool HAS_SHORT_JOBS = false>
 struct Gemm {
   const Args& args;
-  Shared& shared;
-  u32 iteration = 0, x_iteration = 0;
+  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
+  XStage* const x_stages = reinterpret_cast<XStage*>(&shared + 1);
+  WeightStage* const weight_stages = reinterpret_cast<WeightStage*>(x_stages + args.x_stages);
+  Ring weights = {shared.of_weights, args.stages}, x = {shared.of_x, args.x_stages};
+  const int warp = uniform(threadIdx.x / 32);
 
-  static DEVICE bool loads_weights() { return threadIdx.x >= THREADS && threadIdx.x < THREADS + TEAM; }
+  DEVICE bool loads_weights() const { return warp >= WARPS && warp < WARPS + TEAM / 32; }
 
+  // A warp initializes barriers one after another, whichever of its lanes ask, so each warp takes a stage.
   DEVICE void prepare() const {
-    shared.of_weights.prepare(TEAM, WARPS), shared.of_x.prepare(TEAM, WARPS);
+#pragma unroll
+    for (int first = 0; first < MAX_STAGES; first += BLOCK_THREADS / 32)
+      if (const int stage = first + warp; stage < max(weights.count, x.count) && threadIdx.x % 32 == 0) {
+        shared.of_weights.full[stage].init(TEAM), shared.of_x.full[stage].init(X_BY_TMA ? 1 : TEAM);
+        shared.of_weights.empty[stage].init(WARPS / TURNS), shared.of_x.empty[stage].init(WARPS / TURNS);
+        fence_async_proxy();
+      }
     __syncthreads();
   }
 
   // At first, more than `in_flight` stages at once would delay the loads of earlier kernels that are still running.
   DEVICE void produce_weights(const Job& job, int in_flight, u64 policy) {
 #pragma unroll 1
-    for (int block = job.first_block; block < job.end_block(); block++, iteration++) {
+    for (int block = job.first_block; block < job.end_block; block++, weights.advance()) {
       const auto block_of = [&](int strip) {
         const u8* first = args.weight + u64(job.weight_row(args.outputs, strip, 0) / 16) * STRIP_BYTES;
         return BlockAt{first + job.displacement, strip < job.num_strips ? block : STRIP_BLOCKS};
       };
-      if (iteration >= in_flight && iteration < STAGES) shared.of_weights.wait_filled(iteration - in_flight);
-      if (iteration == STAGES) pdl_wait_then_trigger();
-      shared.of_weights.wait_for_room(iteration);
-      Barrier& full = shared.of_weights.filled(iteration);
-      copy_blocks<TEAM>(shared.weights[iteration % STAGES], block_of, full, threadIdx.x - THREADS, policy);
+      if (weights.lap == 0 && weights.stage >= in_flight) shared.of_weights.wait_filled(weights.stage - in_flight);
+      if (weights.lap == 1 && weights.stage == 0) pdl_wait_then_trigger();
+      weights.wait_for_room(BULK);
+      copy_blocks<TEAM>(weight_stages[weights.stage], block_of, weights.full(), threadIdx.x - THREADS, policy);
+    }
+  }
+
+  // `copy(stage, first_cell)` fills a stage, and arrives at its barrier.
+  template <class Copy>
+  DEVICE void produce_x(const Job& job, Copy copy) {
+    const int end_cell = min(job.end_block * CELLS, STRIP_CELLS);
+    pdl_wait_then_trigger();
+#pragma unroll 1
+    for (int first = job.first_block * CELLS; first < end_cell; first += X_CELLS, x.advance()) {
+      x.wait_for_room(X_BY_TMA);
+      copy(x_stages[x.stage], first);
     }
   }
 
   // `row_of(token)` is its row of x. Tokens and inputs past the end become zeros.
   template <class Row>
-  DEVICE void produce_x(const Job& job, Row row_of) {
+  DEVICE void gather_x(const Job& job, Row row_of) {
     const int member = threadIdx.x - THREADS - TEAM, piece = member % 8, own_token = member / 8;
     u32 starts[TOKENS / 8];
 #pragma unroll
     for (int i = 0; i < TOKENS / 8; i++) starts[i] = row_of(min(8 * i + own_token, job.num_tokens - 1)) * (INPUTS / 8);
-    const int end_cell = min(job.end_block() * CELLS, STRIP_CELLS);
-#pragma unroll 1
-    for (int first = job.first_block * CELLS; first < end_cell; first += X_CELLS, x_iteration++) {
-      shared.of_x.wait_for_room(x_iteration);
+    produce_x(job, [&](XStage& stage, int first_cell) {
 #pragma unroll
       for (int cell = 0; cell < X_CELLS; cell++) {
-        const int at = 8 * (first + cell) + piece;
+        const int at = 8 * (first_cell + cell) + piece;
         const uint4* column = reinterpret_cast<const uint4*>(args.x) + at;
 #pragma unroll
         for (int i = 0; i < TOKENS / 8; i++) {
           const bool valid = 8 * i + own_token < job.num_tokens && (INPUTS % BLOCK_INPUTS == 0 || at < INPUTS / 8);
-          uint4* row = shared.x[x_iteration % X_STAGES][cell][8 * i + own_token];
-          cp_async(row + (piece ^ own_token), column + starts[i], valid);
+          cp_async(&stage[cell][8 * i + own_token][piece ^ own_token], column + starts[i], valid);
         }
       }
-      shared.of_x.filled(x_iteration).arrive_after_copies();
-    }
+      x.full().arrive_after_copies();
+    });
+  }
+
+  // Adjacent rows, by one thread.
+  DEVICE void load_x(const Job& job, const TensorMap& map, int first_row) {
+    if (warp != WARPS + TEAM / 32) return;
+    produce_x(job, [&](XStage& stage, int first_cell) {
+      if (is_elected()) {
+        x.full().arrive_expecting(sizeof stage);
+        tma_load(stage, map, first_row, 128 * first_cell, x.full(), evict_normal_policy());
+      }
+      __syncwarp();
+    });
   }
 
   DEVICE void consume(const Job& job) {
-    const int warp = threadIdx.x / 32, warp_k = WARPS_K > 1 ? warp / WARPS_N : 0;
-    const int first_strip = warp % WARPS_N * WARP_STRIPS, g = threadIdx.x % 32 / 4;
+    const int sharer = SHARERS > 1 ? warp / WARPS_N : 0, first_operand = (warp - sharer * WARPS_N) * WARP_STRIPS;
+    const int turn = TURNS > 1 ? sharer / WARPS_K : 0, first_cell = sharer % WARPS_K * WARP_CELLS;
+    if (TURNS > 1) weights.stage = x.stage = turn;
     float row_scales[WARP_STRIPS][2];
 #pragma unroll
     for (int i = 0; i < 2 * WARP_STRIPS; i++) {
-      const int row = job.weight_row(args.outputs, first_strip + i / 2, 2 * g + i % 2);
+      const Source source(first_operand + i / 2);
+      const int row = job.weight_row(args.outputs, source.strip, source.lane / 4 * 2 + i % 2);
       row_scales[i / 2][i % 2] = load_early(args.weight_scales + row);
     }
+    pdl_wait_then_trigger();  // A late trigger spreads the next grid evenly over the SMs.
     Accumulators sums = {};
+    Fragments a[2] = {};
+    int held = -1;  // A stage of x that wgmma may still be reading.
 #pragma unroll 1
-    for (int block = job.first_block; block < job.end_block(); block++, iteration++) {
-      shared.of_weights.wait_filled(iteration);
-      multiply_block(sums, &shared.weights[iteration % STAGES][first_strip], warp_k * WARP_CELLS, cells_in(block));
-      if (BULK) fence_async_proxy();
-      arrive_as_warp(shared.of_weights.emptied(iteration));
+    for (int block = job.first_block + turn; block < job.end_block; block += TURNS, weights.advance(TURNS)) {
+      weights.wait_filled();
+      constexpr bool SKIPS = HAS_SHORT_JOBS && !WGMMA;
+      if (SKIPS && first_operand >= job.num_strips) skip_block(cells_in(block));
+      else if (SKIPS && TOKENS > 8 && job.num_tokens <= TOKENS / 2)
+        multiply_block<TOKENS / 2>(sums, a, held, first_operand, first_cell, cells_in(block));
+      else multiply_block<TOKENS>(sums, a, held, first_operand, first_cell, cells_in(block));
+      arrive_as_warp(weights.empty());
     }
-    if constexpr (WARPS_K > 1) {
+    if constexpr (OVERLAPS_CELLS) wgmma_wait<0>(), hold(sums), hold(a), release(held);
+    if constexpr (SHARERS > 1) {
       reduce_over_warps(sums);
-      if (warp_k > 0) return;
+      if (sharer > 0) return;
     }
-#pragma unroll
-    for (int strip = 0; strip < WARP_STRIPS; strip += HALVES)
-#pragma unroll
-      for (int j = 0; j < TOKENS / 4; j++) {
-        const int token = j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2, at = j / 2 * 4 + j % 2;
-        const auto total = [&](int i) {
-          constexpr float GAIN = power_of_two(WEIGHT_SHIFT), ODD_GAIN = GAIN / ODD_ROW_GAIN;
-          return float2{sums[i][at] * (row_scales[i][0] * GAIN), sums[i][at + 2] * (row_scales[i][1] * ODD_GAIN)};
-        };
-        const int output = job.first_output + (first_strip + strip) / HALVES * 16 + 2 * g;
-        if (token < job.num_tokens && first_strip + strip < job.num_strips)
-          write_pair(args, job.first_out_row + token, output, total(strip), total(strip + HALVES - 1));
-      }
+    write(job, sums, row_scales, first_operand);
   }
 
-  DEVICE void multiply_block(Accumulators& sums, const u8 (*blocks)[BLOCK_BYTES], int first_cell, int num_cells) {
+  DEVICE void skip_block(int num_cells) {
+    for (int cell = 0; cell < num_cells; cell += X_CELLS, x.advance()) x.wait_filled(), arrive_as_warp(x.empty());
+  }
+
+  template <int COLUMNS>
+  DEVICE void multiply_block(Accumulators& sums, Fragments (&a)[2], int& held, int first_operand, int first_cell,
+                             int num_cells) {
+    constexpr int STAGE_CELLS = smaller(X_CELLS, WARP_CELLS);  // This warp's, of a stage of x.
+    const auto exists = [&](int cell) { return STRIP_CELLS % CELLS == 0 || cell < num_cells; };
     Dequantizer<WARP_CELLS> dequantizers[WARP_STRIPS];
+    Cell cells[WARP_CELLS][WARP_STRIPS];
+    const auto read_cells = [&](int index) {
 #pragma unroll
-    for (int strip = 0; strip < WARP_STRIPS; strip++) dequantizers[strip].read(blocks[strip], first_cell);
+      for (int i = 0; i < WARP_STRIPS; i++) {
+        const Source source(first_operand + i);
+        const u8* block = weight_stages[weights.stage][source.strip];
+        if (index == 0) dequantizers[i].read(block, first_cell, source.lane / 4);
+        cells[index][i].read(block, first_cell + index, source.lane);
+      }
+    };
+    read_cells(0);
 #pragma unroll
     for (int index = 0; index < WARP_CELLS; index++) {
-      const auto exists = [&](int cell) { return STRIP_CELLS % CELLS == 0 || cell < num_cells; };
       const bool has_stage = exists(index / X_CELLS * X_CELLS);
+      if (index + 1 < WARP_CELLS) read_cells(index + 1);
       if (index % X_CELLS == 0 && has_stage) {
-        shared.of_x.wait_filled(x_iteration);
-        if (WGMMA) fence_async_proxy();
+        x.wait_filled();
+        if (WGMMA && !X_BY_TMA) fence_async_proxy();
       }
       if (exists(first_cell + index)) {
-        Cell cells[WARP_STRIPS];
 #pragma unroll
-        for (int strip = 0; strip < WARP_STRIPS; strip++) cells[strip].read(blocks[strip], first_cell + index);
-        const int stage = WGMMA ? uniform(x_iteration % X_STAGES) : x_iteration % X_STAGES;
-        multiply_cell(sums, shared.x[stage][(first_cell + index) % X_CELLS], [&](u32(&a)[2][4], int strip, int step) {
-          dequantizers[strip].apply(a, cells[strip], index, step, shared.codebook());
-        });
+        for (int half = 0; half < 2; half++) {
+#pragma unroll
+          for (int i = 0; i < WARP_STRIPS; i++)
+            dequantizers[i].apply(a[half][i], cells[index][i], index, 2 * half, shared.codebook());
+          if (WGMMA && !OVERLAPS_CELLS && half == 0) hold(sums);
+          multiply_half<COLUMNS>(sums, a[half], &x_stages[x.stage][first_cell], index % X_CELLS, half);
+          if constexpr (OVERLAPS_CELLS) {
+            wgmma_wait<1>(), hold(a[1 - half]);
+            if (half == 0 && index % X_CELLS == 0) release(held);
+          }
+        }
+        if constexpr (WGMMA && !OVERLAPS_CELLS) wgmma_wait<0>(), hold(sums), hold(a);
       }
-      if ((index + 1) % smaller(X_CELLS, WARP_CELLS) == 0 && has_stage)
-        arrive_as_warp(shared.of_x.emptied(x_iteration++));
+      if ((index + 1) % STAGE_CELLS == 0 && has_stage) {
+        if (OVERLAPS_CELLS) held = x.stage;
+        else arrive_as_warp(x.empty());
+        x.advance(TURNS);
+      }
     }
   }
 
-  // With wgmma, each pair of steps is dequantized while the tensor cores run the pair before.
-  template <class Dequantize>
-  static DEVICE void multiply_cell(Accumulators& sums, const uint4 (&x)[TOKENS][8], Dequantize dequantize) {
-    const int lane = threadIdx.x % 32;
-    u32 a[2][WARP_STRIPS][2][4];
+  // Without a branch, at which the assembler would make every wgmma wait for the last.
+  DEVICE void release(int held) const {
+    if ((held >= 0) & (threadIdx.x % 32 == 0)) shared.of_x.empty[held].arrive();
+  }
+
+  // Two steps of a cell. wgmma runs them while the next two are dequantized.
+  template <int COLUMNS>
+  static DEVICE void multiply_half(Accumulators& sums, Fragments& a, const uint4 (*x)[TOKENS][8], int cell, int half) {
+    if constexpr (WGMMA) {
+      hold(a);
+      wgmma_fence();
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
+      for (int i = 0; i < 2 * WARP_STRIPS; i++) {
+        const int strip = i % WARP_STRIPS, step = i / WARP_STRIPS;
+        wgmma<TOKENS>(sums[strip], a[strip][step], x, cell * sizeof *x + 64 * half + 32 * step);
+      }
+      wgmma_commit();
+    } else {
+      const int lane = threadIdx.x % 32;
 #pragma unroll
-      for (int strip = 0; strip < WARP_STRIPS; strip++) dequantize(a[half][strip], strip, 2 * half);
-      if constexpr (WGMMA) {
-        if (half == 0) hold(sums);
-        hold(a[half]);
-        wgmma_fence();
+      for (int j = 0; j < COLUMNS / 8; j++) {
+        u32 b[4];
+        ldmatrix(b, &x[cell][8 * j + lane % 8][(4 * half + lane / 8) ^ lane % 8]);
 #pragma unroll
         for (int i = 0; i < 2 * WARP_STRIPS; i++) {
           const int strip = i % WARP_STRIPS, step = i / WARP_STRIPS;
-          wgmma<TOKENS>(sums[strip], a[half][strip][step], x, 64 * half + 32 * step);
-        }
-        wgmma_commit();
-      } else {
-#pragma unroll
-        for (int j = 0; j < TOKENS / 8; j++) {
-          u32 b[4];
-          ldmatrix(b, &x[8 * j + lane % 8][(4 * half + lane / 8) ^ lane % 8]);
-#pragma unroll
-          for (int i = 0; i < 2 * WARP_STRIPS; i++) {
-            const int strip = i % WARP_STRIPS, step = i / WARP_STRIPS;
-            mma(reinterpret_cast<float(&)[4]>(sums[strip][4 * j]), a[half][strip][step], b[2 * step], b[2 * step + 1]);
-          }
+          mma(reinterpret_cast<float(&)[4]>(sums[strip][4 * j]), a[strip][step], b[2 * step], b[2 * step + 1]);
         }
       }
     }
-    if constexpr (WGMMA) wgmma_wait<0>(), hold(sums), hold(a);
   }
 
   // Through the spent stages, so a block that splits k among its warps can take only one job.
   DEVICE void reduce_over_warps(Accumulators& sums) const {
-    constexpr int COUNT = WARP_STRIPS * TOKENS / 2, FIRST = 32 * WARPS_N;
-    float* parts = &shared.partial_sums[0][0];
-    const auto sum = [&](int i) -> float& { return sums[i / (TOKENS / 2)][i % (TOKENS / 2)]; };
+    constexpr int COUNT = WARP_STRIPS * TOKENS / 8, FIRST = 32 * WARPS_N;
+    const auto parts = reinterpret_cast<float4(*)[THREADS - FIRST]>(x_stages);
+    const auto four = [&](int i) { return &sums[i / (TOKENS / 8)][i % (TOKENS / 8) * 4]; };
     sync_consumers();
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
-      if (threadIdx.x >= FIRST) parts[i * (THREADS - FIRST) + threadIdx.x - FIRST] = sum(i);
+      if (warp >= WARPS_N) parts[i][threadIdx.x - FIRST] = {four(i)[0], four(i)[1], four(i)[2], four(i)[3]};
     sync_consumers();
-    if (threadIdx.x >= FIRST) return;
+    if (warp >= WARPS_N) return;
 #pragma unroll
-    for (int i = 0; i < COUNT * (WARPS_K - 1); i++)
-      sum(i % COUNT) += parts[i % COUNT * (THREADS - FIRST) + i / COUNT * FIRST + threadIdx.x];
+    for (int i = 0; i < COUNT * (SHARERS - 1); i++) {
+      const float4 part = parts[i % COUNT][i / COUNT * FIRST + threadIdx.x];
+      float* own = four(i % COUNT);
+      own[0] += part.x, own[1] += part.y, own[2] += part.z, own[3] += part.w;
+    }
   }
 
-  // Gives each warp its role. `for_each_job(visit)` lists this block's jobs, and `x_row(job, token)` finds a token.
-  template <class Jobs, class Row>
-  DEVICE void run(Jobs for_each_job, Row x_row, int in_flight, u64 policy) {
-    if (threadIdx.x < THREADS) {
+  // A lane has two adjacent outputs of two adjacent tokens in each eight.
+  DEVICE void write(const Job& job, const Accumulators& sums, const float (&row_scales)[WARP_STRIPS][2],
+                    int first_operand) const {
+    const auto total = [&](int i, int eight, int odd) {
+      constexpr float GAIN = power_of_two(WEIGHT_SHIFT), ODD_GAIN = GAIN / ODD_ROW_GAIN;
+      const float* own = &sums[i][4 * eight + odd];
+      return float2{own[0] * (row_scales[i][0] * GAIN), own[2] * (row_scales[i][1] * ODD_GAIN)};
+    };
+#pragma unroll
+    for (int i = 0; i < WARP_STRIPS; i += MIXES_HALVES ? 1 : HALVES) {
+      if (first_operand + i >= job.num_strips) break;
+      const Source source(first_operand + i);
+      const int output = job.first_output + source.strip / HALVES * 16 + source.lane / 4 * 2;
+      const bool has_up = MIXES_HALVES && source.strip % 2;
+      const int first_token = threadIdx.x % 4 * 2 + has_up, first_row = job.first_out_row + first_token;
+      const int num_tokens = output < args.outputs ? job.num_tokens - first_token : 0;
+      const u64 stride = 2 * u64(args.out_stride);
+      u8* out = static_cast<u8*>(args.out) + first_row * stride + 2 * output;
+      const auto finish = [&](int token, float2 sum, float2 up) {
+        if constexpr (EPILOGUE == SUMS || EPILOGUE == GATE_UP) {  // Without branches, so that all of them overlap.
+          const float2 values = epilogue(sum, up, 0.f);
+          Bf16s<2> pair = {{pack_bf16(values.x, values.y)}};
+          hold(pair.pairs);
+          if (token < num_tokens) store(out + token % 2 * stride, pair);
+        } else if (token < num_tokens) {
+          write_pair(args, first_row + token, output, sum, up);
+        }
+      };
+#pragma unroll
+      for (int eight = 0; eight < TOKENS / 8; eight++, out += 8 * stride) {
+        const float2 even = total(i, eight, 0), odd = total(i, eight, 1);
+        if constexpr (MIXES_HALVES) {  // The lanes with the gate finish the even token, and the others the odd one.
+          const float2 given = has_up ? even : odd;
+          const float2 taken = {__shfl_xor_sync(~0u, given.x, 16), __shfl_xor_sync(~0u, given.y, 16)};
+          finish(8 * eight, has_up ? taken : even, has_up ? odd : taken);
+        } else {
+          finish(8 * eight, even, total(i + HALVES - 1, eight, 0));
+          finish(8 * eight + 1, odd, total(i + HALVES - 1, eight, 1));
+        }
+      }
+    }
+  }
+
+  // Gives each warp its role. `for_each_job(visit)` lists this block's jobs, and `fill_x(job)` produces their x.
+  template <class Jobs, class Fill>
+  DEVICE void run(Jobs for_each_job, Fill fill_x, int in_flight, u64 policy) {
+    if (warp < WARPS) {
       if constexpr (CONSUMER_REGISTERS != 0) take_registers<CONSUMER_REGISTERS>();
       shared.fetch_codebook(), shared.wait_for_codebook();
       return for_each_job([&](const Job& job) { consume(job); });
     }
     if constexpr (CONSUMER_REGISTERS != 0) give_up_registers<56>();
     if (loads_weights()) for_each_job([&](const Job& job) { produce_weights(job, in_flight, policy); });
-    else for_each_job([&](const Job& job) { produce_x(job, [&](int token) { return x_row(job, token); }); });
+    else for_each_job(fill_x);
     cp_async_commit(), cp_async_wait<0>();
   }
 };

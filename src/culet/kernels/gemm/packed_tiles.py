@@ -14,7 +14,9 @@ GEMM_PRODUCERS = 128  # Threads: twice `TEAM` of packed_gemm.cuh.
 # With under half an SM's shared memory, two blocks of a large GEMV share one SM while another idles, and it takes half
 # as long again. That costs more than overlapping consecutive GEMVs could gain.
 _GEMV_STAGES_BYTES = 180_000
-_GEMM_STAGES_BYTES = 200_000
+_GEMM_STAGES_BYTES = 220_000
+_MAX_STAGES = 16  # As in packed_gemm.cuh.
+_SHARINGS = ((1, 1), (2, 1), (4, 1), (1, 2), (1, 4), (1, 5), (2, 2))  # `warps_k` and `turns`.
 _FLIGHT_BYTES = 40_000  # Of each SM, before the PDL wait. That keeps DRAM busy, and more would only queue.
 _DRAM_BYTES_PER_CYCLE, _L2_BYTES_PER_CYCLE = 13.4, 40  # For each SM.
 _COPY_COST = 0.04  # Of a GEMV's iteration: what one more bulk copy adds to it.
@@ -134,92 +136,130 @@ class GemmTiles:
     warps_n: int  # Warps that divide a job's strips.
     warp_strips: int
     warps_k: int = 1  # Warps that divide a packed block's cells.
+    turns: int = 1  # Sets of those, which take the blocks in turn.
     splits: int = 1  # Of k, among jobs. Each writes a partial sum.
     wgmma: bool = False
     x_cells: int = 1  # In one stage of x.
     stages: int = 2
     x_stages: int = 2
+    x_by_tma: bool = False
 
     @property
     def strips(self) -> int:
         return self.warps_n * self.warp_strips
 
     @property
-    def warps(self) -> int:
-        return self.warps_n * self.warps_k
+    def sharers(self) -> int:
+        """The warps with the same strips. If there are several, a thread block can take only one job."""
+        return self.warps_k * self.turns
 
-    def constants(self, problem: Problem) -> dict[str, int]:
+    @property
+    def warps(self) -> int:
+        return self.warps_n * self.sharers
+
+    @property
+    def constants(self) -> dict[str, int]:
         # An even share of the registers would not hold so many accumulators, so the producers give up most of theirs.
-        takes_registers = self.wgmma and self.warps == 8 and self.warp_strips * self.tokens > 128
+        sums = self.warp_strips * self.tokens // 2 if self.wgmma else 0
+        registers = 224 if self.warps == 8 and sums > 64 else 152 if self.warps == 12 and sums == 64 else 0
         return {
             "TOKENS": self.tokens,
             "WARP_STRIPS": self.warp_strips,
             "WARPS_K": self.warps_k,
-            "SLICES": problem.num_slices(self.splits),
+            "TURNS": self.turns,
             "WGMMA": self.wgmma,
             "X_CELLS": self.x_cells,
-            "STAGES": self.stages,
-            "X_STAGES": self.x_stages,
-            "CONSUMER_REGISTERS": 224 if takes_registers else 0,
+            "X_BY_TMA": self.x_by_tma,
+            "CONSUMER_REGISTERS": registers,
         }
 
     def shared_bytes(self, form: Format) -> int:
-        """The size of `struct Shared`, which the kernel checks."""
-        partial_sums = 64 * (self.warps_k - 1) * self.strips * self.tokens
-        weights = max(self.stages * self.strips * form.block_bytes, partial_sums)
-        x = self.x_stages * (128 * self.x_cells * self.tokens + 16)
-        return weights + x + 16 * self.stages + 4 * form.code.codebook_entries
+        """`struct Shared`, and then the stages, whose room any partial sums take over."""
+        stages = self.stages * self.strips * form.block_bytes + self.x_stages * 128 * self.x_cells * self.tokens
+        partial_sums = 64 * (self.sharers - 1) * self.strips * self.tokens
+        return 1024 + 4 * form.code.codebook_entries + max(stages, partial_sums)
 
     def num_jobs(self, problem: Problem) -> int:
         row_jobs = -(-problem.output_strips * problem.halves // self.strips)
         return row_jobs * -(-problem.tokens // self.tokens) * self.splits
 
-    def with_stages(self, form: Format, iterations: int, target: Target) -> "GemmTiles":
-        """Both pipelines reach about equally far ahead, as far as the memory and the `iterations` allow."""
+    def with_stages(self, form: Format, blocks: int, target: Target) -> "GemmTiles | None":
+        """With the deepest pipelines that fit, if any do, for a thread block that multiplies so many `blocks` of k."""
         cells, room_bytes = form.block_inputs // CELL_INPUTS, min(target.dynamic_shared_bytes, _GEMM_STAGES_BYTES)
-        x_cells = cells if self.tokens <= 32 or self.warps_k > 1 else 1
-        for stages in range(max(min(iterations, 8), 2), 1, -1):
-            for x_stages in range(min(stages * cells // x_cells, 4 if x_cells > 1 else 6), 1 if stages == 2 else 2, -1):
-                tiles = replace(self, x_cells=x_cells, stages=stages, x_stages=x_stages)
-                if tiles.shared_bytes(form) <= room_bytes:
-                    return tiles
-        return replace(self, x_cells=x_cells)
+        x_cells = cells if self.tokens <= 32 or self.sharers > 1 else 2 if self.tokens == 64 and self.wgmma else 1
+        per_block = cells // x_cells
+
+        def counts(whole: int) -> list[int]:
+            """Warps that take turns each keep to their own stages."""
+            some = range(min(whole, 2 * self.turns), min(whole, _MAX_STAGES) + 1)
+            return [count for count in some if count == whole or count % self.turns == 0]
+
+        def reach(depths: tuple[int, int]) -> tuple[float, int, int]:
+            """How many blocks can be on their way. x comes from L2, and so needs half as many."""
+            stages, x_stages = depths
+            of_weights = math.inf if stages == blocks else stages - self.turns
+            of_x = math.inf if x_stages == blocks * per_block else (x_stages - self.turns) / per_block
+            return min(of_weights, 2 * of_x), stages, x_stages
+
+        for stages, x_stages in sorted(itertools.product(counts(blocks), counts(blocks * per_block)), key=reach)[::-1]:
+            tiles = replace(self, x_cells=x_cells, stages=stages, x_stages=x_stages)
+            if tiles.shared_bytes(form) <= room_bytes:
+                return tiles
+        return None
 
 
 @functools.cache
 def choose_gemm_tiles(problem: Problem, target: Target) -> GemmTiles:
-    for tiles in sorted(_gemm_shapes(problem, target), key=lambda tiles: _cycles(tiles, problem, target)):
-        waves = -(-tiles.num_jobs(problem) // target.num_sms)
-        tiles = tiles.with_stages(problem.format, waves * problem.num_slices(tiles.splits), target)
-        if tiles.shared_bytes(problem.format) <= target.dynamic_shared_bytes and (tiles.warps_k == 1 or waves == 1):
-            return tiles
+    for bare in sorted(_gemm_shapes(problem, target), key=lambda tiles: _cycles(tiles, problem, target)):
+        waves = -(-bare.num_jobs(problem) // target.num_sms)
+        if tiles := bare.with_stages(problem.format, waves * problem.num_slices(bare.splits), target):
+            # TMA spares wgmma a proxy fence for each stage, which matters where stages are short. It checks only the
+            # first cell of a stage against the end of a row.
+            is_whole = tiles.x_cells == 1 or problem.inputs % (CELL_INPUTS * tiles.x_cells) == 0
+            return replace(tiles, x_by_tma=tiles.wgmma and tiles.tokens > 32 and is_whole)
     raise AssertionError(f"no tiles fit {problem}")
 
 
 def _gemm_shapes(problem: Problem, target: Target) -> Iterator[GemmTiles]:
-    all_splits = (1, 2, 3, 4, 6, 8) if problem.may_split else (1,)
+    blocks, cells = problem.num_slices(1), problem.format.block_inputs // CELL_INPUTS
+    all_splits = (1, 2, 3, 4, 5, 6, 8) if problem.may_split else (1,)
     for tokens, warp_strips, splits in itertools.product((8, 16, 32, 64, 96, 128), (1, 2), all_splits):
-        if tokens > max(problem.tokens, 8) or warp_strips % problem.halves or 4 * tokens < min(problem.tokens, 256):
+        slices, sums = problem.num_slices(splits), warp_strips * tokens // 2
+        if not min(problem.tokens, 256) / 8 <= tokens <= max(problem.tokens, 8) or (splits - 1) * slices >= blocks:
             continue
-        if tokens >= 32 and target.has_wgmma:
-            for warps in (4, 8, 12) if tokens == 32 else (4, 8):
-                yield GemmTiles(tokens, warps, warp_strips, 1, splits, wgmma=True)
-        if tokens <= 64:
-            most_warps = 16 if tokens * warp_strips <= 64 else 8  # That the registers allow.
-            for warps_k in (1, 2, 4) if problem.format.block_inputs == 256 else (1, 2):
-                for warps_n in range(1, most_warps // warps_k + 1):
-                    yield GemmTiles(tokens, warps_n, warp_strips, warps_k, splits)
+        row_jobs = max(target.num_sms // (splits * -(-problem.tokens // tokens)), 1)
+        fewest = -(-problem.halves * -(-problem.output_strips // row_jobs) // warp_strips)  # Warps, for one wave.
+        kinds = []  # Whether it takes wgmma, its choices of `warps_n`, and the most warps that the registers allow.
+        if tokens >= 16 and target.has_wgmma:
+            kinds.append((True, [4, 8, 12, 16], 8 if sums > 64 else 12 if sums * warp_strips >= 32 else 16))
+        if tokens <= (32 if target.has_wgmma else 64):
+            kinds.append((False, sorted({2, 4, 6, 8, 12, 16, fewest}), 8 if sums > 32 else 16))
+        for wgmma, heights, most_warps in kinds:
+            for warps_n in (each for each in heights if each * warp_strips % problem.halves == 0):
+                for warps_k, turns in _SHARINGS if warps_n >= fewest else _SHARINGS[:1]:
+                    if warps_n * warps_k * turns <= most_warps and warps_k <= cells and turns <= slices:
+                        tiles = GemmTiles(tokens, warps_n, warp_strips, warps_k, turns, splits, wgmma)
+                        if tiles.sharers == 1 or tiles.num_jobs(problem) <= target.num_sms:
+                            yield tiles
 
 
 def _cycles(tiles: GemmTiles, problem: Problem, target: Target) -> float:
-    """An estimate for the busiest SM. The constants are a fit to 356 timings, with an RMS error of 12%."""
+    """An estimate for the busiest SM. The cost of a cell is from timings of the main loop alone, on NVFP4."""
     form, waves = problem.format, -(-tiles.num_jobs(problem) // target.num_sms)
-    per_scheduler, cells = -(-tiles.warps // 4), form.block_inputs // CELL_INPUTS
-    # For one cell of k. The warps of a scheduler take turns to dequantize and multiply their strips.
-    turn = 35 + tiles.tokens * (1.9 if tiles.wgmma else 3)
-    computing = (per_scheduler * turn + 25) * tiles.warp_strips / tiles.warps_k
-    loading = (tiles.strips * form.block_bytes / cells + 2 * CELL_INPUTS * tiles.tokens) / _L2_BYTES_PER_CYCLE
-    busy = waves * problem.num_slices(tiles.splits) * (cells * math.hypot(computing, loading) + 480)
+    cells, slices = form.block_inputs // CELL_INPUTS, problem.num_slices(tiles.splits)
+    # An MMA holds up its scheduler's other warps, so the times to dequantize and to multiply add up.
+    of_cell = max(74 + 14 / tiles.warp_strips + tiles.tokens * (1.25 if tiles.wgmma else 2.65), 2 * tiles.tokens)
+    of_block = of_cell * tiles.warp_strips * cells / tiles.warps_k + 50
+    issuing = -(-tiles.warps // 4) * of_block * slices / tiles.turns
+    waiting = (of_block + 330) * -(-slices // tiles.turns)  # One warp's latency.
+    loading = (tiles.strips * form.block_bytes + 2 * form.block_inputs * tiles.tokens) / _L2_BYTES_PER_CYCLE
+    writing = 4 * tiles.warp_strips * tiles.tokens * -(-tiles.warps_n // 4) + 200 * (tiles.sharers > 1)
+    busy = waves * (_soft_maximum(issuing, waiting, slices * loading) + writing)
     streaming = problem.output_strips * problem.halves * form.strip_bytes(problem.inputs) / target.num_sms
-    adding = (tiles.splits - 1) * (100 + problem.tokens * problem.outputs / 1500)  # By the next kernel.
-    return math.pow(busy**4 + (streaming / _DRAM_BYTES_PER_CYCLE) ** 4, 1 / 4) + adding  # A soft maximum.
+    starting = 30 * tiles.warps + tiles.turns * min(loading, 1000) / 2
+    adding = (tiles.splits - 1) * (100 + problem.tokens * problem.outputs / 1000)  # By the next kernel.
+    return starting + _soft_maximum(busy, streaming / _DRAM_BYTES_PER_CYCLE) + adding
+
+
+def _soft_maximum(*values: float) -> float:
+    return math.pow(sum(value**4 for value in values), 1 / 4)

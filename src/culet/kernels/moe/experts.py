@@ -261,8 +261,9 @@ def _run_grouped(
                 tiles.shared_bytes(matrix.format),
                 extra_threads=GEMM_PRODUCERS,
                 READ_ONCE=size <= 64,  # Larger tiles are chosen where most lists fill several.
-                **constants | tiles.constants(problem) | options.constants | format_constants(gpu, matrix),
+                **constants | tiles.constants | options.constants | format_constants(gpu, matrix),
             )
+            arguments.update(stages=tiles.stages, x_stages=tiles.x_stages)
             arguments["prefetch"] = encode_prefetch(following, gpu.target)
             gpu.launch(kernel, (gpu.target.num_sms,), x=x, **lists, **arguments)
         x = expand(gpu, out[0], finish) if lora else out[0]

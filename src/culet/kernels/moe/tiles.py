@@ -7,6 +7,7 @@ from culet.kernels.gemm.packed_tiles import GemmTiles, GemvTiles, Problem, deal,
 from culet.kernels.runtime.gpu import Target
 
 EXPERT_GEMV_BYTES = 400  # Of shared memory, beside `struct Gemv`.
+_ENDLESS = 1000  # Blocks of k: more than any pipeline holds.
 
 
 @functools.cache
@@ -42,7 +43,6 @@ def choose_expert_tiles(problem: Problem, target: Target) -> GemmTiles:
     """Jobs are as tall as shared memory allows, since each reads its tokens from L2."""
     wgmma = problem.tokens >= 32 and target.has_wgmma
     for warps in range(8, 0, -4 if wgmma else -1):
-        tiles = GemmTiles(problem.tokens, warps, 2, wgmma=wgmma).with_stages(problem.format, 8, target)
-        if tiles.shared_bytes(problem.format) <= target.dynamic_shared_bytes:
+        if tiles := GemmTiles(problem.tokens, warps, 2, wgmma=wgmma).with_stages(problem.format, _ENDLESS, target):
             return tiles
     raise AssertionError(f"no tiles fit {problem}")

@@ -8,15 +8,16 @@ struct Args {
   int outputs;
 };
 
-// A warp takes 16 rows by 64 inputs, and reads them before the wait. The grid is (strips, runs of WARPS cells).
+// A warp takes 16 rows by 64 inputs, and reads them before the wait. The grid is (runs of WARPS cells, strips),
+// so that blocks which run together read and write adjacent memory.
 KERNEL(dequantize) {
   __shared__ uint4 transposed[WARPS][16][9];  // Lanes hold pairs, and write runs of 16 bytes. The ninth is padding.
   pdl_trigger();
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, first_row = 16 * blockIdx.x;
-  const int cell_index = min(int(blockIdx.y * WARPS + warp), STRIP_CELLS - 1), column = 64 * cell_index + lane % 8 * 8;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, first_row = 16 * blockIdx.y;
+  const int cell_index = min(int(blockIdx.x * WARPS + warp), STRIP_CELLS - 1), column = 64 * cell_index + lane % 8 * 8;
   if constexpr (PACKED) {
     const int g = lane / 4, index = cell_index % CELLS;
-    const u8* strip = static_cast<const u8*>(args.weight) + u64(blockIdx.x) * STRIP_BYTES;
+    const u8* strip = static_cast<const u8*>(args.weight) + u64(blockIdx.y) * STRIP_BYTES;
     const u8* block = strip + cell_index / CELLS * BLOCK_BYTES;
     Cell cell;
     cell.read(block, index);
@@ -43,7 +44,7 @@ KERNEL(dequantize) {
     runs[i] = PACKED ? load<8>(&transposed[warp][row % 2 * 8 + row / 2][lane % 8]) : pack(weights);
   }
   pdl_wait();
-  if (blockIdx.y * WARPS + warp >= STRIP_CELLS || column >= INPUTS) return;
+  if (blockIdx.x * WARPS + warp >= STRIP_CELLS || column >= INPUTS) return;
 #pragma unroll
   for (int i = 0; i < 4; i++)
     if (const int row = first_row + 4 * i + lane / 8; row < args.outputs)

@@ -58,6 +58,6 @@ def dequantize(gpu: Gpu, matrix: Matrix) -> Tensor:
     outputs, inputs = matrix.shape
     out = torch.empty(outputs, inputs, dtype=torch.bfloat16, device=matrix.values.device)
     kernel = Kernel.of("dequantize", 32 * _WARPS, **format_constants(gpu, matrix))
-    grid = -(-outputs // STRIP_ROWS), -(-inputs // (CELL_INPUTS * _WARPS))
+    grid = -(-inputs // (CELL_INPUTS * _WARPS)), -(-outputs // STRIP_ROWS)
     gpu.launch(kernel, grid, out=out, outputs=outputs, **weight_arguments(matrix))
     return out

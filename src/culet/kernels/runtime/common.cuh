@@ -60,7 +60,7 @@ DEVICE void for_each_piece(Visit visit, u32 member = threadIdx.x) {
   }
 }
 
-DEVICE u32 shuffle_in_quad(u32 value, int lane) { return __shfl_sync(~0u, value, (threadIdx.x & 28) + lane); }
+DEVICE u32 shuffle_in_quad(u32 value, int lane) { return __shfl_sync(~0u, value, lane, 4); }
 
 struct Sum {
   DEVICE float operator()(float a, float b) const { return a + b; }

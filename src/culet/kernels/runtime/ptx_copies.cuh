@@ -87,10 +87,12 @@ DEVICE void fence_async_proxy() {
 struct alignas(8) Barrier {
   u64 state;
 
-  DEVICE void prepare(int arrivals) {
+  // Copies may use it after a proxy fence.
+  DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
-    fence_async_proxy();
   }
+
+  DEVICE void prepare(int arrivals) { init(arrivals), fence_async_proxy(); }
 
   DEVICE void arrive() {
     asm volatile("{ .reg .b64 old; mbarrier.arrive.shared.b64 old, [%0]; }" ::"r"(shared_address(this)) : "memory");

@@ -119,7 +119,7 @@ DEVICE u64 describe_operand(const void* rows, int skip_bytes) {
 // TRANSPOSED, b is stored as [16xN].
 template <int N, bool TRANSPOSED = false>
 DEVICE void wgmma(float* c, const u32 (&a)[4], const void* b, int b_skip) {
-  static_assert(N == 64 || (N % 32 == 0 && N <= 128 && !TRANSPOSED));
+  static_assert(N == 64 || ((N == 16 || N % 32 == 0) && N <= 128 && !TRANSPOSED));
   if constexpr (N == 128) {
     ON_HOPPER("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" LOW_SUMS "," HIGH_SUMS "," TOP_SUMS "}, "
               "{%64,%65,%66,%67}, %68, 1, 1, 1, 0;"
@@ -127,6 +127,11 @@ DEVICE void wgmma(float* c, const u32 (&a)[4], const void* b, int b_skip) {
               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe_operand(b, b_skip)));
   } else if constexpr (N == 96) {
     wgmma<64>(c, a, b, b_skip), wgmma<32>(c + 32, a, b, b_skip + 64 * 128);
+  } else if constexpr (N == 16) {
+    ON_HOPPER("wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7}, "
+              "{%8,%9,%10,%11}, %12, 1, 1, 1, 0;"
+              : FOUR(0), FOUR(4)
+              : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe_operand(b, b_skip)));
   } else if constexpr (N == 32) {
     ON_HOPPER(WGMMA_32 "{%16,%17,%18,%19}, %20, 1, 1, 1, 0;"
               : SIXTEEN(0)

@@ -30,7 +30,7 @@ struct Copy { void* to; uint4 value; int bytes, group; };
 struct CopyQueue { Copy copies[512]; int size, group; };
 static CopyQueue copy_queues[BLOCK_THREADS];
 
-// A thread may refill a stage by bulk copy only if those who released it to that thread fenced the async proxy first.
+// A thread may refill a stage by bulk copy only if it, or all who released the stage, fenced the async proxy.
 struct Proxy { bool is_fenced, follows_unfenced; };
 static Proxy proxies[BLOCK_THREADS];
 static bool has_unfenced_refill;
@@ -79,7 +79,7 @@ DEVICE u8* dynamic_shared() { return emulator::shared_memory; }
 DEVICE u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - dynamic_shared(); }
 DEVICE u32 shared_word(u32 address) { return *reinterpret_cast<const u32*>(dynamic_shared() + address); }
 DEVICE void pdl_trigger() {}
-DEVICE void fence_async_proxy() { emulator::proxies[threadIdx.x].is_fenced = true; }
+DEVICE void fence_async_proxy() { emulator::proxies[threadIdx.x] = {true, false}; }
 
 DEVICE void pdl_wait() {
   if (emulator::on_first_wait) emulator::on_first_wait(), emulator::on_first_wait = nullptr;
@@ -139,7 +139,8 @@ struct alignas(8) Barrier {
   int bytes;
   u16 pending, arrivals : 14, parity : 1, is_unfenced : 1;
 
-  void prepare(int count) { *this = {0, u16(count), u16(count), 0, 0}; }
+  void init(int count) { *this = {0, u16(count), u16(count), 0, 0}; }
+  void prepare(int count) { init(count); }
   void arrive() { is_unfenced |= !emulator::proxies[threadIdx.x].is_fenced, pending--, settle(); }
   template <int BLOCKS>
   void arrive_in_block(int) { arrive(); }  // Blocks run in turn, so each stands in for the others of its cluster.
