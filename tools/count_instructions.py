@@ -87,19 +87,20 @@ def build_for(form: Format, target: Target) -> Kernel:
 
 
 def main_loop(kernel: Kernel, target: Target) -> MainLoop:
-    """The longest backward branch, with the code that only some iterations run."""
+    """The innermost loop of MMAs, with the code that only some iterations run."""
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(compile_kernel(kernel, target.arch, target.real_arch))
         listing = subprocess.check_output([disassembler() or "nvdisasm", "--print-code", file.name], text=True)
-    opcodes, labels, longest = list[str](), dict[str, int](), list[str]()
+    opcodes, labels, loops = list[str](), dict[str, int](), list[Counter[str]]()
     for opcode, operands, label in _INSTRUCTION.findall(listing):
         if label:
             labels[label] = len(opcodes)
             continue
         opcodes.append(opcode)
         if opcode.startswith("BRA") and (found := re.search(r"\.L\w+", operands)) and found[0] in labels:
-            longest = max(longest, opcodes[labels[found[0]] :], key=len)
-    return MainLoop(Counter(longest), sum(opcode.startswith(("LDL", "STL")) for opcode in opcodes))
+            loops.append(Counter(opcodes[labels[found[0]] :]))
+    spills = sum(opcode.startswith(("LDL", "STL")) for opcode in opcodes)
+    return next(loop for each in sorted(loops, key=Counter.total) if (loop := MainLoop(each, spills)).mmas)
 
 
 def main() -> None:

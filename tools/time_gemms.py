@@ -3,8 +3,9 @@
     CULET_ARCH=sm_89 python tools/time_gemms.py [--format nvfp4 q4_k ...] [--rows 16 2048 ...]
 
 A figure is Culet's speed over cuBLAS's, so above 1 Culet is faster. Culet's time includes rounding x and the gated
-activation. Experts are left to `tools/profile_step.py`, since cuBLAS has nothing like them. Launches are replayed from
-a CUDA graph, over enough copies of the matrix that none stays in L2.
+activation, but not adding up split-K's partial sums, which the next kernel does. The experts' row is their whole layer,
+with random routing and the merge, beside two `torch.bmm` on lists of equal length; its rows are those of an expert.
+Launches are replayed from a CUDA graph, over enough copies of the matrix that none stays in L2.
 """
 
 import argparse
@@ -15,12 +16,13 @@ from dataclasses import replace
 import torch
 
 from culet.config.engine import EngineConfig
-from culet.executor.device import open_device
+from culet.executor.device import Device, open_device
 from culet.kernels.gemm.linear import gemm
 from culet.kernels.gemm.spec import GemmOptions
 from culet.kernels.quant.layouts import Fp8, Matrix
 from culet.kernels.quant.packed import Format
 from culet.kernels.runtime.gpu import Gpu
+from culet.report.cases import Sizes, expert_cases
 from culet.weights import formats
 from culet.weights.quantize import quantize
 
@@ -84,6 +86,23 @@ def speedups(gpu: Gpu, weights: torch.Tensor, form: Format, options: GemmOptions
     return figures
 
 
+def expert_speedups(device: Device, form: Format, sizes: Sizes, all_rows: list[int]) -> list[float]:
+    hidden, count, width = sizes.hidden_size, sizes.experts.count, sizes.experts.width
+    noise = functools.partial(torch.randn, dtype=device.dtype, device=device.torch_device)
+    weights = noise(count, 2 * width, hidden).mT, noise(count, hidden, width).mT
+    all_tokens = tuple(rows * count // sizes.experts.num_chosen for rows in all_rows)
+    figures = []
+    for rows, case in zip(all_rows, expert_cases(device, replace(sizes, rows=all_tokens), "", form, form), strict=True):
+        products = [functools.partial(torch.bmm, noise(count, rows, each.shape[1]), each) for each in weights]
+        library_s = sum(seconds_each([product]) for product in products)
+        figures.append(library_s / seconds_each([functools.partial(case.calls[0], device.gpu)]))
+    return figures
+
+
+def print_row(name: str, label: str, figures: list[float]) -> None:
+    print(f"| {name} | {label} | {' | '.join(f'{figure:.2f}' for figure in figures)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--format", nargs="+", choices=FORMATS, default=["nvfp4", "w4a16", "q4_k-bf16"])
@@ -96,8 +115,8 @@ def main() -> None:
     for name in args.format:
         for label, (outputs, inputs, options) in MATRICES.items():
             weights = torch.randn(outputs, inputs, dtype=torch.bfloat16, device=device.torch_device) / inputs**0.5
-            figures = speedups(device.gpu, weights, FORMATS[name], options, args.rows)
-            print(f"| {name} | {label} | {' | '.join(f'{figure:.2f}' for figure in figures)} |", flush=True)
+            print_row(name, label, speedups(device.gpu, weights, FORMATS[name], options, args.rows))
+        print_row(name, "26B-A4B experts", expert_speedups(device, FORMATS[name], Sizes(), args.rows))
 
 
 if __name__ == "__main__":

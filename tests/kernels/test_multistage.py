@@ -8,6 +8,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from culet.config.model import ExpertsConfig
+from culet.executor.device import Device
 from culet.executor.first_start import needs_references
 from culet.kernels.batch import PADDING, SLOT
 from culet.kernels.gemm import linear, multistage
@@ -17,7 +19,7 @@ from culet.kernels.gemm.linear import gemm, plan_gemm
 from culet.kernels.gemm.multistage import MULTISTAGE_GEMMS, round_operand
 from culet.kernels.gemm.multistage_tiles import MultistageTiles, choose_grouped_tiles, choose_multistage_tiles
 from culet.kernels.gemm.packed_tiles import Problem
-from culet.kernels.gemm.spec import GemmOptions, Mma
+from culet.kernels.gemm.spec import GemmOptions, Mma, epilogue_reference
 from culet.kernels.moe import experts as experts_module
 from culet.kernels.moe.experts import run_experts, run_multistage_experts
 from culet.kernels.quant.layouts import Fp8
@@ -25,6 +27,7 @@ from culet.kernels.quant.packed import E2M1_VALUES, Code, Format
 from culet.kernels.runtime import source
 from culet.kernels.runtime.check import CheckedGpu
 from culet.kernels.runtime.gpu import Kernel, Target
+from culet.report.cases import Sizes
 from culet.weights import formats
 from tests.kernels.checks import PACKED_FORMATS, assert_matches, noise, random_matrix, random_packed, real_gpu
 from tests.kernels.emulator import EmulatedGpu, LaggingGpu
@@ -55,28 +58,35 @@ def weights(name, outputs, inputs):
     return random_packed(outputs, inputs, replace(PACKED_FORMATS[name], quantizes_inputs=True))
 
 
-def check(gpu, mma, x, matrix, options):
-    """Only bfloat16 MMAs round the weights, so the others are held to the rounding of their outputs."""
-    needs(gpu, mma)
+def multiply(gpu, mma, x, matrix, options, out=None):
     x = Fp8.quantize(x) if mma == Mma.FP8 else x
-    actual, expected = (MULTISTAGE_GEMMS[mma](each, x, matrix, options, None) for each in (gpu, None))
-    assert_matches(actual.float().sum(dim=0), expected[0], ROUNDED_WEIGHTS if mma == Mma.BF16 else 6e-3)
+    return MULTISTAGE_GEMMS[mma](gpu, x, matrix, options, out).float().sum(dim=0)
+
+
+def tolerance_of(mma):
+    """Only bfloat16 MMAs round the weights, so the others are held to the rounding of their outputs."""
+    return ROUNDED_WEIGHTS if mma == Mma.BF16 else 6e-3
+
+
+def check(gpu, mma, x, matrix, options):
+    needs(gpu, mma)
+    assert_matches(*(multiply(each, mma, x, matrix, options) for each in (gpu, None)), tolerance_of(mma))
 
 
 @pytest.mark.parametrize(
     ("name", "tiles", "epilogue"),
     [
-        ("q4_k", MultistageTiles(Mma.BF16, 32, 2, stages=4, splits=2), "sums"),
-        ("nvfp4", MultistageTiles(Mma.BF16, 48, 4, stages=2), "gate and up"),
-        ("fp8", MultistageTiles(Mma.BF16, 32, 1, 1, stages=3), "factor"),
-        ("fp8", MultistageTiles(Mma.FP8, 48, 4, stages=4), "gate and up"),
+        ("q4_k", MultistageTiles(Mma.BF16, 32, 2, stages=4, splits=3, unroll=2), "sums"),
+        ("nvfp4", MultistageTiles(Mma.BF16, 48, 2, stages=2, sharing_blocks=4, unroll=4), "gate and up"),
+        ("fp8", MultistageTiles(Mma.BF16, 32, 2, 1, stages=3), "factor"),
+        ("fp8", MultistageTiles(Mma.FP8, 48, 4, stages=4, sharing_blocks=2, unroll=2), "gate and up"),
         ("q4_k", MultistageTiles(Mma.INT8, 32, 2, 1, stages=3, splits=3), "sums"),
-        ("q5_0", MultistageTiles(Mma.INT8, 32, 1), "gate and up"),
+        ("q5_0", MultistageTiles(Mma.INT8, 32, 1, sharing_blocks=31), "gate and up"),
         ("q3_k", MultistageTiles(Mma.INT8, 16, 1), "sums"),
         ("iq4_xs", MultistageTiles(Mma.INT8, 16, 1), "sums"),
         ("iq3_s", MultistageTiles(Mma.BF16, 16, 2), "sums"),
         ("q8_0", MultistageTiles(Mma.INT8, 16, 1, stages=4), "sums"),
-        ("nvfp4", MultistageTiles(Mma.FP4, 32, 2, stages=4, splits=2), "sums"),
+        ("nvfp4", MultistageTiles(Mma.FP4, 32, 2, stages=4, splits=2, unroll=2), "sums"),
     ],
     ids=lambda value: value.mma.name if isinstance(value, MultistageTiles) else value,
 )
@@ -92,6 +102,19 @@ def test_ragged_edges(gpu, monkeypatch, name, tiles, epilogue):
     }[epilogue]
     x = (noise(tokens, 688) * torch.randn(688).exp() * torch.randn(tokens, 1).exp()).bfloat16()
     check(gpu, tiles.mma, x, weights(name, 96 if epilogue == "gate and up" else 42, 688), options)
+
+
+def test_stream_k_repeats_its_bits_and_takes_any_count_of_blocks(gpu, monkeypatch):
+    """Flags outlive a launch, so one left raised would spoil the next."""
+    x, matrix = noise(99, 688), weights("nvfp4", 96, 688)
+    results = []
+    for blocks in (2, 2, 5, 26, 99, 1):
+        tiles = MultistageTiles(Mma.BF16, 48, 2, stages=2, sharing_blocks=blocks, unroll=4)
+        monkeypatch.setattr(multistage, "choose_multistage_tiles", lambda *_, tiles=tiles: tiles)
+        results.append(multiply(gpu, Mma.BF16, x, matrix, GemmOptions(activation="gelu")))
+    assert results[0].equal(results[1])
+    for each in results[:-1]:
+        assert_matches(each, results[-1])
 
 
 @pytest.mark.parametrize(
@@ -310,10 +333,17 @@ def test_the_machine_code_has_the_instruction_and_no_spills(form, target, instru
     + [(name, Mma.INT8) for name in ("q4_1", "q4_k", "q5_0", "q5_k", "q6_k", "q8_0", "q3_k", "iq4_xs")],
 )
 def test_real_sizes(gpu, name, mma):
-    """26B-A4B's dense MLP, with the tiles that it is served with."""
+    """26B-A4B's dense MLP, with the tiles that it is served with.
+
+    A gate multiplies the rounding of two sums, so it is held to the kernel's own sums, and those to the reference.
+    """
+    needs(gpu, mma)
     gate_up, down = weights(name, 4224, 2816), weights(name, 2816, 2112)
     for tokens in (48, 96, 128, 300, 2048, 2500):
-        check(gpu, mma, noise(tokens, 2816), gate_up, GemmOptions(activation="gelu"))
+        x, gated = noise(tokens, 2816), GemmOptions(activation="gelu")
+        sums = multiply(gpu, mma, x, gate_up, GemmOptions(is_head=True), torch.empty(tokens, 4224))
+        assert_matches(sums, multiply(None, mma, x, gate_up, GemmOptions()), tolerance_of(mma))
+        assert_matches(multiply(gpu, mma, x, gate_up, gated), epilogue_reference(sums, gated))
         check(gpu, mma, noise(tokens, 2112), down, GemmOptions(may_split=True))
 
 
@@ -336,3 +366,9 @@ def test_the_timing_tool_multiplies_the_same_matrices_on_both_sides(monkeypatch)
         results.clear()
         assert timing.speedups(None, noise(32, 256), form, GemmOptions(), [3]) == [1 / 2]
         assert_matches(results[1][0], results[0], tolerance=0.2)
+    device = Device(torch.zeros(1).device, torch.bfloat16, "test", EmulatedGpu(89))
+    monkeypatch.setattr(device.gpu, "launch", lambda *_, **__: None)
+    results.clear()
+    sizes = Sizes(hidden_size=64, experts=ExpertsConfig(4, 2, 32))
+    assert timing.expert_speedups(device, formats.NVFP4, sizes, [3]) == [(1 + 2) / 3]
+    assert [each.shape for each in results] == [(4, 3, 64), (4, 3, 64), (1, 6, 64)]

@@ -78,8 +78,8 @@ def all_cases(device: Device, sizes: Sizes) -> Iterator[Case]:
     """Inputs are made as they are needed, so few are held at once."""
     for name, form in sizes.formats:
         yield from _gemm_cases(device, sizes, name, form)
-    yield from _expert_cases(device, sizes, "NVFP4 W4A4", NVFP4_W4A4, NVFP4_W4A4)
-    yield from _expert_cases(device, sizes, "Q4_K_M", Q4_K, Q5_0)
+    yield from expert_cases(device, sizes, "NVFP4 W4A4", NVFP4_W4A4, NVFP4_W4A4)
+    yield from expert_cases(device, sizes, "Q4_K_M", Q4_K, Q5_0)
     for kind, fp8_cache, step in itertools.product(sizes.kinds, (False, True), sizes.steps):
         yield _attention_case(device, sizes.num_heads, replace(kind, fp8_cache=fp8_cache), step)
 
@@ -93,7 +93,7 @@ def _gemm_cases(device: Device, sizes: Sizes, name: str, form: Format) -> Iterat
         yield Case(f"GEMM, {name}, m={rows}", CALLS // 2 * calls, bytes_of(matrices[0]), 2 * rows * outputs * inputs)
 
 
-def _expert_cases(device: Device, sizes: Sizes, name: str, gate_up_form: Format, down_form: Format) -> Iterator[Case]:
+def expert_cases(device: Device, sizes: Sizes, name: str, gate_up_form: Format, down_form: Format) -> Iterator[Case]:
     hidden, count, chosen, width = sizes.hidden_size, sizes.experts.count, sizes.experts.num_chosen, sizes.experts.width
     gate_up = _matrix(device, gate_up_form, count * 2 * width, hidden)
     down = _matrix(device, down_form, count * hidden, width)

@@ -59,6 +59,7 @@ static float __int_as_float(int bits) { return emulator::bit_cast<float>(bits); 
 static unsigned __float_as_uint(float value) { return emulator::bit_cast<unsigned>(value); }
 static int __float_as_int(float value) { return emulator::bit_cast<int>(value); }
 static float __fdividef(float a, float b) { return a / b; }
+#define __builtin_assume(condition) ((condition) ? void() : __builtin_trap())
 static float rsqrtf(float x) { return 1.f / sqrtf(x); }
 
 static int __reduce_add_sync(unsigned, int value) {

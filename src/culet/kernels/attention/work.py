@@ -98,6 +98,8 @@ def long_tiles(kind: AttentionKind, target: Target) -> AttentionTiles:
     tiles = AttentionTiles(64 if is_wide else 128, 64, 2, 8, merged_at_once=4)
     if not target.has_wgmma:  # A tile of keys takes at most 16 KB, and its scores the registers that are left.
         keys = 64 if kind.head_dim < 256 else 16 if is_wide and not kind.fp8_cache else 32
+        if kind.head_dim == 256 and kind.fp8_cache and kind.window is not None:
+            tiles = replace(tiles, queries=64, warps=4)  # Two fit in an SM, and one works while the other starts.
         return replace(tiles, keys=keys, kernel="prefill_attention")
     if is_wide and kind.fp8_cache and kind.window is None:
         return replace(tiles, warps=12, kernel="wide_attention")

@@ -89,11 +89,18 @@ def _launch(gpu: Gpu, x: Activations, matrix: Matrix, options: GemmOptions, out:
     problem = Problem(rows // halves, inputs, matrix.format, round_tokens(tokens), halves, options.may_split)
     tiles = choose_multistage_tiles(problem, mma, gpu.target)
     out, token_tiles = options.output(x, matrix, tiles.splits, out), -(-tokens // tiles.tokens)
-    bands = -(-token_tiles // _BAND_TILES)
+    jobs = tiles.jobs(problem, tokens)
+    sharing = min(tiles.sharing_blocks, jobs * tiles.trips(problem))  # Each needs a trip.
+    # A whole wave is shared beside the last part of one, so that a tile has few sums to add up.
+    whole_jobs = max(jobs // sharing - 1, 0) * sharing if sharing else jobs
     gpu.launch(
-        multistage_kernel(gpu, "multistage_gemm", tiles, matrix, options),
-        (-(-token_tiles // bands), tiles.row_tiles(problem) * tiles.splits, bands),
+        multistage_kernel(gpu, "multistage_gemm", tiles, matrix, options, STREAM_K=sharing > 0),
+        (whole_jobs + sharing,),
+        handed_sums=out.new_empty(sharing, 16 * tiles.strips, tiles.tokens, dtype=torch.float32),
         splits=tiles.splits,
+        band_tiles=-(-token_tiles // -(-token_tiles // _BAND_TILES)),
+        whole_jobs=whole_jobs,
+        shared_jobs=jobs - whole_jobs,
         **operand_arguments(gpu, x, mma) | options.arguments(out) | weight_arguments(matrix),
     )
     return out

@@ -39,10 +39,11 @@ struct Octet {
   u32 fp4_scales[2];        // Of each cell, for token g.
   float int8_scales[2][4];  // For tokens 2q and 2q + 1, whose sums this lane holds.
 
+  DEVICE Octet(u32 b0, u32 b1) : b{b0, b1, b0, b1} {}  // For just one step, whichever it is.
+
   DEVICE Octet(const XStage& x, int first, int part) {
     const u32 lane = threadIdx.x % 32, g = lane / 4, q = lane % 4;
-    if (K_IN_ORDER) ldmatrix(b, x.pieces[first + lane % 8] + swizzled(4 * part + lane / 8, lane));
-    else read<4>(b, x.pieces[first + g] + swizzled(TYPE == MMA_BF16 ? 2 * q + part : q, g));
+    read<4>(b, x.pieces[first + g] + swizzled(TYPE == MMA_BF16 ? 2 * q + part : q, g));
     if (TYPE == MMA_FP4) read<2>(fp4_scales, x.scales + first + g);
 #pragma unroll
     for (int i = 0; TYPE == MMA_INT8 && i < 2; i++) {

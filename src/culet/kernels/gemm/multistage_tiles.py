@@ -1,8 +1,9 @@
-"""How the multistage GEMM divides its work. The costs are from the GPUs' stated rates, and were never fitted."""
+"""How the multistage GEMM divides its work. The costs were fitted on an H100 that imitates sm_89."""
 
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from culet.kernels.gemm.packed_tiles import Problem
@@ -11,15 +12,20 @@ from culet.kernels.gemm.tma_tiles import TOKEN_SIZES
 from culet.kernels.quant.packed import CELL_INPUTS, Format
 from culet.kernels.runtime.gpu import Target
 
-_TILE_TOKENS = (128, 96, 64)
+_TILE_TOKENS = (128, 96, 64, 48, 32)
+_SPLITS = (2, 3, 4, 6, 8, 12)
 _SIZES = sorted({*_TILE_TOKENS, *(size for size in TOKEN_SIZES if size > _TILE_TOKENS[0])})  # With tiles of their own.
 _MAX_SPLIT_TOKENS = 512  # Partial sums of more would be a large share of the step's memory.
 _SM_WARPS = 8  # With 255 registers each, as one block or two.
 _MAX_STAGES = 4
-# A scheduler's cycles for 16 rows by 8 tokens by 64 inputs. A GeForce takes up to twice the first, and an A100 half.
-_MMA_CYCLES = {Mma.BF16: 64, Mma.FP8: 32, Mma.INT8: 36, Mma.FP4: 16}
-_DECODE_CYCLES = 50  # For a cell of a strip.
-_L2_BYTES_PER_CYCLE, _LATENCY_CYCLES = 25, 1000  # For each SM.
+# A scheduler's cycles for one HMMA.16816. A GeForce's are from its stated rate.
+_HMMA_CYCLES, _GEFORCE_HMMA_CYCLES = {80: 8.0, 90: 6.5}, 32.0
+# A warp's other cycles in a stage: decoding a strip, reading a token, and those that unrolling divides.
+_STRIP_CYCLES, _TOKEN_CYCLES, _TRIP_CYCLES = 95, 1.75, 90
+_STALL_SHARE = 0.3  # Of those, what a block also waits unless it has another beside it.
+_START_CYCLES, _SUM_CYCLES = 4300, 2.5  # For a tile, and for each 16 of its sums.
+_HANDOVER_CYCLES, _HANDED_CYCLES = 650, 0.8  # The same for handing them over.
+_ADDED_PER_CYCLE = 1000  # Of split-K's partial sums, by the next kernel.
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +36,8 @@ class MultistageTiles:
     warp_strips: int = 2
     stages: int = 2
     splits: int = 1  # Of k, among blocks. Each writes a partial sum.
+    sharing_blocks: int = 0  # With stream-K, how many divide the last tiles' work evenly.
+    unroll: int = 1  # Stages for each trip round the loop. Blocks divide k by whole trips.
 
     @property
     def strips(self) -> int:
@@ -37,10 +45,17 @@ class MultistageTiles:
 
     @property
     def constants(self) -> dict[str, int]:
-        return {"MMA": self.mma, "TOKENS": self.tokens, "WARP_STRIPS": self.warp_strips, "STAGES": self.stages}
+        sizes = {"TOKENS": self.tokens, "WARP_STRIPS": self.warp_strips, "STAGES": self.stages, "UNROLL": self.unroll}
+        return {"MMA": self.mma, **sizes}
+
+    def trips(self, problem: Problem) -> int:
+        return -(-problem.inputs // (CELL_INPUTS * self.mma.stage_cells * self.unroll))
 
     def row_tiles(self, problem: Problem) -> int:
         return -(-problem.output_strips * problem.halves // self.strips)
+
+    def jobs(self, problem: Problem, tokens: int) -> int:
+        return self.row_tiles(problem) * -(-tokens // self.tokens) * self.splits
 
     def stage_bytes(self, form: Format) -> int:
         return self.tokens * self.mma.stage_bytes + self.strips * self.mma.stage_cells * sum(form.plane_sizes)
@@ -50,7 +65,8 @@ class MultistageTiles:
         stages_per_block = form.block_inputs // (CELL_INPUTS * self.mma.stage_cells)
         header_bytes = (-(-(self.stages - 1) // stages_per_block) + 1) * sum(form.header_sizes)
         stages = self.stages * self.stage_bytes(form)
-        return stages + self.strips * max(header_bytes, 16) + 4 * (self.tokens + form.code.codebook_entries)
+        scales = 16 * self.strips + (self.tokens if self.mma in (Mma.FP8, Mma.FP4) else 4)
+        return stages + self.strips * max(header_bytes, 16) + 4 * (scales + form.code.codebook_entries)
 
     def fitted(self, form: Format, target: Target) -> "MultistageTiles | None":
         """With as many stages as leave room for an SM's eight warps, or None if two do not."""
@@ -68,37 +84,47 @@ def round_tokens(tokens: int) -> int:
 
 @functools.cache
 def choose_multistage_tiles(problem: Problem, mma: Mma, target: Target) -> MultistageTiles:
-    may_split = problem.may_split and problem.tokens <= _MAX_SPLIT_TOKENS
-    all_splits = [count for count in (1, 2, 3, 4, 6) if count == 1 or (may_split and problem.num_slices(count) > 1)]
-    all_strips = (2,) if problem.halves == 2 else (2, 1)
-    shapes = (
-        MultistageTiles(mma, tokens, warps, warp_strips, splits=splits).fitted(problem.format, target)
-        for tokens, warps, warp_strips, splits in itertools.product(_TILE_TOKENS, (8, 4), all_strips, all_splits)
-        if splits <= problem.num_slices(1) and problem.tokens % tokens == 0 and (tokens != 96 or problem.tokens < 256)
-    )
-    return min(filter(None, shapes), key=lambda tiles: _cycles(tiles, problem, target))
+    candidates = []
+    for tokens in (
+        size for size in _TILE_TOKENS if problem.tokens % size == 0 and 4 * size >= min(problem.tokens, 256)
+    ):
+        for tiles in _shapes(problem, mma, tokens, target):
+            slots = [count * target.num_sms for count in range(1, _SM_WARPS // tiles.warps + 1)]
+            candidates += [replace(tiles, sharing_blocks=count) for count in (0, *slots)]
+            if problem.may_split and problem.tokens <= _MAX_SPLIT_TOKENS:
+                candidates += [replace(tiles, splits=count) for count in _SPLITS if count <= tiles.trips(problem)]
+    return min(candidates, key=lambda tiles: _cycles(tiles, problem, target))
 
 
 @functools.cache
 def choose_grouped_tiles(problem: Problem, mma: Mma, target: Target) -> MultistageTiles:
-    """For experts. Where k is short, two blocks share an SM, so that one multiplies while the other starts or ends."""
-    half = MultistageTiles(mma, problem.tokens, _SM_WARPS // 2).fitted(problem.format, target)
-    whole = MultistageTiles(mma, problem.tokens, _SM_WARPS).fitted(problem.format, target)
-    assert whole, f"no tiles fit {problem}"
-    return half if half and problem.inputs <= 1024 else whole
+    """For experts, whose tiles are so many that only the cost of each matters. A build has up to four loops."""
+    many = problem._replace(tokens=problem.tokens * 8 * target.num_sms)
+    shapes = (tiles for tiles in _shapes(problem, mma, problem.tokens, target) if tiles.unroll <= 2)
+    return min(shapes, key=lambda tiles: _cycles(tiles, many, target))
+
+
+def _shapes(problem: Problem, mma: Mma, tokens: int, target: Target) -> Iterator[MultistageTiles]:
+    all_strips = (2, 4) if tokens <= 64 and mma == Mma.BF16 else (2,)
+    for warps, strips, unroll in itertools.product((4, 8), all_strips, (1, 2, 4) if mma == Mma.BF16 else (1,)):
+        if tiles := MultistageTiles(mma, tokens, warps, strips, unroll=unroll).fitted(problem.format, target):
+            yield tiles
 
 
 def _cycles(tiles: MultistageTiles, problem: Problem, target: Target) -> float:
-    """An estimate for the busiest SM. It weighs a large tile's thrift against the idle SMs of the last wave."""
-    form, mma = problem.format, tiles.mma
-    blocks = -(-tiles.row_tiles(problem) * -(-problem.tokens // tiles.tokens) * tiles.splits // target.num_sms)
-    together = min(blocks, _SM_WARPS // tiles.warps)
-    computing = tiles.strips / 4 * mma.stage_cells * (tiles.tokens / 8 * _MMA_CYCLES[mma] + _DECODE_CYCLES)
-    computing += tiles.warps * tiles.tokens / 2  # Each warp reads all of x, which the MMAs hide only in part.
-    busy = math.hypot(computing, tiles.stage_bytes(form) / _L2_BYTES_PER_CYCLE)
-    stage = max(busy, _LATENCY_CYCLES / (tiles.stages - 1.5) / together) + 150 / together  # Then the barrier.
-    num_stages = (
-        min(problem.num_slices(tiles.splits) * form.block_inputs, problem.inputs) / CELL_INPUTS / mma.stage_cells
-    )
-    adding = (tiles.splits - 1) * (100 + problem.tokens * problem.outputs / 700)  # By the next kernel.
-    return blocks * (num_stages * stage + 3 * _LATENCY_CYCLES / together) + adding
+    """An estimate for the busiest SM."""
+    jobs, trips = tiles.jobs(problem, problem.tokens), -(-tiles.trips(problem) // tiles.splits)
+    blocks, starts, handovers = -(-jobs // target.num_sms), 1.0, 0
+    if tiles.sharing_blocks:
+        blocks, share = tiles.sharing_blocks // target.num_sms, jobs / tiles.sharing_blocks
+        trips, starts, handovers = math.ceil(share * trips), share + 1, 1 + math.ceil(1 / share)
+    hmma = _HMMA_CYCLES.get(target.real_arch or target.arch, _GEFORCE_HMMA_CYCLES)
+    mmas = {Mma.BF16: 4 * hmma, Mma.FP8: 2 * hmma, Mma.INT8: 36, Mma.FP4: 32}[tiles.mma] * tiles.tokens / 8
+    others = tiles.warp_strips * _STRIP_CYCLES + tiles.tokens * _TOKEN_CYCLES + _TRIP_CYCLES / tiles.unroll
+    pairs, singles = divmod(blocks, 2) if tiles.warps < _SM_WARPS else (0, blocks)
+    stage = blocks * tiles.warps / 4 * (tiles.warp_strips * mmas + others) + singles * others * _STALL_SHARE
+    sums = tiles.strips * tiles.tokens
+    ends = starts * (pairs + singles) * (_START_CYCLES + sums * _SUM_CYCLES)
+    ends += handovers * (_HANDOVER_CYCLES + blocks * sums * _HANDED_CYCLES)
+    adding = (tiles.splits - 1) * problem.tokens * problem.outputs / _ADDED_PER_CYCLE
+    return trips * tiles.unroll * stage + ends + adding

@@ -27,6 +27,15 @@ struct Args {
   int slot_bytes;
 };
 
+// A list's last tile is part full. It takes the shortest of a few loops, as branches within one would stall it.
+template <int LIVE_TOKENS = TOKENS, class Row>
+DEVICE void accumulate(const Args& args, const Tile& tile, Accumulators& sums, Row x_row) {
+  constexpr int FEWER = LIVE_TOKENS - (TOKENS > 64 ? 32 : 16);
+  if constexpr (FEWER > 0 && !STOPS_EARLY)
+    if (tile.num_tokens <= FEWER) return accumulate<FEWER>(args, tile, sums, x_row);
+  Multistage<Args, LIVE_TOKENS>{args, tile}.accumulate(sums, x_row);
+}
+
 WHOLE_SM_KERNEL(multistage_experts) {
   pdl_wait_then_trigger();
   const ListTiles<TOKENS> tiles(args.counts);
@@ -38,7 +47,9 @@ WHOLE_SM_KERNEL(multistage_experts) {
     args.places[list[threadIdx.x]] = first_place + threadIdx.x;
   const int first_row = own.expert * HALVES * args.outputs;
   const u8* weight = args.weight + displacement(args, own.expert, u64(HALVES * args.outputs / 16) * STRIP_BYTES);
-  const Tile tile = {weight, first_row, first_output, 0, STRIP_BLOCKS, first_place, own.count};
+  const Tile tile = {weight, first_row, first_output, 0, ROW_TRIPS, first_place, own.count};
   const auto x_row = [&](int token) { return EPILOGUE == GATE_UP ? list[token] / CHOSEN : first_place + token; };
-  Multistage<Args, true>{args, tile}.run(x_row);
+  Accumulators sums = {};
+  accumulate(args, tile, sums, x_row);
+  Multistage<Args>{args, tile}.write(sums);
 }

@@ -23,6 +23,16 @@ DEVICE u32 load_early(const u16* global) {
   return v;
 }
 
+// A flag between two blocks. Whoever takes it waits for it, clears it, and sees what was written before it was raised.
+DEVICE void raise_flag(int* global) { asm volatile("st.release.gpu.global.u32 [%0], 1;" ::"l"(global) : "memory"); }
+
+DEVICE void take_flag(int* global) {
+  int is_raised;
+  do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(is_raised) : "l"(global) : "memory");
+  while (!is_raised);
+  *global = 0;
+}
+
 // Asks L2 for `bytes`, a multiple of 16.
 DEVICE void prefetch_l2(const void* global, int bytes) {
 #if __CUDA_ARCH__ >= 900

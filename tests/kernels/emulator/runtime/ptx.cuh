@@ -97,6 +97,12 @@ DEVICE uint4 load_early(const void* global) {
 DEVICE float load_early(const float* global) { return *global; }
 DEVICE u32 load_early(const u16* global) { return *global; }
 
+// Blocks run in turn, so only a flag from an earlier block ever comes.
+DEVICE void raise_flag(int* global) { ++*global; }
+DEVICE void take_flag(int* global) {
+  if (--*global) __builtin_trap();
+}
+
 DEVICE void cp_async(void* shared, const void* global, bool valid = true, u64 = 0) {
   emulator::CopyQueue& queue = emulator::copy_queues[threadIdx.x];
   if (queue.size == 512) abort();
