@@ -159,8 +159,16 @@ def test_any_count_of_splits(gpu, num_sms, position, slack):
 def test_several_tokens_share_a_decode_tile(gpu, geometry, num_sequences):
     layer = make_layer(*GEOMETRIES[geometry])
     qkv, batch, cache = make_step(gpu.target, layer, [], [range(126, 130)])
-    items = torch.tensor([(0, 4, split, 2) for split in range(2)]).int()
-    decodes = WorkList(items, DecodeWork(layer.kind, num_sequences, gpu.target, max_run_rows=4).tiles)
+    decodes = work_list(DecodeWork(layer.kind, num_sequences, gpu.target, 4), np.array([126]), np.array([4]))
+    check(gpu, layer, qkv, replace(batch, decodes=decodes, chunks=None), cache)
+
+
+@pytest.mark.parametrize(("kv_heads", "window"), [(2, 512), pytest.param(16, 1024, marks=real_gpu)], ids=["E4B", "31B"])
+def test_drafts_at_the_end_of_a_whole_window(gpu, kv_heads, window):
+    """On Hopper, the first is merged by a cluster whose blocks have nearly all got keys."""
+    layer = make_layer(256, max(8, 2 * kv_heads), kv_heads, window, True)
+    qkv, batch, cache = make_step(gpu.target, layer, [], [range(window + 14, window + 18)])
+    decodes = work_list(DecodeWork(layer.kind, 1, gpu.target, 4), np.array([window + 14]), np.array([4]))
     check(gpu, layer, qkv, replace(batch, decodes=decodes, chunks=None), cache)
 
 
@@ -185,8 +193,7 @@ def test_results_in_fp8(gpu, geometry):
         qkv, batch, cache = make_step(target, layer, decodes, [])
         check(gpu, layer, qkv, share_prefixes(target, layer, batch, decodes, [Group([1, 3, 4], 64)]), cache, True)
     qkv, batch, cache = make_step(target, layer, [], [range(126, 128)])
-    items = torch.tensor([(0, 2, split, 2) for split in range(2)]).int()
-    drafts = WorkList(items, DecodeWork(layer.kind, 1, target).tiles)
+    drafts = work_list(DecodeWork(layer.kind, 1, target, 2), np.array([126]), np.array([2]))
     check(gpu, layer, qkv, replace(batch, decodes=drafts, chunks=None), cache, quantize=True)
 
 

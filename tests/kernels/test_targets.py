@@ -59,6 +59,7 @@ OTHER_TARGETS = [Target(86, 28), Target(100, 148), Target(110, 20), Target(121, 
 HOPPER_KERNELS = {
     "warpgroup_attention",
     "wide_attention",
+    "cluster_attention",
     "tma_gemm",
     "per_layer_block",
     "probe",

@@ -187,6 +187,8 @@ def _merge(
     arguments = arguments | {"work": work.items, "num_items": len(work.items)}
     sizes = {"HEAD_DIM": layer.kind.head_dim, "HEADS": layer.num_heads, "KV_HEADS": kv_heads}
     sizes |= {"QUERIES": work.tiles.queries, "PREFIX_QUERIES": prefixes.work.tiles.queries if prefixes else 0}
+    if not quantize and work.tiles.cluster > 1:
+        return whole
     if not quantize:
         kernel = Kernel.of("merge_splits", 256, BATCH=work.tiles.merged_at_once, **sizes)
         gpu.launch(kernel, _grid(gpu, work, kv_heads), out=whole, **arguments)
@@ -200,14 +202,16 @@ def _merge(
 
 
 def _run(gpu: Gpu, work: WorkList, constants: dict[str, int], arguments: dict[str, Argument], pdl: bool = True) -> None:
-    """Launches the kernel that the tiles name. One that decodes overlap must not use PDL: see attention.cu."""
+    """Launches the kernel that the tiles name. One that decodes overlap must not use PDL: see attention.cuh."""
     tiles, kv_heads = work.tiles, constants["KV_HEADS"]
     constants = constants | {"QUERIES": tiles.queries, "KEYS": tiles.keys, "STAGES": tiles.stages}
     shared_bytes = tiles.shared_bytes(constants["HEAD_DIM"], bool(constants["FP8_CACHE"]))
     if tiles.kernel == "attention":
         constants |= {"LATE_TRIGGER": tiles.late_trigger, "EVICT_FIRST": tiles.evict_first}
         constants["EARLIER_ROWS"] = work.earlier_rows
-        kernel = Kernel.of(tiles.kernel, 32 * tiles.warps, shared_bytes, **constants)
+        name = "cluster_attention" if tiles.cluster > 1 else tiles.kernel
+        constants |= {"CLUSTER": tiles.cluster, "REGISTERS": 96} if tiles.cluster > 1 else {}
+        kernel = Kernel.of(name, 32 * tiles.warps, shared_bytes, **constants)
     else:
         constants = {name: value for name, value in constants.items() if name not in _RAW_CONSTANTS}
         arguments = {name: value for name, value in arguments.items() if name not in _RAW_ARGUMENTS}
@@ -218,7 +222,8 @@ def _run(gpu: Gpu, work: WorkList, constants: dict[str, int], arguments: dict[st
 
 def _grid(gpu: Gpu, work: WorkList, kv_heads: int) -> tuple[int, int]:
     """Padded with idle blocks to balance the SMs: see `whole_waves`."""
-    return kv_heads, max(len(work.items), gpu.target.whole_waves(kv_heads * len(work.items)) // kv_heads)
+    width = kv_heads * work.tiles.cluster
+    return width, max(len(work.items), gpu.target.whole_waves(width * len(work.items)) // width)
 
 
 def _empty_splits(like: Tensor, kind: AttentionKind, work: WorkList) -> tuple[Tensor, Tensor]:

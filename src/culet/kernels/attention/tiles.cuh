@@ -92,15 +92,20 @@ DEVICE void mma_pv(float (&out)[TILES][4], const u32 (&probs)[4], Values& values
   }
 }
 
-// Scales and stores a lane's columns of O. `half` selects one of the lane's two queries.
-template <int TILES>
-DEVICE void store_output(bf16* row, const float (&out)[TILES][4], int half, float factor, int first_tile) {
+// Scales a lane's columns of O, and calls `emit(column, values)`. `half` selects one of the lane's two queries.
+template <int TILES, class Emit>
+DEVICE void for_each_output(const float (&out)[TILES][4], int half, float factor, int first_tile, Emit emit) {
   constexpr int SPAN = FP8_CACHE ? 2 : 1;  // Tiles whose columns interleave.
 #pragma unroll
   for (int j = 0; j < TILES; j += SPAN) {
     float values[2 * SPAN];
 #pragma unroll
     for (int i = 0; i < 2 * SPAN; i++) values[i] = out[j + i % SPAN][2 * half + i / SPAN] * factor;
-    store(row + 8 * (first_tile + j) + int(threadIdx.x % 4) * 2 * SPAN, pack(values));
+    emit(8 * (first_tile + j) + int(threadIdx.x % 4) * 2 * SPAN, pack(values));
   }
+}
+
+template <int TILES>
+DEVICE void store_output(bf16* row, const float (&out)[TILES][4], int half, float factor, int first_tile) {
+  for_each_output(out, half, factor, first_tile, [&](int column, const auto& values) { store(row + column, values); });
 }

@@ -14,8 +14,10 @@ struct alignas(16) Work {
 
   DEVICE int num_queries() const { return num_rows * GROUP; }
   DEVICE int row_of(int query) const { return first_row + query / GROUP; }
-  DEVICE int head_of(int query) const { return blockIdx.x * GROUP + query % GROUP; }
-  DEVICE u64 output_of(int query) const { return (u64(row_of(query)) * HEADS + head_of(query)) * HEAD_DIM; }
+  DEVICE int head_of(int query, int kv_head = blockIdx.x) const { return kv_head * GROUP + query % GROUP; }
+  DEVICE u64 output_of(int query, int kv_head = blockIdx.x) const {
+    return (u64(row_of(query)) * HEADS + head_of(query, kv_head)) * HEAD_DIM;
+  }
 
   // How many future positions a query sees in a bidirectional image. The last row sees farthest.
   DEVICE int ahead_of(const Row* rows, int query) const {

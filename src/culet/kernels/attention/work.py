@@ -42,9 +42,10 @@ class AttentionTiles:
     kernel: Literal["attention", "prefill_attention", "warpgroup_attention", "wide_attention"] = "attention"
     evict_first: bool = False  # Load K and V as evict-first, which keeps prefetched weights in L2.
     merged_at_once: int = 18  # Splits that the merge loads together: about as many as a sequence has.
+    cluster: int = 1  # If more, so many blocks split each work item, and merge it too: see cluster_attention.cu.
 
     def shared_bytes(self, head_dim: int, fp8_cache: bool) -> int:
-        """The size of `struct Shared`, which the kernel checks."""
+        """The size of the shared `struct`, which the kernel checks."""
         if self.kernel == "wide_attention":
             stage_bytes = 2 * (self.keys * head_dim + 128) + (2 * self.keys + 4) * self.queries + 48
             return (2 * head_dim + 28) * self.queries + self.stages * stage_bytes + 16
@@ -56,12 +57,18 @@ class AttentionTiles:
             return 2 * self.stages * self.keys * head_dim * (1 if fp8_cache else 2) + partial_scores
         scorers = min(self.warps // (self.queries // 16), self.keys // 8)
         column_bytes = 2 * self.queries + 2 * self.stages * self.keys * (1 if fp8_cache else 2)
-        return column_bytes * head_dim + self.queries * (2 * (self.keys + 8) + 4 * scorers)
+        inbox_bytes = self.queries * (2 * head_dim + 4 * self.cluster) + 16 if self.cluster > 1 else 0
+        return column_bytes * head_dim + self.queries * (2 * (self.keys + 8) + 4 * scorers) + inbox_bytes
 
 
 def decode_tiles(kind: AttentionKind, num_sequences: int, run_rows: int, target: Target) -> AttentionTiles:
     head_dim, fp8_cache, num_heads = kind.head_dim, kind.fp8_cache, num_sequences * kind.num_kv_heads
     if num_sequences <= 4:  # Latency-bound: each block takes a tile or two, loaded before its PDL wait.
+        if target.has_wgmma and head_dim == 256 and kind.window:
+            if num_heads <= 8 and kind.window <= 512:  # A cluster holds a whole window, which spares the merge.
+                return AttentionTiles(DECODE_QUERIES, 80, 1, 16, late_trigger=True, cluster=8)
+            if num_sequences == 1 and num_heads >= 16 and not fp8_cache:  # So many heads leave few SMs to each.
+                return AttentionTiles(DECODE_QUERIES, 96, 1, 16)
         warps = min(16 if run_rows > 1 else 8, head_dim // 16)  # A warp prepares one head of one row at a time.
         return AttentionTiles(DECODE_QUERIES, 32, 2 if fp8_cache or (run_rows > 1 and head_dim <= 256) else 1, warps)
     keys = 64 if fp8_cache else 32  # The same bytes in flight either way.
@@ -122,7 +129,7 @@ class DecodeWork:
     @property
     def capacity(self) -> int:
         """The most items that `fill` makes."""
-        most_splits = _MAX_SPLITS
+        most_splits = self._most_splits
         if self.kind.window is not None:
             most_tiles = -(-(self.kind.window + PAGE_TOKENS + self.max_run_rows - 2) // self.tiles.keys)
             most_splits = min(most_splits, most_tiles)
@@ -136,13 +143,17 @@ class DecodeWork:
             keys = keys - np.maximum(keys - self.kind.window, 0) // PAGE_TOKENS * PAGE_TOKENS
         num_tiles = -(-(keys + counts - 1) // tiles.keys)
         split_tiles = max(1, -(-int(num_tiles.sum()) // self._wanted_items))
-        splits = np.minimum(-(-num_tiles // split_tiles), _MAX_SPLITS)
+        splits = np.minimum(-(-num_tiles // split_tiles), self._most_splits)
         runs = np.repeat(np.arange(len(positions)), splits)
         items = work[: len(runs)]
         items[:, 0] = (counts.cumsum() - counts)[runs]
         items[:, 1] = counts[runs]
         items[:, 2] = np.arange(len(runs)) - (splits.cumsum() - splits)[runs]
         items[:, 3] = splits[runs]
+
+    @property
+    def _most_splits(self) -> int:
+        return 1 if self.tiles.cluster > 1 else _MAX_SPLITS
 
     @property
     def _wanted_items(self) -> int:

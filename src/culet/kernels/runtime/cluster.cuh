@@ -8,7 +8,7 @@ struct Inbox {
   alignas(16) Items items;
   alignas(16) Barrier filled;
 
-  DEVICE void prepare() { filled.prepare(1), filled.arrive_expecting(BYTES); }
+  DEVICE void prepare(int bytes = BYTES) { filled.prepare(1), filled.arrive_expecting(bytes); }
   DEVICE void wait() { filled.wait(0); }
 
   // Stores to the address that corresponds to `place` in block `rank`.
