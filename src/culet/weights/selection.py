@@ -25,7 +25,8 @@ def selected_by_flag(config: EngineConfig, model: ModelConfig) -> Selection:
         head = "embed_tokens" if model.tied_head else "lm_head"
         return lambda module, inputs: NVFP4 if module == head else form if module.startswith("layers.") else None
     # The head and routers decide near ties and the per-layer-embedding linears are small, so they keep their precision.
-    return lambda module, inputs: form if any(part in module for part in _QUANTISED) else None
+    # "fc" is a block drafter's largest matrix.
+    return lambda module, inputs: form if module == "fc" or any(part in module for part in _QUANTISED) else None
 
 
 def check_order(module: str, form: Format | None) -> None:
