@@ -57,11 +57,18 @@ def replay(target, drafter, token_ids, steps):
 
 
 @pytest.mark.parametrize(
-    ("settings", "centroids"), [({}, 32), ({}, None), (LIKE_12B, None)], ids=["centroid", "dense", "like 12B"]
+    ("settings", "own"),
+    [
+        ({}, {"centroids": 32, "num_attention_heads": 2}),
+        ({}, {"centroids": 32, "num_attention_heads": 2, "hidden_size": 256, "intermediate_size": 64}),
+        ({}, {"centroids": None, "num_attention_heads": 2}),
+        (LIKE_12B, {"centroids": None, "num_attention_heads": 4}),
+    ],
+    ids=["centroid", "narrow", "dense", "like 12B"],
 )
-def test_steps_match_transformers_in_float32(tmp_path, monkeypatch, settings, centroids):
+def test_steps_match_transformers_in_float32(tmp_path, monkeypatch, settings, own):
     target, path = tiny_gemma(tmp_path / "target", **settings), tmp_path / "drafter"
-    drafter = tiny_drafter(path, GEMMA | settings, centroids=centroids, num_attention_heads=4 if settings else 2)
+    drafter = tiny_drafter(path, GEMMA | settings, **own)
     token_ids, steps = record(monkeypatch, tmp_path / "target", path, GEMMA["sliding_window"] - 3, device="cpu")
     logits, carries = replay(target, drafter, token_ids, steps)
     assert len(steps) >= 4 * NUM_DRAFTS

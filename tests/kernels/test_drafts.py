@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from culet.kernels.batch import PADDING, TOKEN, SlotProgress
-from culet.kernels.fused.residual import rms_norm
+from culet.kernels.fused.residual import Residual, rms_norm
+from culet.kernels.quant.layouts import Dense
 from culet.kernels.sampling.sampler import NO_TOKEN, PICKED, REJECTED, RESULT_WIDTH, encode_settings, sample
 from culet.kernels.speculative.drafts import (
     ClusteredTable,
@@ -15,8 +16,9 @@ from culet.kernels.speculative.drafts import (
     draft_from_history,
     draft_from_logits,
 )
+from culet.kernels.speculative.narrow import WIDTH, narrow_linear, narrow_mlp
 from culet.request import Sampling
-from tests.kernels.checks import noise, norm_weight
+from tests.kernels.checks import assert_matches, noise, norm_weight, real_gpu
 
 
 def ints(values):
@@ -66,6 +68,21 @@ def test_the_centroid_head(gpu, clusters, tokens, width, searched):
         for device in (gpu, None)
     )
     assert ours == references and ours[0] == order[ranks[0, searched - 1], -1]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "branches", "units"),
+    [(1, 32, 128), (31, 5, 128), pytest.param(1, 1, 2048, marks=real_gpu), pytest.param(32, 32, 2048, marks=real_gpu)],
+)
+def test_the_gemms_of_a_narrow_drafter(gpu, tokens, branches, units):
+    """The stream is a slice of wider rows, as a carry is, and the last block has outputs for only one warp."""
+    hidden, norm = noise(tokens, WIDTH + 8)[:, :WIDTH], norm_weight(WIDTH)
+    residual = Residual(hidden, 1e-6, noise(branches, tokens, WIDTH), norm_weight(WIDTH) if branches > 1 else None, 0.9)
+    weight, mlp = Dense(noise(units + 16, WIDTH)), (Dense(noise(2 * units, WIDTH) / 16), Dense(noise(WIDTH, units)))
+    (out, added), (expected, expected_added) = (narrow_linear(each, residual, norm, weight) for each in (gpu, None))
+    assert_matches(out, expected), assert_matches(added.hidden, expected_added.hidden)
+    (sums, added), (expected, _) = (narrow_mlp(each, residual, norm, *mlp, "gelu") for each in (gpu, None))
+    assert_matches(sums.float().sum(dim=0), expected[0], 1e-2), assert_matches(added.hidden, expected_added.hidden)
 
 
 SAMPLINGS = [{}, {"top_k": 3}, {"top_p": 0.5}, {"min_p": 0.3}, {"temperature": 0}, {"temperature": 2.0, "top_k": 20}]

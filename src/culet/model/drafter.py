@@ -14,6 +14,7 @@ from culet.kernels.gemm.linear import linear, linear_sums, normed_linear
 from culet.kernels.quant.layouts import Dense, Matrix
 from culet.kernels.runtime.gpu import Gpu
 from culet.kernels.sampling.head import Head, compute_logits
+from culet.kernels.speculative import narrow
 from culet.kernels.speculative.drafts import ClusteredTable, DraftOutput, draft_from_clusters, draft_from_logits
 from culet.model.gemma4 import Gemma4, feed_forward, load_layer
 from culet.model.step import Step
@@ -40,6 +41,11 @@ class Drafter:
             if config.clusters is None
             else _CentroidHead(config.clusters, weights, table, norm, to_carry)
         )
+        self._is_narrow = (
+            config.clusters is not None
+            and config.clusters.count % 16 == 0
+            and all(narrow.suits(own.qkv, own.gate_up, own.down) for own in (each.projections for each in self._layers))
+        )
 
     def first_carry(self, gpu: Gpu | None, states: Tensor) -> Tensor:
         """The first draft's carry, from the target's hidden states after its final norm."""
@@ -47,13 +53,28 @@ class Drafter:
 
     def draft(self, gpu: Gpu | None, step: Step, carry: Tensor, out: DraftOutput) -> Tensor:
         """Drafts the token after each row's, and returns the next carry. Nothing is written to the cache."""
-        embedded = linear_sums(gpu, self._target.embed(gpu, step.rows), self._from_embedding)
+        # Only the rows' tokens change within a round, and nothing reads those before its PDL wait.
+        embeddings = self._target.embed(gpu, step.rows, pdl=out.index > 0)
+        embedded = linear_sums(gpu, embeddings, self._from_embedding)
+        if self._is_narrow and len(carry) <= narrow.MAX_ROWS and step.ranks is None:
+            return self._draft_narrow(gpu, step, Residual(carry, self.config.norm_eps).plus(embedded, None), out)
         residual = Residual(carry.contiguous(), self.config.norm_eps).plus(embedded, None)
         for layer in self._layers:
             q, residual = layer.projections.to_qkv(gpu, step, residual, layer.input_norm)
             attended = layer.projections.attend(gpu, step, layer.attention, q)
             residual = feed_forward(gpu, step, layer, residual.plus(attended, layer.post_attention_norm))
         return self._head.draft(gpu, residual, out)
+
+    def _draft_narrow(self, gpu: Gpu | None, step: Step, residual: Residual, out: DraftOutput) -> Tensor:
+        assert isinstance(self._head, _CentroidHead)
+        for layer in self._layers:
+            own = layer.projections
+            q, residual = narrow.narrow_linear(gpu, residual, layer.input_norm, own.qkv)
+            residual = residual.plus(own.attend(gpu, step, layer.attention, q), layer.post_attention_norm)
+            norm = layer.pre_feedforward_norm
+            sums, residual = narrow.narrow_mlp(gpu, residual, norm, own.gate_up, own.down, own.activation)
+            residual = residual.plus(sums, layer.post_feedforward_norm, layer.scalar)
+        return self._head.draft(gpu, residual, out, is_narrow=True)
 
 
 class _DenseHead:
@@ -81,8 +102,10 @@ class _CentroidHead:
         self._norm = norm
         self._to_carry_and_scores = Dense(torch.cat([to_carry, centroids]))
 
-    def draft(self, gpu: Gpu | None, residual: Residual, out: DraftOutput) -> Tensor:
-        both, residual = normed_linear(gpu, residual, self._norm, self._to_carry_and_scores)
+    def draft(self, gpu: Gpu | None, residual: Residual, out: DraftOutput, is_narrow: bool = False) -> Tensor:
+        both, residual = (narrow.narrow_linear if is_narrow else normed_linear)(
+            gpu, residual, self._norm, self._to_carry_and_scores
+        )
         width = len(self._norm)
         draft_from_clusters(gpu, both[:, width:], residual.hidden, self._norm, residual.eps, self._table, out)
         return both[:, :width]

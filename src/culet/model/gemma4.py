@@ -94,8 +94,8 @@ class Gemma4:
             if layer.mixture:
                 layer.mixture.watcher = watcher
 
-    def embed(self, gpu: Gpu | None, rows: Tensor, soft: SoftTokens | None = None) -> Tensor:
-        return embed(gpu, rows, self.embeddings, self._embedding_scale, self._norm.dtype, soft)
+    def embed(self, gpu: Gpu | None, rows: Tensor, soft: SoftTokens | None = None, pdl: bool = False) -> Tensor:
+        return embed(gpu, rows, self.embeddings, self._embedding_scale, self._norm.dtype, soft, pdl)
 
     def forward(self, gpu: Gpu | None, step: Step, out: Tensor) -> None:
         residual = Residual(self.embed(gpu, step.rows, step.soft), self._config.norm_eps)

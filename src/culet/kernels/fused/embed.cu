@@ -10,9 +10,9 @@ struct Args {
   float scale;
 };
 
-// Launched without PDL, so it has nothing to wait for.
 KERNEL(embed) {
   pdl_trigger();
+  pdl_wait();
   const Row row = args.rows[blockIdx.x];
   const u64 start = u64(blockIdx.x) * INPUTS;
   for (int column = 8 * threadIdx.x; column < INPUTS; column += 8 * THREADS) {

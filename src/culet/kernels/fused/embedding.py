@@ -54,16 +54,22 @@ def embed_reference(rows: Tensor, table: Matrix, scale: float, dtype: torch.dtyp
 
 @checked
 def embed(
-    gpu: Gpu | None, rows: Tensor, table: Matrix, scale: float, dtype: torch.dtype, soft: SoftTokens | None = None
+    gpu: Gpu | None,
+    rows: Tensor,
+    table: Matrix,
+    scale: float,
+    dtype: torch.dtype,
+    soft: SoftTokens | None = None,
+    pdl: bool = NO_PDL,
 ) -> Tensor:
-    """[tokens, width]. Its launch is a full barrier, behind which the step's rows and tables are final."""
+    """[tokens, width]. Without `pdl` its launch is a full barrier, behind which a step's rows and tables are final."""
     if gpu is None:
         return embed_reference(rows, table, scale, dtype, soft)
     width = table.shape[1]
     out = torch.empty(len(rows), width, dtype=dtype, device=rows.device)
     kernel = Kernel.of("embed", 512, **format_constants(gpu, table))
     arguments = weight_arguments(table) | {"soft_tokens": soft.values if soft else None}
-    gpu.launch(kernel, (len(rows),), NO_PDL, rows=rows, out=out, scale=scale, **arguments)
+    gpu.launch(kernel, (len(rows),), pdl, rows=rows, out=out, scale=scale, **arguments)
     return out
 
 

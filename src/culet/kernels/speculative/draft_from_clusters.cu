@@ -1,4 +1,4 @@
-// The centroid head's candidates. Block r of a sequence scores the tokens of the r-th ranked cluster, for
+// The centroid head's candidates. PARTS blocks of a sequence score the tokens of each of its best clusters, for
 // choose_draft.cu. Each block ranks the centroids itself, to save a kernel. The reference is
 // `cluster_logits_reference`.
 #include <sampling/draws.cuh>
@@ -15,7 +15,8 @@ struct Args {
 };
 
 constexpr int THREAD_CLUSTERS = ceil_div(CLUSTERS, THREADS);
-constexpr int BATCH = 16;  // Rows of the table that a warp loads at once.
+constexpr int BATCH = 16 / PARTS;  // Rows of the table that a warp loads at once.
+constexpr int TEAM = SEARCHED <= THREADS / 8 ? 4 : 1, TEAMS = THREADS / TEAM;  // Of adjacent lanes, in the ranking.
 
 static_assert(SEARCHED <= THREADS && CLUSTERS < 1 << 16 && WIDTH % 8 == 0);
 
@@ -24,36 +25,41 @@ DEVICE u32 key_of(bf16 score, int cluster) {
   return u32(score.bits ^ (score.bits >> 15 ? 0xFFFF : 0x8000)) << 16 | (0xFFFF - cluster);
 }
 
+// By a team, and every lane of its warp must come.
 DEVICE int count_above(const u32* keys, int count, u32 key) {
   int above = 0;
 #pragma unroll 16
-  for (int i = 0; i < count; i++) above += keys[i] > key;
-  return above;
+  for (int i = 0; i < count; i += TEAM)
+    if (const int own = i + threadIdx.x % TEAM; own < count) above += keys[own] > key;
+  return across_lanes<TEAM>(above, Add{});
 }
 
-// Ranks by counting, in two rounds. The SEARCHED-th best of the threads' maxima is a floor that few other keys reach.
+// Ranks by counting, in two rounds. The SEARCHED-th best of the teams' maxima is a floor that few other keys reach.
 DEVICE int cluster_of_rank(const bf16* scores, int rank) {
-  alignas(16) __shared__ u32 maxima[THREADS];
-  alignas(16) __shared__ u32 finalists[SEARCHED * THREAD_CLUSTERS];
+  alignas(16) __shared__ u32 maxima[TEAMS];
+  alignas(16) __shared__ u32 finalists[SEARCHED * TEAM * THREAD_CLUSTERS];
   __shared__ u32 floor;
   __shared__ int num_finalists, found;
+  const int team = threadIdx.x / TEAM;
   u32 keys[THREAD_CLUSTERS], maximum = 0;
 #pragma unroll
   for (int i = 0; i < THREAD_CLUSTERS; i++) {
-    const int cluster = i * THREADS + threadIdx.x;
+    const int cluster = i * THREADS + threadIdx.x % TEAM * TEAMS + team;
     keys[i] = cluster < CLUSTERS ? key_of(scores[cluster], cluster) : 0;
     maximum = max(maximum, keys[i]);
   }
-  maxima[threadIdx.x] = maximum;
+  maxima[team] = maximum = across_lanes<TEAM>(maximum, Larger{});
   __syncthreads();
-  if (count_above(maxima, THREADS, maximum) == SEARCHED - 1) floor = maximum, num_finalists = 0;
+  if (count_above(maxima, TEAMS, maximum) == SEARCHED - 1) floor = maximum, num_finalists = 0;
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < THREAD_CLUSTERS; i++)
     if (keys[i] >= floor) finalists[atomicAdd(&num_finalists, 1)] = keys[i];
   __syncthreads();
-  for (int i = threadIdx.x; i < num_finalists; i += THREADS)
-    if (count_above(finalists, num_finalists, finalists[i]) == rank) found = 0xFFFF - (finalists[i] & 0xFFFF);
+  for (int first = 0; first < num_finalists; first += TEAMS) {
+    const u32 key = first + team < num_finalists ? finalists[first + team] : 0;  // Zero ranks past the last.
+    if (count_above(finalists, num_finalists, key) == rank) found = 0xFFFF - (key & 0xFFFF);
+  }
   __syncthreads();
   return found;
 }
@@ -89,10 +95,10 @@ KERNEL(draft_from_clusters) {
   pdl_trigger();
   pdl_wait();
   const bf16* scores = args.centroid_scores + blockIdx.y * args.scores_stride;
-  const int first = cluster_of_rank(scores, blockIdx.x) * CLUSTER_TOKENS;
-  u64* candidates = args.candidates + (blockIdx.y * SEARCHED + blockIdx.x) * CLUSTER_TOKENS;
-  const int lane = threadIdx.x % 32;
-  for (int row = threadIdx.x / 32 * BATCH; row < CLUSTER_TOKENS; row += WARPS * BATCH) {
+  const int rank = blockIdx.x / PARTS, first = cluster_of_rank(scores, rank) * CLUSTER_TOKENS;
+  u64* candidates = args.candidates + (blockIdx.y * SEARCHED + rank) * CLUSTER_TOKENS;
+  const int lane = threadIdx.x % 32, warp = blockIdx.x % PARTS * WARPS + threadIdx.x / 32;
+  for (int row = warp * BATCH; row < CLUSTER_TOKENS; row += PARTS * WARPS * BATCH) {
     const Ranked candidate = score_batch(args, first + row, first + CLUSTER_TOKENS - 1);
     if (lane < BATCH && row + lane < CLUSTER_TOKENS) candidates[row + lane] = candidate;
   }

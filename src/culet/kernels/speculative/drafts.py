@@ -30,6 +30,7 @@ from culet.kernels.sampling.sampler import (
 MAX_CLUSTERS, MAX_SEARCHED_CLUSTERS = 8192, 256
 _DENSE_CANDIDATES = 4096  # So many that two likely tokens seldom compete to be one.
 _DENSE_THREADS = 64
+_CLUSTER_PARTS, _MAX_PARTED_ROWS = 4, 4  # With so few rows, a block for each cluster would leave most SMs idle.
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,10 +131,11 @@ def draft_from_clusters(
         return
     clusters, tokens, width = table.values.shape
     sizes = {"CLUSTERS": clusters, "CLUSTER_TOKENS": tokens, "WIDTH": width, "SEARCHED": table.num_searched}
+    parts = _CLUSTER_PARTS if len(hidden) <= _MAX_PARTED_ROWS else 1
     _launch_search(
         gpu,
-        Kernel.of("draft_from_clusters", MAX_SEARCHED_CLUSTERS, **sizes),
-        table.num_searched,
+        Kernel.of("draft_from_clusters", MAX_SEARCHED_CLUSTERS, PARTS=parts, **sizes),
+        table.num_searched * parts,
         table.num_searched * tokens,
         out,
         centroid_scores=centroid_scores,
