@@ -1,18 +1,23 @@
 """Low-rank updates through every path of the linear layers, against plain products with each row's own matrices."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 
+from culet.kernels.attention.ops import rotate_and_attend
 from culet.kernels.fused.activations import gate_reference
 from culet.kernels.fused.residual import add_norm_reference
+from culet.kernels.gemm import tma
 from culet.kernels.gemm.linear import linear_sums, normed_linear
 from culet.kernels.gemm.spec import GemmOptions, gemm_reference
-from culet.kernels.lora.ops import expand, shrink
-from culet.kernels.lora.spec import Lora, LowRank
+from culet.kernels.gemm.tma_tiles import Tiles
+from culet.kernels.lora.ops import empty_update, expand, shrink
+from culet.kernels.lora.spec import NO_ADAPTER, Lora, LowRank, Update, shrink_reference
 from culet.kernels.moe.experts import run_experts
-from culet.kernels.quant.layouts import Unfused
+from culet.kernels.quant.layouts import Fp8, Unfused
+from culet.kernels.runtime.gpu import Target
 from culet.kernels.sampling.head import Head, compute_logits
 from tests.kernels.checks import (
     PACKED_FORMATS,
@@ -26,15 +31,18 @@ from tests.kernels.checks import (
     real_gpu,
 )
 from tests.kernels.emulator import EmulatedGpu, LaggingGpu
+from tests.kernels.test_attention import GEOMETRIES, make_layer
+from tests.kernels.test_attention import make_step as make_attention_step
 from tests.kernels.test_experts import make_experts, make_step
 
 TOLERANCE = 1e-2  # The sums, the shrunk values and the result are each rounded to bfloat16.
 
 
-def random_lora(tokens, parts, inputs, rank=16, count=3, experts=1):
+def random_lora(tokens, parts, inputs, rank=16, count=3, experts=1, first=2):
+    """Rows take the adapters, and none, in turn from the `first`."""
     a = noise(count * experts, len(parts) * rank, inputs, scale=inputs**-0.5)
     b = noise(count * experts, sum(parts), rank, scale=rank**-0.5)
-    adapters = (torch.arange(tokens, dtype=torch.int32) + count) % (count + 1) - 1
+    adapters = (torch.arange(tokens, dtype=torch.int32) + first + 1) % (count + 1) - 1
     return Lora(LowRank(a, b, tuple(itertools.accumulate(parts))[:-1]), adapters, mixed_rows=20)
 
 
@@ -54,11 +62,13 @@ def matrix_of(layout, outputs, inputs):
     return random_matrix(outputs, inputs, layout == "fp8")
 
 
-def check_normed(gpu, tokens, layout, parts, inputs, rank=16, activation=None, factor=None, tolerance=TOLERANCE):
+def check_normed(
+    gpu, tokens, layout, parts, inputs, rank=16, activation=None, factor=None, tolerance=TOLERANCE, first=2
+):
     residual, norm, lora = (
         random_residual(tokens, inputs),
         norm_weight(inputs),
-        random_lora(tokens, parts, inputs, rank),
+        random_lora(tokens, parts, inputs, rank, first=first),
     )
     layouts = ["bf16"] * len(parts) if layout == "unfused" else [layout]
     matrices = [
@@ -78,8 +88,12 @@ def check_normed(gpu, tokens, layout, parts, inputs, rank=16, activation=None, f
     assert_matches(summed.hidden, expected_sum.hidden)
 
 
-def check_sums(gpu, tokens, layout, outputs, inputs, tolerance=TOLERANCE):
-    x, matrix, lora = noise(tokens, inputs), matrix_of(layout, outputs, inputs), random_lora(tokens, [outputs], inputs)
+def check_sums(gpu, tokens, layout, outputs, inputs, tolerance=TOLERANCE, first=2):
+    x, matrix, lora = (
+        noise(tokens, inputs),
+        matrix_of(layout, outputs, inputs),
+        random_lora(tokens, [outputs], inputs, first=first),
+    )
     actual = linear_sums(gpu, x, matrix, lora=lora).float().sum(dim=0)
     assert_matches(actual, gemm_reference(x, matrix) + updates(x, lora), tolerance)
 
@@ -94,6 +108,15 @@ def test_gate_and_up(gpu, tokens, layout):
     check_normed(gpu, tokens, layout, [144, 144], 256, rank=32, activation="gelu", tolerance=2 * TOLERANCE)
 
 
+@pytest.mark.parametrize("first", [2, NO_ADAPTER])
+def test_tall_blocks_shrink_one_token_themselves(gpu, monkeypatch, first):
+    monkeypatch.setattr("culet.kernels.gemm.linear.shrink", None)
+    monkeypatch.setattr("culet.kernels.gemm.linear.norm_and_shrink", None)
+    monkeypatch.setattr(gpu, "target", replace(gpu.target, num_sms=4))
+    check_normed(gpu, 1, "bf16", [150, 150], 400, activation="gelu", tolerance=2 * TOLERANCE, first=first)
+    check_sums(gpu, 1, "fp8", 134, 1104, first=first)
+
+
 def test_a_given_factor(gpu):
     check_normed(gpu, 70, "bf16", [48], 80, activation="gelu", factor=noise(70, 96)[:, 48:], tolerance=2 * TOLERANCE)
 
@@ -101,6 +124,38 @@ def test_a_given_factor(gpu):
 @pytest.mark.parametrize(("tokens", "layout", "outputs"), [(2, "nvfp4", 48), (67, "bf16", 12)])
 def test_partial_sums_get_the_update_once(gpu, tokens, layout, outputs):
     check_sums(gpu, tokens, layout, outputs, 4112)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "tokens", "parts", "rank", "options"),
+    [
+        (Tiles(32, 24, splits=2), 37, [64, 16, 24], 32, GemmOptions(may_split=True)),
+        (Tiles(128, 48, stages=3, cluster=2), 150, [104, 104], 16, GemmOptions(activation="gelu")),
+    ],
+    ids=["tiles across parts", "gate and up"],
+)
+def test_the_tma_gemm_expands_as_extra_k(gpu, monkeypatch, tiles, tokens, parts, rank, options):
+    if not gpu.target.has_wgmma:
+        pytest.skip("this kernel needs Hopper")
+    monkeypatch.setattr(tma, "choose_tiles", lambda *_: tiles)
+    x, matrix = Fp8.quantize(noise(tokens, 400)), random_matrix(sum(parts), 400, fp8=True)
+    lora, shrunk = random_lora(tokens, parts, 400, rank, count=9), torch.randn(2, tokens, len(parts) * rank)
+    shrunk[:, 0] = torch.nan  # It must reach no other row.
+    options = replace(options, update=Update(lora, shrunk))
+    actual, expected = (tma.tma_gemm(each, x, matrix, options, None).float().sum(dim=0) for each in (gpu, None))
+    assert_matches(actual[1:], expected[1:], TOLERANCE)
+
+
+def test_attention_shrinks_as_it_merges(gpu):
+    if not gpu.target.has_wgmma:
+        pytest.skip("only Hopper rounds so few rows")
+    layer = make_layer(*GEOMETRIES["sliding"])
+    qkv, batch, cache = make_attention_step(Target(90, 40), layer, [3, 200, 70, 64], [])
+    update = empty_update(random_lora(len(qkv), [8], layer.num_heads * layer.kind.head_dim))
+    rounded = rotate_and_attend(gpu, qkv, layer, batch, cache, True, update)
+    attended = rotate_and_attend(None, qkv, layer, batch, cache)
+    assert_rounded_to_fp8(rounded.rows(slice(-1)), attended[:-1], 2e-2)  # The last row is padding.
+    assert_matches(update.shrunk[0, :-1], shrink_reference(attended, update.lora)[0, :-1], 2 * TOLERANCE)
 
 
 def test_the_head_caps_after_the_update(gpu):
@@ -133,7 +188,7 @@ def test_experts(gpu, tokens):
 
 @real_gpu
 @pytest.mark.parametrize("layout", ["bf16", "fp8", "nvfp4", "q4_k"])
-@pytest.mark.parametrize("tokens", [1, 4, 8, 32, 128, 600])
+@pytest.mark.parametrize("tokens", [1, 4, 8, 32, 128, 256, 600])
 def test_a_layer_at_real_sizes(gpu, tokens, layout):
     tolerance = 0.06 if layout == "fp8" and tokens > 8 else TOLERANCE  # The GEMM may round x to FP8.
     check_normed(gpu, tokens, layout, [2048, 512, 512], 2560, tolerance=tolerance)

@@ -321,15 +321,17 @@ def test_every_adapted_build_fits_in_shared_memory(model, layout, target):
     assert max(kernel.shared_bytes for kernel in kernels) <= target.dynamic_shared_bytes
 
 
-def test_one_stream_adds_only_a_shrink_to_each_gemm():
-    def names(reach):
+@pytest.mark.parametrize(("tokens", "added"), [(1, 2), (32, 1)])
+def test_adapters_add_few_launches_to_a_layer(tokens, added):
+    def count(reach):
         gpu, runner = recording_runner(MODELS["E4B"], "fp8", TARGETS[2])
         launched = []
         gpu.launch = lambda kernel, *_, **__: launched.append(kernel.name)
-        runner.forward(Shape(1, 1, False, reach=reach))
-        return sorted(launched)
+        runner.forward(Shape(tokens, tokens, False, reach=reach))
+        return len(launched)
 
-    assert names(Reach.LAYERS) == sorted(names(Reach.NONE) + ["shrink_rows"] * 4 * len(MODELS["E4B"].layers))
+    # With many rows, the first layer's shrink is part of its norm.
+    assert count(Reach.LAYERS) - count(Reach.NONE) == added * len(MODELS["E4B"].layers) - (tokens > 1)
 
 
 @pytest.mark.parametrize("target", TARGETS[1:], ids=lambda target: f"sm_{target.arch}")
@@ -385,6 +387,14 @@ def test_hopper_splits_a_chunks_keys_only_on_a_long_context(cache, unsplit):
     assert full_layers(0) == full_layers(LONG_CONTEXT_TOKENS - 1) == [(unsplit, 0)]
     split = "wide_attention" if cache == "fp8" else "warpgroup_attention"
     assert full_layers(LONG_CONTEXT_TOKENS) == [(split, 1), ("merge_splits", 0)]
+
+
+def test_adapters_need_no_build_that_was_not_precompiled():
+    shapes = [shape._replace(reach=Reach.LAYERS) for shape in PaddedShapes(LIMITS).for_graphs() if shape.tokens <= 128]
+    precompiled, all_builds = (
+        set(launched_kernels(MODELS["E4B"], "fp8", TARGETS[2], some)) for some in (covering(shapes), shapes)
+    )
+    assert precompiled == all_builds
 
 
 def test_prompt_logprobs_need_no_build_that_was_not_precompiled(monkeypatch):

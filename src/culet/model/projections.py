@@ -14,9 +14,10 @@ from culet.kernels.attention.ops import Attention, attend, rotate_and_attend
 from culet.kernels.collectives import all_reduce
 from culet.kernels.fused.per_layer import PerLayerBlock, block_and_project
 from culet.kernels.fused.residual import Residual
-from culet.kernels.gemm.linear import gated_mlp, linear_sums, normed_linear, takes_fp8
+from culet.kernels.gemm.linear import adapted_gemm, gated_mlp, normed_linear, takes_fp8
 from culet.kernels.gemm.prefetch import Prefetch
 from culet.kernels.gemm.spec import GemmOptions
+from culet.kernels.lora.ops import empty_update
 from culet.kernels.quant.layouts import Matrix, Stack
 from culet.kernels.runtime.gpu import Gpu
 from culet.kernels.sampling.head import Head
@@ -31,6 +32,7 @@ class LayerPrefetches(NamedTuple):
     out: Prefetch = ()
     gate_up: Prefetch = ()
     down: Prefetch = ()
+    adapted_down: Prefetch = ()  # Besides `down`, in a step with LoRA.
     experts: Prefetch = ()
     previous_block: Prefetch = ()  # By the per-layer embedding block of the layer before, unless that is one kernel.
 
@@ -63,17 +65,19 @@ class Projections:
     def attend(self, gpu: Gpu | None, step: Step, attention: Attention, x: Tensor, is_rotated: bool = False) -> Tensor:
         """Attention and the output projection, as partial sums. `x` is from `to_qkv`, or else from `rotate`."""
         operation, quantize = attend if is_rotated else rotate_and_attend, takes_fp8(gpu, self.out, len(x))
-        attended = operation(gpu, x, attention, *step.view_of(self.layer), quantize)
-        sums = linear_sums(gpu, attended, self.out, self.prefetches(gpu, len(x)).out, step.lora(self.name, "out"))
-        return all_reduce(step.ranks, sums)
+        (batch, cache), lora = step.view_of(self.layer), step.lora(self.name, "out")
+        update = empty_update(lora) if quantize and batch.chunks is None else None
+        attended = operation(gpu, x, attention, batch, cache, quantize, update)
+        options = GemmOptions(may_split=True, prefetch=self.prefetches(gpu, len(x)).out, update=update)
+        return all_reduce(step.ranks, adapted_gemm(gpu, attended, self.out, None if update else lora, options))
 
     def mlp(
         self, gpu: Gpu | None, step: Step, residual: Residual, norm: Tensor, triggers_late: bool = False
     ) -> tuple[Tensor, Residual]:
         """This rank's partial sums of the gated MLP, and the residual with its branch added."""
         planned = self.prefetches(gpu, len(residual.hidden))
-        prefetches = planned.gate_up, planned.down
         loras = step.lora(self.name, "gate_up"), step.lora(self.name, "down")
+        prefetches = planned.gate_up, planned.down + (planned.adapted_down if loras[1] else ())
         return gated_mlp(
             gpu, residual, norm, self.gate_up, self.down, self.activation, None, prefetches, triggers_late, loras
         )

@@ -60,6 +60,8 @@ static unsigned __float_as_uint(float value) { return emulator::bit_cast<unsigne
 static int __float_as_int(float value) { return emulator::bit_cast<int>(value); }
 static float __fdividef(float a, float b) { return a / b; }
 #define __builtin_assume(condition) ((condition) ? void() : __builtin_trap())
+static int __popc(unsigned bits) { return __builtin_popcount(bits); }
+static int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 static float rsqrtf(float x) { return 1.f / sqrtf(x); }
 
 static int __reduce_add_sync(unsigned, int value) {
@@ -72,6 +74,12 @@ static int __reduce_add_sync(unsigned, int value) {
 static unsigned __reduce_max_sync(unsigned, unsigned value) {
   const unsigned* lanes = emulator::exchange(value);
   for (int lane = 0; lane < 32; lane++) value = max(value, lanes[lane]);
+  return value;
+}
+
+static unsigned __reduce_or_sync(unsigned, unsigned value) {
+  const unsigned* lanes = emulator::exchange(value);
+  for (int lane = 0; lane < 32; lane++) value |= lanes[lane];
   return value;
 }
 

@@ -11,6 +11,7 @@ from culet.kernels.attention.work import AttentionTiles
 from culet.kernels.batch import POSITION, SLOT, SOFT
 from culet.kernels.fused.activations import Activations, output_arguments, quantize_rows, row_threads
 from culet.kernels.fused.residual import rms_norm
+from culet.kernels.lora.spec import Update, row_shrink_arguments, shrink_reference
 from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
 from culet.pages.geometry import PAGE_TOKENS
@@ -121,27 +122,51 @@ def rotate(gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch
 
 @checked
 def attend(
-    gpu: Gpu | None, q: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache, quantize: bool = False
+    gpu: Gpu | None,
+    q: Tensor,
+    layer: Attention,
+    batch: AttentionBatch,
+    cache: LayerCache,
+    quantize: bool = False,
+    update: Update | None = None,
 ) -> Activations:
-    """Attention for the queries that `rotate` gave. Padding rows of the result hold anything."""
+    """Attention for the queries that `rotate` gave. Padding rows of the result hold anything.
+
+    Decodes alone, with `quantize`, may have an `update` of the next GEMM, whose `shrunk` this fills.
+    """
     if gpu is not None:
-        return _launch(gpu, q, layer, batch, cache, quantize, raw=False)
+        return _launch(gpu, q, layer, batch, cache, quantize, update, raw=False)
     out = attend_reference(q, layer, batch, cache)
+    if update:
+        update.shrunk.copy_(shrink_reference(out, update.lora))
     return quantize_rows(None, out) if quantize else out
 
 
 @checked
 def rotate_and_attend(
-    gpu: Gpu | None, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache, quantize: bool = False
+    gpu: Gpu | None,
+    qkv: Tensor,
+    layer: Attention,
+    batch: AttentionBatch,
+    cache: LayerCache,
+    quantize: bool = False,
+    update: Update | None = None,
 ) -> Activations:
     """`rotate` then `attend`, fused into one kernel if there are only causal decodes, with no shared prefix."""
     if gpu is not None and batch.chunks is None and batch.prefixes is None and not batch.sees_ahead:
-        return _launch(gpu, qkv, layer, batch, cache, quantize, raw=True)
-    return attend(gpu, rotate(gpu, qkv, layer, batch, cache), layer, batch, cache, quantize)
+        return _launch(gpu, qkv, layer, batch, cache, quantize, update, raw=True)
+    return attend(gpu, rotate(gpu, qkv, layer, batch, cache), layer, batch, cache, quantize, update)
 
 
 def _launch(
-    gpu: Gpu, qkv: Tensor, layer: Attention, batch: AttentionBatch, cache: LayerCache, quantize: bool, raw: bool
+    gpu: Gpu,
+    qkv: Tensor,
+    layer: Attention,
+    batch: AttentionBatch,
+    cache: LayerCache,
+    quantize: bool,
+    update: Update | None,
+    raw: bool,
 ) -> Activations:
     kind, out, prefixes = layer.kind, _empty_heads(qkv, layer), batch.prefixes
     constants, arguments = _head_arguments(qkv, layer, batch, cache)
@@ -169,7 +194,7 @@ def _launch(
     if partial:  # After the decodes, which overlap the chunks, and before their merge, which may quantize every row.
         _merge(gpu, out, layer, split_chunks, None, {"split_out": partial["split_out"], "split_lse": partial["lse"]})
     if work:
-        return _merge(gpu, out, layer, work, prefixes, merged | splits, quantize)
+        return _merge(gpu, out, layer, work, prefixes, merged | splits, quantize, update)
     return quantize_rows(gpu, out) if quantize else out
 
 
@@ -181,6 +206,7 @@ def _merge(
     prefixes: PrefixList | None,
     arguments: dict[str, Argument],
     quantize: bool = False,
+    update: Update | None = None,
 ) -> Activations:
     """Reduces the splits of `work` and of its rows' prefixes. Rows that were not split are already in `whole`."""
     (tokens, width), kv_heads = whole.shape, layer.kind.num_kv_heads
@@ -194,10 +220,13 @@ def _merge(
         gpu.launch(kernel, _grid(gpu, work, kv_heads), out=whole, **arguments)
         return whole
     out, outputs = output_arguments(whole, width, quantize)
+    shrink, operands, blocks = row_shrink_arguments(update)
     kernel = Kernel.of(
-        "merge_rows", row_threads(width), BATCH=min(work.tiles.merged_at_once, 8), QUANTIZE=True, **sizes
+        "merge_rows", row_threads(width), BATCH=min(work.tiles.merged_at_once, 8), QUANTIZE=True, **sizes | shrink
     )
-    gpu.launch(kernel, (gpu.target.whole_waves(tokens),), whole=whole, tokens=tokens, **arguments, **outputs)
+    gpu.launch(
+        kernel, (gpu.target.whole_waves(tokens * blocks),), whole=whole, tokens=tokens, **arguments | outputs | operands
+    )
     return out
 
 

@@ -15,6 +15,9 @@ struct Args {
   float* out_scales;
   int num_items;
   int tokens;
+  const int* adapters;  // For LoRA's shrink, in merge_rows.cu.
+  const bf16* a;
+  float* shrunk;
 };
 
 // If not, attention has already written the final output.

@@ -13,10 +13,10 @@ from culet.kernels.gemm.fp4 import fp4_gemm
 from culet.kernels.gemm.multistage import MULTISTAGE_GEMMS, failed_mmas
 from culet.kernels.gemm.packed import packed_gemm, packed_gemv
 from culet.kernels.gemm.prefetch import Prefetch, PrefetchRange
-from culet.kernels.gemm.skinny import skinny_gemm
+from culet.kernels.gemm.skinny import hides_shrink, skinny_gemm
 from culet.kernels.gemm.spec import GemmInput, GemmOptions, Mma, fused_gemm_reference, gemm_reference
 from culet.kernels.gemm.tma import tma_gemm
-from culet.kernels.lora.ops import MAX_FUSED_RANK, MAX_FUSED_ROWS, expand, norm_and_shrink, shrink
+from culet.kernels.lora.ops import MAX_FUSED_RANK, MAX_FUSED_ROWS, MAX_FUSED_SLOTS, expand, norm_and_shrink, shrink
 from culet.kernels.lora.spec import Lora
 from culet.kernels.quant.dequantize import dequantize
 from culet.kernels.quant.layouts import Dense, Fp8, Matrix, Stack, Unfused
@@ -88,7 +88,9 @@ def adapted_gemm(
     out: Tensor | None = None,
 ) -> Tensor:
     """`gemm`, with each row's adapter if there is a `lora`."""
-    if lora:
+    if lora and isinstance(x, Tensor) and _fuses_lora(gpu, False, matrix, options, lora):
+        options = replace(options, lora=lora)
+    elif lora:
         x, update = shrink(gpu, x, lora, not options.is_head and takes_fp8(gpu, matrix, x.shape[0]))
         options = replace(options, update=update)
     return gemm(gpu, x, matrix, options, out)
@@ -116,6 +118,8 @@ def normed_linear(
     """`epilogue(norm(residual) @ stack^T)`, and the residual with its branch added."""
     tokens, parts = len(residual.hidden), stack.parts if isinstance(stack, Unfused) else (stack,)
     x: GemmInput
+    if lora and _fuses_lora(gpu, True, stack, options, lora):
+        options, lora = replace(options, lora=lora), None
     if lora:
         x, update, residual = norm_and_shrink(gpu, residual, norm, lora, takes_fp8(gpu, stack, tokens))
         options = replace(options, update=update)
@@ -176,10 +180,20 @@ def cublas_gemm(gpu: Gpu | None, x: Tensor, matrix: Matrix, out: Tensor | None) 
     return out
 
 
+def _fuses_lora(gpu: Gpu | None, is_normed: bool, stack: Stack, options: GemmOptions, lora: Lora) -> bool:
+    """Whether the GEMM does both halves of the update."""
+    if gpu is None or isinstance(stack, Unfused) or options.is_head:
+        return False
+    is_skinny = plan_gemm(gpu, stack, len(lora.adapters), options).kernel == GemmKernel.SKINNY
+    return is_skinny and hides_shrink(gpu, is_normed, stack, options, lora)
+
+
 def _fuses_update(plan: GemmPlan, tokens: int, options: GemmOptions) -> bool:
     assert options.update
+    weights = options.update.lora.weights
     is_gemv = plan.kernel in (GemmKernel.SKINNY, GemmKernel.PACKED_GEMV) and tokens <= MAX_FUSED_ROWS
-    return is_gemv and options.update.lora.weights.rank <= MAX_FUSED_RANK and not options.is_head
+    is_tma = plan.kernel == GemmKernel.TMA and len(weights.a) <= MAX_FUSED_SLOTS
+    return (is_gemv or is_tma) and weights.rank <= MAX_FUSED_RANK and not options.is_head
 
 
 def _activate(gpu: Gpu | None, sums: Tensor, options: GemmOptions) -> Tensor:

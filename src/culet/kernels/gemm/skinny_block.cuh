@@ -11,7 +11,7 @@ constexpr int WEIGHT_BYTES = FP8 ? 1 : 2, PIECE_WEIGHTS = 16 / WEIGHT_BYTES, ROW
 constexpr int PASSES = ceil_div(ROWS, PASS_ROWS);
 constexpr int SLICE_INPUTS = SLICE_BYTES / WEIGHT_BYTES, SLICES = ceil_div(INPUTS, SLICE_INPUTS * SPLITS);
 constexpr bool RAGGED = SLICES * SPLITS * SLICE_INPUTS != INPUTS;
-constexpr int PRODUCERS = BLOCK_THREADS - THREADS;
+constexpr int PRODUCERS = BLOCK_THREADS - THREADS - SHRINKERS;  // Those are LoRA's: see lora/block_update.cuh.
 // The strides are padded against bank conflicts.
 constexpr int ROW_STRIDE = SLICE_BYTES + (GEMV ? 0 : WGMMA ? 16 : 64);
 constexpr int X_STRIDE = SLICE_INPUTS + (WGMMA ? 0 : FP8 ? 8 : 32);

@@ -22,11 +22,13 @@ struct Args : ResidualArgs {  // With NORMED, x is computed here from the residu
   int in_flight;
   int late_trigger;
   Update update;
+  const bf16* a;  // LoRA's, with SHRINKERS.
 };
 
 #include <gemm/skinny_block.cuh>
 #include <gemm/skinny_mainloop.cuh>
 #include <gemm/skinny_gemv.cuh>
+#include <lora/block_update.cuh>
 
 // With many tokens the sums are large, and take the ring's place once it is done with.
 constexpr bool SUMS_IN_RING = TOKENS > 8;
@@ -44,7 +46,9 @@ struct Shared {
 
   DEVICE SharedSums& sums() { return *reinterpret_cast<SharedSums*>(SUMS_IN_RING ? spent_ring : own_sums); }
 };
-static_assert(sizeof(Shared) == SHARED_BYTES && ROWS <= THREADS);
+static_assert(sizeof(Shared) + (SHRINKERS ? sizeof(BlockUpdate) : 0) == SHARED_BYTES && ROWS <= THREADS);
+
+DEVICE BlockUpdate& block_update() { return *reinterpret_cast<BlockUpdate*>(dynamic_shared() + sizeof(Shared)); }
 
 DEVICE void load_factors(const Block& block, Shared& shared) {
   for_each_piece<TOKENS, COLUMNS / 2>([&](int token, int pair) {
@@ -62,26 +66,41 @@ DEVICE float2 total(Shared& shared, int token, int row) {
     sum.x += sums.x, sum.y += sums.y;
   }
   const float2 scales = FP8 ? *reinterpret_cast<const float2*>(&shared.scales[row]) : float2{1.f, 1.f};
-  return {sum.x * scales.x, sum.y * scales.y};
+  const float2 added = SHRINKERS ? *reinterpret_cast<const float2*>(&block_update().added[row]) : float2{-0.f, -0.f};
+  return {sum.x * scales.x + added.x, sum.y * scales.y + added.y};
 }
 
-using Expand = FusedExpand<RANK ? TOKENS : 1>;
+// In the epilogue, a thread takes two columns of every STRIDE-th token.
+constexpr int STRIDE = THREADS / (COLUMNS / 2), BATCH = smaller(ceil_div(TOKENS, STRIDE), 4);
+constexpr bool EXPANDS = RANK && !SHRINKERS;  // What an earlier kernel has shrunk.
+static_assert((!RANK || (GEMV && BATCH * STRIDE >= TOKENS)) && (!SHRINKERS || TOKENS == 1));
 
-DEVICE float2 finished(const Block& block, Shared& shared, const Expand& expand, int token, int column) {
+// LoRA's updates to a thread's outputs. They are computed while x is on its way, so their loads cost no time.
+struct Expand : FusedExpand<RANK ? TOKENS : 1> {
+  float2 added[BATCH][2] = {};
+
+  DEVICE void compute(const Block& block) {
+    const int output = block.first_output + threadIdx.x % (COLUMNS / 2) * 2;
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+      const int token = threadIdx.x / (COLUMNS / 2) + i * STRIDE;
+      if (block.split || token >= block.args.tokens || output >= block.args.outputs) return;
+#pragma unroll
+      for (int half = 0; half < HALVES; half++) add(added[i][half], token, output + half * block.args.outputs);
+    }
+  }
+};
+
+DEVICE float2 finished(const Block& block, Shared& shared, const float2 (&added)[2], int token, int column) {
   float2 sum = total(shared, token, column);
   const Bf16s<2>& given = shared.factors[EPILOGUE == GATE_FACTOR ? token : 0][column / 2];
   float2 factor = EPILOGUE == GATE_UP ? total(shared, token, column + ROWS - COLUMNS) : float2{given[0], given[1]};
-  if (RANK && block.split == 0) {
-    const int row = block.token_row(token), output = block.first_output + column;
-    expand.add(sum, row, output);
-    if (EPILOGUE == GATE_UP) expand.add(factor, row, output + block.args.outputs);
-  }
+  if (EXPANDS) sum.x += added[0].x, sum.y += added[0].y, factor.x += added[1].x, factor.y += added[1].y;
   return epilogue(sum, factor, block.args.logit_cap);
 }
 
-// A thread takes two columns of every STRIDE-th token. Each split writes its own partial sums.
+// Each split writes its own partial sums.
 DEVICE void write_outputs(const Block& block, Shared& shared, const Expand& expand) {
-  constexpr int STRIDE = THREADS / (COLUMNS / 2), BATCH = smaller(ceil_div(TOKENS, STRIDE), 4);
   const Args& args = block.args;
   const int column = threadIdx.x % (COLUMNS / 2) * 2, output = block.first_output + column;
   const int num_tokens = min(TOKENS, args.tokens - block.first_token);
@@ -92,7 +111,7 @@ DEVICE void write_outputs(const Block& block, Shared& shared, const Expand& expa
     float2 values[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; i++)
-      values[i] = finished(block, shared, expand, min(first + i * STRIDE, TOKENS - 1), column);
+      values[i] = finished(block, shared, expand.added[i], min(first + i * STRIDE, TOKENS - 1), column);
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
       if (first + i * STRIDE >= num_tokens) break;
@@ -115,9 +134,10 @@ DEVICE void compute_x(const Block& block, Shared& shared, const NormWeights& wei
     for (int v = 0; v < VECTORS; v++)
       if (vector_column(v) < INPUTS) store(&shared.normed[token][vector_column(v)], pack(x[token][v]));
   sync_consumers();
+  if (SHRINKERS && threadIdx.x == 0) block_update().has_x.arrive();
 }
 
-DEVICE void gemv_mainloop(const Block& block, Shared& shared) {
+DEVICE void gemv_mainloop(const Block& block, Shared& shared, Expand& expand) {
   const int first_input = block.split * SLICES * SLICE_INPUTS;
   Quartet x[QUARTETS];
 #pragma unroll
@@ -126,6 +146,7 @@ DEVICE void gemv_mainloop(const Block& block, Shared& shared) {
       const bf16* row = NORMED ? shared.normed[token] : block.args.x + block.token_row(token) * INPUTS + first_input;
       return !RAGGED || first_input + input < INPUTS ? load<8>(row + input) : Bf16s<8>{};
     });
+  if (EXPANDS) expand.compute(block);
 #pragma unroll
   for (int j = 0; IN_F16 && j < QUARTETS; j++) x[j].convert_to_f16();
 
@@ -164,23 +185,27 @@ KERNEL(skinny_gemm) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   const Block block = {args, shared.ring, shared.of_weights, shared.of_x};
   shared.of_weights.prepare(BULK ? 1 : PRODUCERS, WARPS), shared.of_x.prepare(PRODUCERS, WARPS);
+  if (SHRINKERS) block_update().prepare();
   __syncthreads();
+  if (SHRINKERS && threadIdx.x >= THREADS + PRODUCERS)
+    return block_update().run(block, NORMED ? shared.normed[0] : args.x);
   if (threadIdx.x >= THREADS) return block.produce();
 
   NormWeights norm_weights;
   if (NORMED) norm_weights.load(args);
   const bool holds_scale = FP8 && threadIdx.x < ROWS;
   const float scale = holds_scale ? load_early(args.weight_scales + block.weight_row(threadIdx.x)) : 1.f;
-  Expand expand = {args.update};
-  if (RANK) expand.load_adapters(args.tokens);
+  Expand expand = {{args.update}};
+  if (EXPANDS) expand.load_adapters(args.tokens);
 
   pdl_wait();
   if (args.late_trigger) pdl_trigger();
   if (EPILOGUE == GATE_FACTOR) load_factors(block, shared), cp_async_commit();
   if (NORMED) compute_x(block, shared, norm_weights);
-  GEMV ? gemv_mainloop(block, shared) : gemm_mainloop(block, shared);
+  GEMV ? gemv_mainloop(block, shared, expand) : gemm_mainloop(block, shared);
   if (EPILOGUE == GATE_FACTOR) cp_async_wait<0>();
   if (holds_scale) shared.scales[threadIdx.x] = scale;
+  if (SHRINKERS) block_update().has_added.wait(0);
   sync_consumers();
   write_outputs(block, shared, expand);
 }

@@ -1,6 +1,6 @@
 """What every GEMM kernel computes: its options, its epilogue and its PyTorch reference."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import torch
@@ -10,7 +10,7 @@ from culet.config.model import Activation
 from culet.kernels.fused.activations import Activations, gate_reference
 from culet.kernels.fused.residual import Normed
 from culet.kernels.gemm.prefetch import Prefetch
-from culet.kernels.lora.spec import Update
+from culet.kernels.lora.spec import Lora, Update, shrink_reference
 from culet.kernels.quant.layouts import Fp8, Matrix, Rows
 from culet.kernels.runtime.gpu import Argument
 
@@ -57,6 +57,7 @@ class GemmOptions:
     is_crowded: bool = False  # It starts while another kernel's clusters fill some of the SMs.
     triggers_late: bool = False  # No later kernel starts before those ahead of this one have ended.
     update: Update | None = None  # LoRA's, which is added to the sums ahead of the epilogue.
+    lora: Lora | None = None  # In its place, for a GEMM that does the shrink too.
 
     @property
     def epilogue(self) -> Epilogue:
@@ -96,6 +97,8 @@ def gemm_reference(x: Tensor, matrix: Matrix | Rows) -> Tensor:
 def fused_gemm_reference(x: GemmInput, matrix: Matrix, options: GemmOptions, out: Tensor | None) -> Tensor:
     """With the prologue and the epilogue."""
     values = x if isinstance(x, Tensor) else x.dequantize(torch.float32) if isinstance(x, Fp8) else x.reference()
+    if options.lora:
+        options = replace(options, update=Update(options.lora, shrink_reference(values, options.lora)))
     return options.output(x, matrix, 1, out).copy_(epilogue_reference(gemm_reference(values, matrix), options))
 
 

@@ -3,6 +3,7 @@
 // Both operands are FP8 or both bf16, so nothing is dequantized: TMA loads them into shared memory and wgmma reads them
 // there. A tile is TOKENS by ROWS of the weight, and each consumer warpgroup takes 64 of its tokens.
 #include <gemm/prefetch.cuh>
+#include <lora/update.cuh>
 
 struct Args {
   TensorMap weight;
@@ -17,9 +18,11 @@ struct Args {
   int outputs;
   int out_stride;
   int factor_stride;
+  Update update;
 };
 
 #include <gemm/tma_stages.cuh>
+#include <lora/tile_expand.cuh>
 
 // wgmma's N. One instruction must fit in the registers that a thread starts with, of which ptxas keeps 26.
 constexpr int WIDTH = ROWS / 2 + 26 > REGISTERS ? ROWS / 2 : ROWS;
@@ -89,8 +92,16 @@ struct Consumer {
 
   // The scaled accumulators of this lane's token i, in the j-th group of eight weight rows.
   DEVICE float2 total(int i, int j) const {
+    if (RANK) return {sums[4 * j + 2 * i], sums[4 * j + 2 * i + 1]};
     const float2 scale = FP8 ? *reinterpret_cast<const float2*>(weight_scales + 8 * j + 2 * q) : float2{1.f, 1.f};
     return {sums[4 * j + 2 * i] * scale.x * x_scales[i], sums[4 * j + 2 * i + 1] * scale.y * x_scales[i]};
+  }
+
+  // LoRA's update is added to scaled accumulators. Multiplying each only once keeps it in its register.
+  DEVICE void apply_scales() {
+#pragma unroll
+    for (int i = 0; FP8 && i < ROWS / 2; i++)
+      sums[i] *= weight_scales[i / 4 * 8 + 2 * q + i % 2] * x_scales[i / 2 % 2];
   }
 
   DEVICE float2 finished(int i, int j) const {
@@ -136,12 +147,16 @@ struct Consumer {
 
 DEVICE void compute(const Args& args, Shared& shared, const Tile& tile, int warp) {
   Consumer sums = {args, shared, tile};
+  TileExpand expand = {args, shared, tile, sums.first_token};
   if (FP8) sums.load_weight_scales();
+  if (RANK) expand.prefetch();
   if (tile.wave == 0) pdl_wait_then_trigger();
   sums.load_token_factors();
+  if (RANK) expand.load_shrunk();
   if (GROUPS == 1 || tile.first_token + warp / 4 * 64 < args.tokens) sums.mainloop(warp / 4);
   else sums.skip_mainloop();
   if (FP8) cp_async_wait<0>(), sync_consumers();
+  if (RANK) sums.apply_scales(), expand.add(sums.sums);
   const int end_token = min(args.tokens, tile.first_token + TOKENS);
   if (tile.is_spare || tile.first_token + 16 * warp >= end_token) return;
   EPILOGUE == LOGITS ? sums.write_logits(end_token) : sums.write(end_token);
@@ -156,7 +171,13 @@ CLUSTER_KERNEL(tma_gemm) {
     for_each_tile(args, [&](const Tile& tile) { compute(args, shared, tile, warp); });
   } else {
     if constexpr (TAKEN_REGISTERS) give_up_registers<32>();
-    if (warp == WARPS && is_elected()) produce_weights(args, shared);
+    if (warp == WARPS && (RANK || is_elected())) {
+      const u64 policy = evict_first_policy();
+      for_each_tile(args, [&](const Tile& tile) {
+        if (!RANK || is_elected()) produce_weights(args, shared, tile, policy);
+        if (RANK) produce_b(args, shared, tile);
+      });
+    }
     if (warp == WARPS) __syncwarp(), args.prefetch.fetch(threadIdx.x % 32, 32);
     if (warp == WARPS + 1 && is_elected()) produce_x(args, shared);
   }

@@ -7,6 +7,9 @@
 #include <runtime/pipeline.cuh>
 
 constexpr int SLICES = ceil_div(ROW_BYTES, 128 * DEPTH * SPLITS);  // K slices: DEPTH 128-byte runs of each row.
+// LoRA adds iterations to a tile, in which the weights' stages hold B: see lora/tile_expand.cuh.
+constexpr int STAGE_ADAPTERS = RANK ? 64 * DEPTH / RANK : 1;
+constexpr int ITERATIONS = SLICES + ceil_div(SLOTS, SPLITS * STAGE_ADAPTERS);
 constexpr int COLUMNS = ROWS / HALVES;  // Of the output.
 constexpr int GROUPS = THREADS / 128;
 
@@ -52,7 +55,7 @@ struct Tile {
     is_spare = index >= token_tiles * weight_tiles;
   }
 
-  DEVICE u32 first_iteration() const { return wave * SLICES; }
+  DEVICE u32 first_iteration() const { return wave * ITERATIONS; }
   DEVICE int first_byte(int slice) const { return 128 * DEPTH * (split * SLICES + slice); }
 };
 
@@ -66,28 +69,25 @@ DEVICE void for_each_tile(const Args& args, Visit visit) {
   }
 }
 
-DEVICE void produce_weights(const Args& args, Shared& shared) {
+DEVICE void produce_weights(const Args& args, Shared& shared, const Tile& tile, u64 policy) {
   Pipeline<STAGES>& pipeline = shared.weight_pipeline;
-  const u64 policy = evict_first_policy();
-  for_each_tile(args, [&](const Tile& tile) {
 #pragma unroll 1
-    for (int slice = 0; slice < SLICES; slice++) {
-      const u32 iteration = tile.first_iteration() + slice;
-      // During the initial fill, a deep queue would delay the loads of earlier kernels that are still running.
-      if (iteration >= IN_FLIGHT && iteration < STAGES) pipeline.wait_filled(iteration - IN_FLIGHT);
-      pipeline.wait_for_room(iteration);
-      Barrier& full = pipeline.filled(iteration);
-      full.arrive_expecting(sizeof(shared.weights[0]));
+  for (int slice = 0; slice < SLICES; slice++) {
+    const u32 iteration = tile.first_iteration() + slice;
+    // During the initial fill, a deep queue would delay the loads of earlier kernels that are still running.
+    if (iteration >= IN_FLIGHT && iteration < STAGES) pipeline.wait_filled(iteration - IN_FLIGHT);
+    pipeline.wait_for_room(iteration);
+    Barrier& full = pipeline.filled(iteration);
+    full.arrive_expecting(sizeof(shared.weights[0]));
 #pragma unroll
-      for (int half = 0; half < ROWS / COLUMNS; half++)
+    for (int half = 0; half < ROWS / COLUMNS; half++)
 #pragma unroll
-        for (int run = 0; run < DEPTH; run++) {
-          const int row = tile.first_output + half * args.outputs, byte = tile.first_byte(slice) + 128 * run;
-          tma_load(shared.weights[iteration % STAGES][run][half * COLUMNS], args.weight, row, byte, full, policy);
-        }
-      if (iteration == smaller(STAGES, SLICES) - 1) pdl_wait_then_trigger();
-    }
-  });
+      for (int run = 0; run < DEPTH; run++) {
+        const int row = tile.first_output + half * args.outputs, byte = tile.first_byte(slice) + 128 * run;
+        tma_load(shared.weights[iteration % STAGES][run][half * COLUMNS], args.weight, row, byte, full, policy);
+      }
+    if (iteration == smaller(STAGES, ITERATIONS) - 1) pdl_wait_then_trigger();
+  }
 }
 
 // A cluster's blocks have the same tokens. Each loads its share and multicasts it.
@@ -106,6 +106,9 @@ DEVICE void produce_x(const Args& args, Shared& shared) {
       u8* stage = shared.x[iteration % STAGES][0][share];
       tma_load_multicast<CLUSTER>(stage, args.x, tile.first_token + share, tile.first_byte(slice), full);
     }
+#pragma unroll 1
+    for (int slice = SLICES; slice < ITERATIONS; slice++, iteration++)
+      pipeline.wait_for_room(iteration), pipeline.filled(iteration).arrive();
   });
   // A block must not exit while the others may still arrive on its barriers.
   for (int stage = 0; CLUSTER > 1 && stage < STAGES; stage++) pipeline.wait_for_room(iteration + stage);

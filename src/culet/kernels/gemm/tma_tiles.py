@@ -22,6 +22,7 @@ class Problem(NamedTuple):
     epilogue: Epilogue
     may_split: bool  # Whether the caller accepts split-K partial sums.
     is_crowded: bool = False  # See `GemmOptions`.
+    is_adapted: bool = False  # LoRA's B then follows each tile's weights, through the same stages.
 
     @property
     def halves(self) -> int:
@@ -106,7 +107,8 @@ def _with_stages(tiles: Tiles, problem: Problem, target: Target) -> Tiles:
     budget_bytes = 112_000 if problem.is_crowded else budget_bytes
     depths = (depth for depth in (2, 4, 8) if runs % depth == 0 and problem.row_bytes % (128 * depth) == 0)
     tiles = replace(tiles, depth=max((depth for depth in depths if depth <= most_depth), default=1))
-    stages = min(runs // tiles.depth * tiles.num_waves(problem, target), budget_bytes // tiles.stage_bytes, 8)
+    iterations = (runs // tiles.depth + problem.is_adapted) * tiles.num_waves(problem, target)
+    stages = min(iterations, budget_bytes // tiles.stage_bytes, 8)
     stages = max(stages, -(-(-tiles.tokens % 64) // (tiles.depth * tiles.rows)))  # A short tile reads past its tokens.
     if problem.tokens > 128:
         return replace(tiles, stages=stages, in_flight=stages, cluster=2 if tiles.depth == 1 else 1)

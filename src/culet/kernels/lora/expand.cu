@@ -49,15 +49,9 @@ DEVICE void store_eight(void* matrix, u64 at, const float (&values)[8], int coun
 DEVICE void load_shrunk(u32 (&fragment)[4], const Args& args, const RowTile& tile, int adapter, int row, int first) {
 #pragma unroll
   for (int i = 0; i < 2; i++) {
-    float4 total = {};
-#pragma unroll
-    for (int split = 0; split < SPLITS; split++) {
-      if (tile.adapters[i] != adapter) continue;
-      const float* values = args.update.shrunk_for(u64(split) * args.tokens + tile.row(i), row);
-      const float4 part = *reinterpret_cast<const float4*>(values + first + threadIdx.x % 4 * 4);
-      total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
-    }
-    fragment[i] = pack_bf16(total.x, total.y), fragment[2 + i] = pack_bf16(total.z, total.w);
+    const float* values = args.update.shrunk_for(tile.row(i), row) + first;
+    const Bf16s<4> four = args.update.sum_of_splits<SPLITS>(values, args.tokens, tile.adapters[i] == adapter);
+    fragment[i] = four.pairs[0], fragment[2 + i] = four.pairs[1];
   }
 }
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from culet.kernels.fused.activations import Activations, output_arguments, quantize_rows, row_threads
+from culet.kernels.fused.activations import Activations, output_arguments, row_threads
 from culet.kernels.fused.residual import Normed, Residual, add_norm, input_arguments
 from culet.kernels.gemm.spec import Epilogue, GemmOptions, epilogue_reference
 from culet.kernels.lora.spec import RANK_UNIT, Lora, Update, shrink_reference, update_arguments
@@ -12,6 +12,7 @@ from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
 
 MAX_FUSED_ROWS, MAX_FUSED_RANK = 8, 64  # Up to these, a GEMV expands in its epilogue.
+MAX_FUSED_SLOTS = 32  # Up to this and that rank, the TMA GEMM expands too. Its producer has a lane for each.
 _MAX_UNTILED_VALUES = 64 * 48  # Of a shrink. Past this, tokens must share their reads of A.
 _TILE_ROWS = 16
 _SPLIT_INPUTS = 1024
@@ -21,11 +22,8 @@ _PREFETCHING_BLOCKS = 128  # Along the rows. With more, most blocks start late a
 def shrink(gpu: Gpu | None, x: Activations, lora: Lora, quantize: bool = False) -> tuple[Activations, Update]:
     """x for the GEMM, which is FP8 if `quantize`, and the update."""
     quantize = quantize and isinstance(x, Tensor)
-    if _has_few_rows(lora):
-        x, shrunk = shrink_rows(gpu, x, lora, quantize)
-        return x, Update(lora, shrunk)
-    update = Update(lora, shrink_tiles(gpu, x, lora))
-    return quantize_rows(gpu, x) if quantize and isinstance(x, Tensor) else x, update
+    x, shrunk = (shrink_rows if _has_few_rows(lora) else shrink_tiles)(gpu, x, lora, quantize)
+    return x, Update(lora, shrunk)
 
 
 def norm_and_shrink(
@@ -37,6 +35,14 @@ def norm_and_shrink(
         return *shrink(gpu, x, lora), residual
     x, shrunk = shrink_rows(gpu, normed := Normed.of(residual, norm), lora, quantize)
     return x, Update(lora, shrunk), Residual(normed.hidden, residual.eps)
+
+
+def empty_update(lora: Lora | None) -> Update | None:
+    """For the kernel that makes x to fill, if there are few enough rows for row_shrink.cuh."""
+    if lora is None or not _has_few_rows(lora):
+        return None
+    a = lora.weights.a
+    return Update(lora, a.new_empty(1, len(lora.adapters), a.shape[1], dtype=torch.float32))
 
 
 def _has_few_rows(lora: Lora) -> bool:
@@ -80,28 +86,28 @@ def shrink_rows(gpu: Gpu | None, x: Activations | Normed, lora: Lora, quantize: 
 
 
 @checked
-def shrink_tiles(gpu: Gpu | None, x: Activations, lora: Lora) -> Tensor:
+def shrink_tiles(gpu: Gpu | None, x: Activations, lora: Lora, quantize: bool) -> tuple[Activations, Tensor]:
     if gpu is None:
-        return shrink_reference(_exact(x), lora)
-    _, width, inputs = (a := lora.weights.a).shape
-    shrunk = torch.empty(-(-inputs // _SPLIT_INPUTS), x.shape[0], width, dtype=torch.float32, device=a.device)
-    grid, tiles = _row_tiles(lora, len(shrunk) * width // RANK_UNIT, 2 * gpu.target.num_sms)
+        return shrink_rows(None, x, lora, quantize)
+    (_, width, inputs), tokens = (a := lora.weights.a).shape, x.shape[0]
+    shrunk = torch.empty(-(-inputs // _SPLIT_INPUTS), tokens, width, dtype=torch.float32, device=a.device)
+    (columns, rows), tiles = _row_tiles(lora, len(shrunk) * width // RANK_UNIT, 2 * gpu.target.num_sms)
+    rounded, outputs = output_arguments(x, inputs, True) if quantize and isinstance(x, Tensor) else (x, {})
     sizes = {"INPUTS": inputs, "SHRUNK_WIDTH": width, "SPLIT_INPUTS": _SPLIT_INPUTS}
     gpu.launch(
-        Kernel.of(
-            "shrink_tiles", 256, 8192, FP8_INPUT=isinstance(x, Fp8), PREFETCHING_BLOCKS=_PREFETCHING_BLOCKS, **sizes
-        ),
-        grid,
+        Kernel.of("shrink_tiles", 256, 8192, FP8_INPUT=isinstance(x, Fp8), QUANTIZE=quantize, **sizes),
+        (columns, rows + quantize * -(-tokens // columns)),
         lora.is_settled,
         x=x.values if isinstance(x, Fp8) else x,
         x_scales=x.scales if isinstance(x, Fp8) else None,
         adapters=lora.adapters,
         a=a,
         shrunk=shrunk,
-        tokens=x.shape[0],
-        **tiles,
+        tokens=tokens,
+        shrinking_rows=rows,
+        **tiles | outputs,
     )
-    return shrunk
+    return rounded, shrunk
 
 
 @checked

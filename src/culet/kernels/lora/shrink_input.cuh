@@ -2,10 +2,13 @@
 #pragma once
 #include <runtime/common.cuh>
 
-// Eight values, without their scale.
-DEVICE Bf16s<8> load_input(const void* x, u64 token, int column) {
-  if (!FP8_INPUT) return load<8>(static_cast<const bf16*>(x) + token * INPUTS + column);
-  const Bf16s<4> codes = load<4>(static_cast<const u8*>(x) + token * INPUTS + column);
+using Stored = Bf16s<FP8_INPUT ? 4 : 8>;  // Eight values, without their scale.
+
+DEVICE const Stored* row_of(const void* x, u64 token) { return static_cast<const Stored*>(x) + token * (INPUTS / 8); }
+
+DEVICE Bf16s<8> in_bf16(Bf16s<8> values) { return values; }
+
+DEVICE Bf16s<8> in_bf16(Bf16s<4> codes) {
   const u32 low = codes.pairs[0], high = codes.pairs[1];
   return {{fp8_to_bf16<0>(low), fp8_to_bf16<1>(low), fp8_to_bf16<0>(high), fp8_to_bf16<1>(high)}};
 }

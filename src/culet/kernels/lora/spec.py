@@ -1,7 +1,7 @@
 """The operands of a low-rank update, and its references.
 
-`y += B (A x)` has two halves, each of which needs the whole of its input. The shrink, `A x`, runs before the GEMM.
-The expand, `B shrunk`, runs in that GEMM's epilogue or after it.
+`y += B (A x)` has two halves, each of which needs the whole of its input. The shrink, `A x`, runs before the GEMM or
+beside its main loop. The expand, `B shrunk`, runs ahead of that GEMM's epilogue, or after the GEMM.
 """
 
 import itertools
@@ -15,6 +15,7 @@ from culet.kernels.runtime.gpu import Argument
 
 RANK_UNIT = 16  # An MMA's depth. Ranks are padded to it with zeros.
 NO_ADAPTER, NO_ROW = -1, -2  # As a row's adapter. The results for NO_ROW may hold anything.
+_BLOCK_ROWS = 4  # Of A, in a kernel that shrinks beside its own work.
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +74,15 @@ def shrink_reference(x: Tensor, lora: Lora) -> Tensor:
 
 def lora_reference(x: Tensor, lora: Lora | None) -> Tensor | float:
     return Update(lora, shrink_reference(x, lora)).reference() if lora else 0.0
+
+
+def row_shrink_arguments(update: Update | None) -> tuple[dict[str, int], dict[str, Argument], int]:
+    """The constants and arguments that row_shrink.cuh reads, and the blocks for each token."""
+    if update is None:
+        return {"SHRUNK_WIDTH": 0, "ROWS": 1}, {}, 1
+    lora, width = update.lora, update.shrunk.shape[2]
+    arguments: dict[str, Argument] = {"adapters": lora.adapters, "a": lora.weights.a, "shrunk": update.shrunk}
+    return {"SHRUNK_WIDTH": width, "ROWS": _BLOCK_ROWS}, arguments, width // _BLOCK_ROWS
 
 
 def update_arguments(update: Update | None) -> tuple[dict[str, int], dict[str, Argument]]:

@@ -10,9 +10,24 @@ struct Update {
 
   DEVICE const bf16* b_row(int adapter, int row) const { return b + (u64(adapter) * weight_rows + row) * RANK; }
 
+  DEVICE int part_of(int row) const { return (row >= second_part) + (row >= third_part); }
+
   // The RANK values of a token that go with a row of the weight.
   DEVICE const float* shrunk_for(u64 token, int row) const {
-    return shrunk + token * shrunk_width + ((row >= second_part) + (row >= third_part)) * RANK;
+    return shrunk + token * shrunk_width + part_of(row) * RANK;
+  }
+
+  // For an MMA. `values` are 16 in the first split, of which lane 4 * g + q gets the four from 4 * q, or else zeros.
+  template <int SPLITS>
+  DEVICE Bf16s<4> sum_of_splits(const float* values, int tokens, bool is_wanted) const {
+    float total[4] = {};
+#pragma unroll
+    for (int split = 0; split < SPLITS; split++) {
+      const float4* four = reinterpret_cast<const float4*>(values + u64(split) * tokens * shrunk_width);
+      const float4 part = is_wanted ? four[threadIdx.x % 4] : float4{};
+      total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
+    }
+    return pack(total);
   }
 };
 
