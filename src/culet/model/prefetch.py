@@ -47,12 +47,12 @@ def _plan(
         return LayerPrefetches(out=thirds[0], gate_up=thirds[1], down=thirds[2], experts=next_qkv)
     if tokens > MAX_GEMV_ROWS:  # Attention then keeps DRAM busy.
         out, after_block = gate_up(0, 60_000) if is_hopper else (), next_qkv if fused_block else ()
+        if is_hopper and not own.down.format.is_plain and tokens <= 32:
+            # Neither down nor, beside the fused block's clusters, the next qkv can start early and load its weights.
+            own_down = PrefetchRange(own.down, 0, 100_000)
+            return LayerPrefetches(out=out, gate_up=(*fused_block, own_down), down=after_block)
         # LoRA's shrink takes the SMs that a fused block leaves free, in which the next qkv would have started.
-        planned = LayerPrefetches(out=out, gate_up=fused_block, adapted_down=after_block)
-        if not is_hopper or own.down.format.is_plain or tokens > 32:
-            return planned
-        # Neither down nor, beside the fused block's clusters, the next qkv can start early and load its own weights.
-        return planned._replace(gate_up=(*fused_block, PrefetchRange(own.down, 0, 100_000)), down=after_block)
+        return LayerPrefetches(out=out, gate_up=fused_block, adapted_down=after_block)
     # More helps only a GEMM that can far outrun DRAM, and only a separate norm kernel leaves time to fetch it.
     wants_more = is_hopper and tokens > MAX_NORMED_ROWS and own.down.format.code.bits > 4
     out = gate_up(100_000, 145_000) if wants_more else ()
