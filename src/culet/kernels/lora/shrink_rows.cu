@@ -22,8 +22,9 @@ struct Args : ResidualArgs {
 
 constexpr int PREFETCH_BYTES = 2048;
 
-// The bound allows 96 registers a thread, which leaves the next GEMM's block room to start beside this one.
-BOUNDED_KERNEL(shrink_rows, 640) {
+// The bound allows 96 registers a thread, which leaves the next GEMM's block room to start beside this one. A plain
+// shrink keeps to 64, so that more of its blocks start on the few SMs that the per-layer embedding block leaves free.
+BOUNDED_KERNEL(shrink_rows, NORMED || QUANTIZE || VECTORS > 1 ? 640 : 1024) {
   pdl_trigger();
   RowShrink<INPUTS, VECTORS> shrink;
   const int token = block_token(), part = block_part();
