@@ -181,29 +181,15 @@ struct Warp : Task {
     for (int page = 0; page < TILE_PAGES; page++) mma_pv(out, probs[page], values[page], 0, 0);
   }
 
-  // Neighbours swap a pair of columns, so that a quad stores a whole sector of 32 bytes. With FP8 it has one already.
-  DEVICE void store_sectors(bf16* row, int half, float factor, bool exists) const {
-    const auto packed = [&](int j) { return pack_bf16(out[j][2 * half] * factor, out[j][2 * half + 1] * factor); };
-#pragma unroll
-    for (int j = 0; j < COLUMNS / 8; j += 2) {
-      const u32 even = packed(j), odd = packed(j + 1), other = __shfl_xor_sync(~0u, lane % 2 ? even : odd, 1);
-      const Bf16s<4> four = {{lane % 2 ? other : even, lane % 2 ? odd : other}};
-      if (exists) store(row + 8 * (j + lane % 2) + lane % 4 / 2 * 4, four);
-    }
-  }
-
   DEVICE void write() const {
     const Task task(args, reread_work());
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const int query = query_of(half);
       const float total = reduce_lanes<4>(row_sum[half], Sum());
-      const float factor = __fdividef(args.value_scale, total);
-      const bool exists = query < task.work.num_queries();
-      if (exists && member == 0 && lane % 4 == 0) task.store_lse(query, maximum[half], total);
-      bf16* row = task.output_of(query) + member * COLUMNS;
-      if (!FP8_CACHE) store_sectors(row, half, factor, exists);
-      else if (exists) store_output(row, out, half, factor, 0);
+      if (query >= task.work.num_queries()) continue;
+      if (member == 0 && lane % 4 == 0) task.store_lse(query, maximum[half], total);
+      store_output(task.output_of(query) + member * COLUMNS, out, half, __fdividef(args.value_scale, total), 0);
     }
   }
 
