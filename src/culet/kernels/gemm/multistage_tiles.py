@@ -1,4 +1,4 @@
-"""How the multistage GEMM divides its work. The costs were fitted on an H100 that imitates sm_89."""
+"""How the multistage GEMM divides its work. The costs were fitted to NVFP4 on an H100 that imitates sm_89."""
 
 import functools
 import itertools
