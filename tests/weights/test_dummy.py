@@ -11,6 +11,7 @@ from culet.kernels.quant.layouts import Fp8
 from culet.weights.formats import name_of
 from culet.weights.loader import open_weights
 from tests.checkpoints import edit_config
+from tests.kernels.checks import real_gpu
 
 MODULES = ["layers.0.mlp.up_proj", "layers.1.mlp.up_proj", "layers.0.per_layer_projection", "lm_head"]
 PER_CHANNEL_FP8 = {"type": "float", "num_bits": 8, "strategy": "channel"}
@@ -152,3 +153,16 @@ def test_a_deep_model_predicts_varied_tokens(request, tmp_path, family):
     assert logits.isfinite().all()
     assert len(logits.argmax(-1).unique()) > 30
     assert (logits.argmax(-1) == tokens).sum() < 5
+
+
+@real_gpu
+def test_packed_matrices_hold_little_more_of_the_gpu_than_their_size(folder):
+    """Those of 31B, which fit badly in the blocks that converting them leaves in torch's cache."""
+    config = EngineConfig(str(folder), load_format="dummy", quantization="q4_k_m")
+    weights = open_weights(config, folder, torch.device("cuda"), torch.bfloat16)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    shapes = [(16384, 5376), (5376, 8192), (43008, 5376), (5376, 21504)] * 4
+    matrices = [weights.matrix("layers.0.mlp.up_proj", *shape) for shape in shapes]
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - before <= 1.025 * sum(matrix.values.nbytes for matrix in matrices)

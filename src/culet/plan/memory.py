@@ -58,8 +58,9 @@ _BUDGETS = (
 )
 # Each step of a prompt copies nearly all the experts that are in host memory, so short steps would be slow.
 _OFFLOADING_BUDGETS = tuple(budget for budget in _BUDGETS if budget.step_tokens >= 1024)
-# The split is fixed before the weights are loaded, and the allocator takes a little more than their size.
-_OFFLOADING_SLACK_BYTES = 200 * 10**6
+# The split is fixed before the weights are loaded. The allocator then takes a little more than their size, and the
+# CUDA context grows, by 240 MB in all on an H100.
+_OFFLOADING_SLACK_BYTES = 300 * 10**6
 
 
 class NoRoomError(ConfigError):

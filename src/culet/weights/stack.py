@@ -1,5 +1,6 @@
 """Fused matrices, allocated once and filled a few rows at a time, so that no weight is held twice."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -38,7 +39,7 @@ def fuse(parts: Sequence[Part], inputs: int, device: torch.device, dtype: torch.
     """Reads parts of one format and order into one matrix."""
     inputs = len(parts[0].order) or inputs
     form = replace(parts[0].format, quantizes_inputs=all(part.format.quantizes_inputs for part in parts))
-    matrix = empty_matrix(form, sum(part.outputs for part in parts), inputs, device, dtype)
+    matrix = _lasting_matrix(form, sum(part.outputs for part in parts), inputs, device, dtype)
     num_rows, offset = piece_rows(parts[0].stored_inputs or inputs), 0
     pieces = (
         part.read(slice(start, min(start + num_rows, part.outputs)))
@@ -51,6 +52,26 @@ def fuse(parts: Sequence[Part], inputs: int, device: torch.device, dtype: torch.
     if isinstance(matrix, Packed) and form.is_reordered:
         return replace(matrix, order=torch.tensor(parts[0].order, dtype=torch.int32, device=device))
     return matrix
+
+
+def _lasting_matrix(form: Format, outputs: int, inputs: int, device: torch.device, dtype: torch.dtype) -> Matrix:
+    """Keeps packed weights out of the blocks that converting their pieces has left in torch's cache.
+
+    The rest of a block that holds a matrix is never given back, which came to 1.2 GB of 31B's 19. Torch caches
+    blocks by stream, so a stream that allocates nothing else has none to offer.
+    """
+    if device.type != "cuda" or form in (DENSE, FP8):
+        return empty_matrix(form, outputs, inputs, device, dtype)
+    with torch.cuda.stream(stream := _weights_stream(device)):
+        matrix = Packed.empty(form, outputs, inputs, device)
+    torch.cuda.current_stream(device).wait_stream(stream)  # For torch's other allocator, which is stream-ordered.
+    # In the end of the values' block, the scales would hold it after experts have moved to the host.
+    return replace(matrix, scales=torch.empty_like(matrix.scales))
+
+
+@functools.cache
+def _weights_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 def _in_whole_strips(pieces: Iterable[Rows], num_rows: int) -> Iterator[Rows]:
