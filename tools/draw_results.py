@@ -37,13 +37,13 @@ WORDS = MODELS | {
 CEILINGS = {"bf16": 389, "fp8": 708, "nvfp4": 1105, "w4a16": 1150, "q4_k": 1105, "e2b+fp8": 1440, "12b+fp8": 281}
 CEILINGS |= {"26b+fp8+kv8": 872, "26b+nvfp4": 1340, "26b+q4_k": 1279, "31b+fp8": 104, "31b+nvfp4": 187, "31b+q4_k": 176}
 CEILINGS |= {"llama-3.2-3b-instruct+bf16": 555}
-HEADLINES = ("fp8", "fp8+mtp")
-CHARTED = ("bf16", "fp8", "nvfp4", "fp8+mtp", "nvfp4+mtp")
+HEADLINES = ("26b+q4_k", "31b+nvfp4+mtp", "31b+nvfp4+dflash+code", "nvfp4", "nvfp4+mtp+code", "fp8")
+CHARTED = ("26b+q4_k", "nvfp4", "nvfp4+mtp", "fp8", "fp8+mtp")
 TITLES = {"stream": "One stream", "chat32": "32 streams"}
 OTHER_FIGURES = (
-    *("chat128", "long", "agent", "agent_steady", "prefill256_ms", "prefill8192_ms", "prefill32768_ms"),
-    *("http_chat32", "http_json32", "batch_chat128", "turn_ms", "resume_ms", "image_ttft_ms", "video_ttft_ms"),
-    *("video_decode_ms", "start_cold_s", "start_warm_s"),
+    *("chat32_moving", "chat128", "long", "agent", "agent_steady", "prefill256_ms", "prefill8192_ms"),
+    *("prefill32768_ms", "http_chat32", "http_json32", "batch_chat128", "turn_ms", "resume_ms", "resume_recompute_ms"),
+    *("image_ttft_ms", "video_ttft_ms", "video_decode_ms", "start_cold_s", "start_warm_s"),
 )
 BAR = 0.38
 
@@ -100,12 +100,15 @@ class Figures:
 
     def imitated(self) -> str:
         rows = [
-            [f"[{each['gpu']}]({file})", label(variant), _number(figures["stream"]), _commits(each, variant, TITLES)]
+            [
+                *(f"[{each['gpu']}]({file})", label(variant), *(_number(figures.get(name)) for name in TITLES)),
+                _commits(each, variant, TITLES),
+            ]
             for file, each in self._imitated.items()
             for variant, figures in each["figures"].items()
             if "stream" in figures
         ]
-        return _table(["Code paths", "Variant", "`stream`", "Commit"], rows, 2)
+        return _table(["Code paths", "Variant", "`stream`", "`chat32`", "Commit"], rows, 2)
 
     def _pair(self, variant: str, name: str, digits: int | None = None) -> tuple[str, str]:
         ours = _number(_value(self.ours, variant, name), digits)

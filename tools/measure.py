@@ -48,9 +48,10 @@ ROWS = {
     "26b+q4_k": "stream chat32 prefill8192_ms",
     "31b+q4_k": "stream chat32 prefill8192_ms",
     "26b+nvfp4": "stream",
-    "31b+nvfp4": "stream",
+    "31b+nvfp4": "stream resume_ms",
     "31b+nvfp4+mtp": "stream",
     "31b+nvfp4+dflash+code": "stream",
+    **{f"26b+{name}": "stream" for name in ("iq4_xs", "iq4_nl", "mxfp4", "q3_k", "q2_k", "iq3_s", "iq3_xxs")},
     "26b+fp8+kv8": "stream agent",
     "nvfp4": "stream chat32",
     "nvfp4+mtp": "stream chat32",
@@ -58,7 +59,7 @@ ROWS = {
     "fp8+mtp+code": "stream",
     "fp8+lora": "stream chat32",
     "bf16": "stream chat32",
-    "fp8": "stream chat32 chat128 prefill256_ms prefill8192_ms prefill32768_ms long turn_ms resume_ms "
+    "fp8": "stream chat32 chat128 prefill256_ms prefill8192_ms prefill32768_ms long chat32_moving turn_ms resume_ms "
     "http_chat32 http_json32 image_ttft_ms video_ttft_ms start_warm_s",
     "fp8+mtp": "stream chat32",
     "w4a16": "stream",
