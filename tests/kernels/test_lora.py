@@ -17,6 +17,7 @@ from culet.kernels.lora.ops import empty_update, expand, shrink
 from culet.kernels.lora.spec import NO_ADAPTER, Lora, LowRank, Update, shrink_reference
 from culet.kernels.moe.experts import run_experts
 from culet.kernels.quant.layouts import Fp8, Unfused
+from culet.kernels.runtime.check import CheckedGpu
 from culet.kernels.runtime.gpu import Target
 from culet.kernels.sampling.head import Head, compute_logits
 from tests.kernels.checks import (
@@ -174,6 +175,17 @@ def test_fp8_activations_and_rows_that_are_not_numbers(gpu, tokens):
     _, update = shrink(gpu, rounded, lora)
     assert not update.shrunk[:, 1].any()  # It has no adapter, as padding has none, and the self-check expects zeros.
     assert_matches(expand(gpu, sums, GemmOptions(update=update))[1:], expected[1:])
+
+
+def test_the_self_check_adds_an_update_once_to_rows_that_it_skips(gpu, monkeypatch):
+    """Or its logits would differ from those of the run with PDL, which it would then turn off."""
+    monkeypatch.setattr("culet.kernels.runtime.check._COMPARED_VALUES", 200)
+    lora, sums, checking = random_lora(9, [64], 80), noise(9, 64), CheckedGpu(gpu, "any")
+    options = GemmOptions(update=Update(lora, torch.randn(1, 9, 16)))
+    expected = expand(gpu, sums.clone(), options)
+    with checking.checking({}):
+        expand(checking, sums, options)
+    assert torch.equal(sums, expected) and all(checking.builds.values()) and not checking.failed
 
 
 @pytest.mark.parametrize("tokens", [1, 21])

@@ -11,7 +11,7 @@ from culet.kernels.quant.layouts import Fp8
 from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
 
-MAX_FUSED_ROWS, MAX_FUSED_RANK = 8, 64  # Up to these, a GEMV expands in its epilogue.
+MAX_FUSED_ROWS, MAX_FUSED_RANK = 8, 64  # Up to these, a GEMV does the expand.
 MAX_FUSED_SLOTS = 32  # Up to this and that rank, the TMA GEMM expands too. Its producer has a lane for each.
 _MAX_UNTILED_VALUES = 64 * 48  # Of a shrink. Past this, tokens must share their reads of A.
 _TILE_ROWS = 16
@@ -110,14 +110,20 @@ def shrink_tiles(gpu: Gpu | None, x: Activations, lora: Lora, quantize: bool) ->
     return rounded, shrunk
 
 
-@checked
 def expand(gpu: Gpu | None, sums: Tensor, options: GemmOptions) -> Tensor:
     """Adds the update to a GEMM's [tokens, outputs], and applies the epilogue. Without an activation it is in place."""
+    finished = expand_sums(gpu, sums, options)
+    return finished if options.activation or finished is sums else sums.copy_(finished)
+
+
+@checked
+def expand_sums(gpu: Gpu | None, sums: Tensor, options: GemmOptions) -> Tensor:
+    """The reference is never in place, since the self-check could undo its writes only in a sample of the rows."""
+    if gpu is None:
+        return epilogue_reference(sums.float(), options).to(sums.dtype)
     (tokens, outputs), halves, update = sums.shape, 2 if options.epilogue == Epilogue.GATE_UP else 1, options.update
     assert update
     out = sums.new_empty(tokens, outputs // halves) if options.activation else sums
-    if gpu is None:
-        return out.copy_(epilogue_reference(sums.float(), options))
     assert halves == 2 or all(start % 64 == 0 for start in update.lora.weights.starts), "a warp is within one part"
     (constants, arguments), block_outputs = update_arguments(update), 256 // halves
     kernel = Kernel.of(
