@@ -26,7 +26,8 @@ from culet.text.media.pool import Allowance
 _Piece = TypeVar("_Piece")
 
 _BASE_BYTES = 192 << 20  # For Python and its libraries, which touch about half of it.
-NATIVE_STACKS_BYTES = 128 << 20  # Sixteen stacks of a library's own threads. They count against the limit, untouched.
+_NATIVE_STACK_BYTES = 8 << 20  # Of a library's own thread. It counts against the limit, untouched.
+NATIVE_STACKS_BYTES = 16 * _NATIVE_STACK_BYTES
 _VARIABLES = {
     "MALLOC_MMAP_THRESHOLD_": str(8 << 20),  # glibc returns a freed block of that size at once. A 1080p frame is less.
     "MALLOC_TRIM_THRESHOLD_": str(32 << 20),  # Small ones go back after a job, and are not faulted in for each frame.
@@ -102,6 +103,7 @@ def _close_idle() -> None:
 def _serve() -> None:
     """Answers each job with a list for each piece, and then with None or an exception."""
     threading.stack_size(_STACK_BYTES)
+    _set_native_stack_size()
     os.nice(_NICENESS)
     connection = Connection(connect_to_parent().detach())
     jobs = io.BufferedReader(io.FileIO(connection.fileno(), closefd=False))
@@ -120,6 +122,15 @@ def _serve() -> None:
             connection.send(error)
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
             trim(0)
+
+
+def _set_native_stack_size() -> None:
+    """It would follow `ulimit -s`, which is often 64 MiB in containers for GPUs."""
+    libc, attributes = ctypes.CDLL(None), (ctypes.c_long * 16)()  # Larger than any pthread_attr_t.
+    if hasattr(libc, "pthread_setattr_default_np"):
+        libc.pthread_attr_init(attributes)
+        libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(_NATIVE_STACK_BYTES))
+        libc.pthread_setattr_default_np(attributes)
 
 
 def _set_limit(kind: int, limit: int) -> None:
