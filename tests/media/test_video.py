@@ -2,13 +2,14 @@
 
 import asyncio
 import io
+import resource
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from culet.text.media import video_files
+from culet.text.media import child, video_files
 from culet.text.media.attachments import MediaError, read_data
 from culet.text.media.images import image_item
 from culet.text.media.options import MediaOptions
@@ -30,6 +31,8 @@ def decode(data, rules=RULES, budget_bytes=1 << 30):
         ("mp4", "libx264", {}),
         ("mp4", "libx264", {"x264-params": "keyint=8:open-gop=1:b-adapt=0"}),
         ("mp4", "libx264", {"first": -5}),
+        ("mp4", "libx264", {"x264-params": "keyint=12:intra-refresh=1:scenecut=0"}),
+        ("mpegts", "libx264", {"x264-params": "keyint=12:intra-refresh=1:scenecut=0"}),
         ("mov", "libx265", {"x265-params": "keyint=8:min-keyint=8:b-adapt=0:log-level=none:pools=none"}),
         ("webm", "libvpx", {"g": "9"}),
         ("webm", "libvpx-vp9", {"g": "9", "deadline": "realtime"}),
@@ -77,6 +80,25 @@ def test_a_small_budget_takes_fewer_decoders_and_gives_the_same_frames(monkeypat
     assert needed_bytes(least + 1) == least < needed_bytes(1 << 40)
     one, four = (list(video_files._decode(data, RULES, Allowance(most_bytes=most))) for most in (least, 1 << 40))
     assert one == four == decode(data)
+
+
+def test_a_recording_that_begins_within_an_open_gop():
+    whole = filmed(60, "mpegts", **{"x264-params": "keyint=14:open-gop=1:b-adapt=0:scenecut=0"})
+    frames = every_frame(data := whole[len(whole) // 188 // 3 * 188 :])
+    assert not all(packet.is_shown for packet in video_files._survey(data, RULES.max_pixels).packets)
+    assert [image.data for _, image in decode(data)] == [frames[at * len(frames) // 7].tobytes() for at in range(7)]
+
+
+def test_a_large_stack_limit_does_not_use_up_the_childs_memory():
+    limits, data = resource.getrlimit(resource.RLIMIT_STACK), filmed(12)
+    if limits[1] != resource.RLIM_INFINITY:
+        pytest.skip("The stack's limit cannot be raised.")
+    child._close_idle()
+    resource.setrlimit(resource.RLIMIT_STACK, (1 << 30, limits[1]))
+    try:
+        assert len(decode(data)) == RULES.num_frames
+    finally:
+        resource.setrlimit(resource.RLIMIT_STACK, limits)
 
 
 def test_recordings_with_different_settings_in_one_track():

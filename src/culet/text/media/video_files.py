@@ -41,6 +41,8 @@ _BYTES_PER_PIXEL, _THREAD_BYTES_PER_PIXEL = 40, 12
 _USUAL_BYTES = 640 << 20  # Enough for two decoders of 720p.
 _FOUR_BYTE_LENGTHS = re.compile(rb"(?s)\x01...\xff")  # An avcC header for a 32-bit length before each NAL unit.
 _NAL_REF_IDC = 0x60
+# After a start code or a length, H.264's recovery point SEI with a recovery_frame_cnt above 0.
+_GRADUAL_RECOVERY = re.compile(rb"(?s)\x00\x00(?:\x01|\x00.)\x06\x06[\x01-\x08][\x00-\x7f]")
 
 
 class _Packet(NamedTuple):
@@ -112,16 +114,38 @@ def _survey(data: bytes, max_pixels: int) -> _Survey:
         for packet in _demux(stream):
             if packet.is_corrupt:
                 raise MediaError("is cut short or damaged")
-            packets.append(_Packet(packet.pts, packet.is_keyframe, not packet.is_discard))
+            packets.append(_Packet(packet.pts, _is_keyframe(packet, stream.codec_context), not packet.is_discard))
             changes_settings |= packet.has_sidedata("new_extradata")
         if container.format.name == "avi":  # It stores no times, and FFmpeg's guesses ignore reordering.
             packets = [packet._replace(pts=None) for packet in packets]
+        lost = _lost_leading_times(data, packets)
+        packets = [packet._replace(is_shown=False) if packet.pts in lost else packet for packet in packets]
         times = [float(packet.pts * stream.time_base) for packet in packets if packet.pts is not None]
         measured = (len(times) - 1) / np.ptp(times) if len(set(times)) > 1 else DEFAULT_RATE
         if changes_settings:  # As where two recordings were joined. A decoder must then see every packet.
             packets = [packet._replace(pts=None) for packet in packets]
         num_pixels = num_pixels or _THREADED_PIXELS // _MAX_THREADS
         return _Survey(packets, float(stream.average_rate or measured), num_pixels, stream.codec_context.name)
+
+
+def _is_keyframe(packet: Any, codec: Any) -> bool:
+    """Containers also flag the start of an intra refresh, from which a decoder shows nothing for many frames."""
+    return packet.is_keyframe and not (codec.name == "h264" and _GRADUAL_RECOVERY.search(memoryview(packet)))
+
+
+def _lost_leading_times(data: bytes, packets: Sequence[_Packet]) -> set[int | None]:
+    """Frames shown before the first keyframe may refer to a part that was cut off. Only the decoder can tell."""
+    if not packets or (first := packets[0].pts) is None:
+        return set()
+    leading = list(itertools.takewhile(lambda packet: packet.pts is not None and packet.pts < first, packets[1:]))
+    if not any(packet.is_shown for packet in leading):
+        return set()
+    with open_container(data, _DEMUXERS) as container:
+        stream = _video_stream(container)
+        stream.thread_count = 1
+        start = itertools.chain(itertools.islice(_demux(stream), 1 + len(leading)), [None])
+        decoded = {frame.pts for packet in start for frame in stream.codec_context.decode(packet)}
+    return {packet.pts for packet in leading} - decoded
 
 
 def _video_stream(container: Any) -> Any:
