@@ -6,7 +6,9 @@ import random
 import pytest
 
 from culet.pages.geometry import PAGE_TOKENS, ArenaGeometry, PageKind
-from culet.scheduler.step import Limits
+from culet.request import Request, Sampling
+from culet.scheduler.scheduler import Scheduler
+from culet.scheduler.step import Limits, Sampled
 from tests.scheduler.rig import FULL_ONLY, MIXED, Rig
 from tests.scheduler.simulation import expected_reply, smallest_arena
 from tests.scheduler.test_prefixes import LIKE_26B, ask, branch_off, random_kinds, serve, take_turns, text, whole_pages
@@ -152,3 +154,22 @@ def test_without_pinned_memory_it_serves_as_one_tier():
     serve(rig, ask(prompt))
     push_out(rig)
     assert serve(rig, ask(prompt)) == [0] and rig.device.num_copied == 0
+
+
+def test_windows_that_nobody_continues_do_not_cost_a_long_rotation_its_hits():
+    """31B with 9 and 10 GiB, where three of five histories fit. Each follow-up is dropped, as when a user retries."""
+    kinds = PageKind(10, 1024), PageKind(1, None)
+    scheduler, found = Scheduler(Limits(32768, 2, 2048), ArenaGeometry(kinds, 737), True, 819), []
+    rng = random.Random(0)
+    histories = [rng.choices(range(20_000), k=29_528) for _ in range(5)]
+    for index, history in enumerate(histories * 5):
+        follow_up = rng.choices(range(20_000), k=492) if index >= len(histories) else []
+        scheduler.add(Request(index, history + follow_up, Sampling(), 1))
+        before = scheduler.stats()["prefix_cache_hits"]
+        while scheduler.busy or scheduler.host.is_moving or scheduler.host.is_behind:
+            scheduler.host.observe(819, True)
+            scheduler.moves_before(plan := scheduler.plan())
+            if plan:
+                scheduler.collect([Sampled([5], None)] * len(plan.sampled_slots))
+        found.append(scheduler.stats()["prefix_cache_hits"] - before > 29_000)
+    assert found[10:] == [False, False, True, True, True] * 3

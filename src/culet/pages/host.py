@@ -8,6 +8,7 @@ The device runs all copies in order on one stream of their own, so a slab on eit
 the last copy from it is queued. Steps run beside that stream, and wait for it only if they use a slab that it does.
 """
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -83,14 +84,20 @@ class HostTier:
         idle, num_ahead = self._arena.idle, min(self._most_ahead, self._num_ready // _AHEAD_DIVISOR)
         return self._arena.num_free_slabs + idle.num_marked < num_ahead and idle.has_unmarked
 
-    @property
-    def horizon(self) -> int:
-        """As `IdleSlabs.horizon`, for both tiers."""
+    def horizon(self, num_pages: int) -> int:
+        """As `IdleSlabs.horizon`, for both tiers: the latest use of all that keeping so long a prefix would displace.
+
+        The oldest slab alone would not do, since it is often the window of a turn that nobody continued.
+        """
         if not self._num_ready:
             return self._arena.idle.horizon
         if self._num_filled < self._num_ready or not self._kept:
             return 0
-        return next(iter(self._kept.values())).clock
+        num_bytes = sum(
+            (num_pages - first_visible_page(kind, num_pages * PAGE_TOKENS)) * kind.page_bytes
+            for kind in self._geometry.kinds
+        )
+        return max(image.clock for image in itertools.islice(self._kept.values(), 1 + num_bytes // self._slab_bytes))
 
     def observe(self, num_ready: int, has_finished: bool) -> None:
         """How many slabs the host has ready, and whether all the copies so far have finished."""

@@ -137,7 +137,7 @@ class Prefixes:
             visits.popitem(last=False)
 
     def is_overdue(self, keys: list[bytes], hit: Hit, horizon: int) -> bool:
-        """Whether these keys were seen past their hit, but before `horizon`, the last use of the oldest thing kept.
+        """Whether these keys were seen past their hit, but before `horizon`, the last use of what they would evict.
 
         Such a conversation returns less often than all that it would displace, so keeping it would gain nothing. When
         too many take turns, that would evict each just before its turn. This is the rule of LIRS (Jiang and Zhang).

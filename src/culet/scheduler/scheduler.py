@@ -397,7 +397,7 @@ class Scheduler:
 
         sequence.reused_runs, sequence.has_loaded = hit.runs, False
         table.start_from(hit.num_pages, hit.runs)
-        horizon = (self.host or self.arena.idle).horizon
+        horizon = self.host.horizon(len(sequence.keys.digests)) if self.host else self.arena.idle.horizon
         sequence.is_overdue = self._prefixes.is_overdue(sequence.keys.digests, hit, horizon)
         table.branch_points.add(hit.num_pages)
         if not sequence.is_overdue:
