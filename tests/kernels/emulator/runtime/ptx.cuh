@@ -15,7 +15,7 @@ using u64 = unsigned long long;
     current = args, emulator::on_first_wait = on_wait;                                                     \
     const auto thread = [] { emulator::start_thread(), name(*current); };                                  \
     const bool ended = emulator::run_grid({x, y, z}, blocks, BLOCK_THREADS, SHARED_BYTES, thread);         \
-    return ended && (!emulator::has_unfenced_refill || emulator::uses_tma);                                \
+    return ended && (!emulator::has_unfenced_refill || emulator::needs_no_fence(#name));                   \
   }                                                                                                        \
   static void name(const Args& args)
 #define KERNEL(name) KERNEL_IN_CLUSTERS(name, 1)
@@ -33,7 +33,9 @@ static CopyQueue copy_queues[BLOCK_THREADS];
 // A thread may refill a stage by bulk copy only if it, or all who released the stage, fenced the async proxy.
 struct Proxy { bool is_fenced, follows_unfenced; };
 static Proxy proxies[BLOCK_THREADS];
-static bool has_unfenced_refill, uses_tma;  // Only wgmma reads what TMA loads, and that needs no fence.
+static bool has_unfenced_refill;
+// Its stages are mostly read by wgmma, which is in the async proxy too.
+static bool needs_no_fence(const char* kernel) { return !__builtin_strcmp(kernel, "tma_gemm"); }
 
 static void (*on_first_wait)();  // Makes the results of earlier kernels visible.
 
@@ -352,7 +354,6 @@ DEVICE void store_in_block(int rank, void* shared, const u32* words, Barrier& la
 
 DEVICE void tma_load(void* shared, const TensorMap& map, int row, int byte, Barrier& landed, u64) {
   const size_t start = static_cast<u8*>(shared) - dynamic_shared(), bytes = 128 * map.box_rows * map.box_runs;
-  emulator::uses_tma = true;
   if (start % 1024 || map.stride_bytes % 16) abort();
   for (size_t i = 0; i < bytes; i += 16) {
     const u64 from_row = row + i / 128 % map.box_rows, from_byte = byte + i % 128, run = i / 128 / map.box_rows;
