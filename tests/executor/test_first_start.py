@@ -69,9 +69,11 @@ def start(monkeypatch, tmp_path, caplog):
     return Starter(monkeypatch)
 
 
-def break_kernel(monkeypatch, gpu, name, sound, faulty):
+def break_kernel(monkeypatch, gpu, name, sound, faulty, header=None):
     """Edits one kernel's source, under a constant of its own so that no sound build is found in its place."""
     text, read = source.read_source(f"{name}.cu"), source.read_source
+    if header:
+        text = text.replace(f"#include <{header}>", read(header).replace("#pragma once", ""))
     assert sound in text
     monkeypatch.setattr(
         source, "read_source", lambda file: text.replace(sound, faulty) if file == f"{name}.cu" else read(file)
@@ -151,7 +153,7 @@ def test_faulty_kernels_of_hopper_give_way_to_others(start, tmp_path, monkeypatc
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the fault is put in through the emulator")
 def test_a_kernel_that_does_not_wait_turns_pdl_off(start, llama_folder, monkeypatch, caplog):
     start.emulator = LaggingGpu
-    break_kernel(monkeypatch, EmulatedGpu, "attention", "if (!OVERLAPS) pdl_wait();", "")
+    break_kernel(monkeypatch, EmulatedGpu, "attention", "if (!OVERLAPS) pdl_wait();", "", "attention/attention.cuh")
     served = start(llama_folder, max_num_seqs=1)
     assert list(start.gpu.failed) == [PDL] and start.recorded and "ordinary launch takes over" in caplog.text
     monkeypatch.setattr(executor, "open_device", open_device)
