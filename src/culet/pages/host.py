@@ -87,13 +87,13 @@ class HostTier:
     def horizon(self, num_pages: int) -> int:
         """As `IdleSlabs.horizon`, for both tiers: the latest use of all that keeping so long a prefix would displace.
 
-        The oldest slab alone would not do, since it is often the window of a turn that nobody continued.
+        That is taken as twice its size, since the oldest slabs are often windows of turns that nobody continued.
         """
         if not self._num_ready:
             return self._arena.idle.horizon
         if self._num_filled < self._num_ready or not self._kept:
             return 0
-        num_bytes = sum(
+        num_bytes = 2 * sum(
             (num_pages - first_visible_page(kind, num_pages * PAGE_TOKENS)) * kind.page_bytes
             for kind in self._geometry.kinds
         )
