@@ -134,7 +134,8 @@ def test_as_few_experts_leave_as_give_a_useful_context(shared):
     plans = [planned(known_gpu(f"{size / 2}GB")) for size in range(16, 50)]
     counts = [plan.offload.count if plan.offload else 0 for plan in plans]
     assert counts == sorted(counts, reverse=True) and counts[-1] == 0 < counts[0]
-    assert all(32_768 <= plan.limits.max_model_len < (50_000 if plan.offload else 262_145) for plan in plans)
+    # At 20 KB a token, the loading's slack is 15,000 more, and an expert of each layer 6,000.
+    assert all(32_768 <= plan.limits.max_model_len < (54_000 if plan.offload else 262_145) for plan in plans)
     assert planned(max_model_len=4096).offload.count < planned().offload.count
     assert planned(max_model_len=131_072).offload.count > planned().offload.count
     assert planned(cpu_offload_gb=8).offload.host_bytes == pytest.approx(8 * 2**30, rel=0.01)
