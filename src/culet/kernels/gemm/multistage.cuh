@@ -68,7 +68,9 @@ struct Multistage {
   const Args& args;
   const Tile tile;
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
-  const u32 lane = threadIdx.x % 32, first_strip = pinned(threadIdx.x / 32 * WARP_STRIPS);
+  const u32 lane = threadIdx.x % 32;
+  // INT8 has no register to spare for this one.
+  const u32 first_strip = MMA == MMA_INT8 ? threadIdx.x / 32 * WARP_STRIPS : pinned(threadIdx.x / 32 * WARP_STRIPS);
   const u32 x_read_place = pinned(place_of(lane % 8 + lane / 16 * 8, lane / 8 % 2));
   const u32 x_copy_place = pinned(place_of(threadIdx.x / X_PIECES, threadIdx.x % X_PIECES));
   // What this thread copies next. Rows and tokens past the end repeat the last.
