@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from culet.kernels.gemm.packed_tiles import Problem
+from culet.kernels.gemm.packed_tiles import MAX_SPLIT_TOKENS, Problem
 from culet.kernels.gemm.spec import Mma
 from culet.kernels.gemm.tma_tiles import TOKEN_SIZES
 from culet.kernels.quant.packed import CELL_INPUTS, Format
@@ -15,7 +15,6 @@ from culet.kernels.runtime.gpu import Target
 _TILE_TOKENS = (128, 96, 64, 48, 32)
 _SPLITS = (2, 3, 4, 6, 8, 12)
 _SIZES = sorted({*_TILE_TOKENS, *(size for size in TOKEN_SIZES if size > _TILE_TOKENS[0])})  # With tiles of their own.
-_MAX_SPLIT_TOKENS = 512  # Partial sums of more would be a large share of the step's memory.
 _SM_WARPS = 8  # With 255 registers each, as one block or two.
 _MAX_STAGES = 4
 # A scheduler's cycles for one HMMA.16816. A GeForce's are from its stated rate.
@@ -91,7 +90,7 @@ def choose_multistage_tiles(problem: Problem, mma: Mma, target: Target) -> Multi
         for tiles in _shapes(problem, mma, tokens, target):
             slots = [count * target.num_sms for count in range(1, _SM_WARPS // tiles.warps + 1)]
             candidates += [replace(tiles, sharing_blocks=count) for count in (0, *slots)]
-            if problem.may_split and problem.tokens <= _MAX_SPLIT_TOKENS:
+            if problem.may_split and problem.tokens <= MAX_SPLIT_TOKENS:
                 candidates += [replace(tiles, splits=count) for count in _SPLITS if count <= tiles.trips(problem)]
     return min(candidates, key=lambda tiles: _cycles(tiles, problem, target))
 

@@ -5,6 +5,7 @@ from torch import Tensor
 from culet.kernels.fused.residual import Normed, input_arguments
 from culet.kernels.gemm.packed_tiles import (
     GEMM_PRODUCERS,
+    MAX_SPLIT_TOKENS,
     Problem,
     choose_gemm_tiles,
     choose_gemv_tiles,
@@ -20,7 +21,6 @@ from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Gpu, Kernel, TensorMap
 
 _TOKEN_SIZES = sorted((1, 2, 4, 8, 96, *TOKEN_SIZES))  # With tiles of their own.
-_MAX_SPLIT_TOKENS = 512  # The memory plan has no room for the partial sums of more.
 
 
 @checked
@@ -87,4 +87,4 @@ def packed_gemm(gpu: Gpu | None, x: GemmInput, matrix: Matrix, options: GemmOpti
 def _problem(x: GemmInput, matrix: Matrix, options: GemmOptions) -> Problem:
     (rows, inputs), halves = matrix.shape, 2 if options.epilogue == Epilogue.GATE_UP else 1
     size = next((size for size in _TOKEN_SIZES if size >= x.shape[0]), _TOKEN_SIZES[-1])
-    return Problem(rows // halves, inputs, matrix.format, size, halves, options.may_split and size <= _MAX_SPLIT_TOKENS)
+    return Problem(rows // halves, inputs, matrix.format, size, halves, options.may_split and size <= MAX_SPLIT_TOKENS)

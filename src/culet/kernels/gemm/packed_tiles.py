@@ -10,6 +10,7 @@ from typing import NamedTuple
 from culet.kernels.quant.packed import CELL_INPUTS, STRIP_ROWS, Format
 from culet.kernels.runtime.gpu import Target
 
+MAX_SPLIT_TOKENS = 512  # The memory plan has no room for split-K's partial sums of more.
 GEMM_PRODUCERS = 128  # Threads: twice `TEAM` of packed_gemm.cuh.
 # With under half an SM's shared memory, two blocks of a large GEMV share one SM while another idles, and it takes half
 # as long again. That costs more than overlapping consecutive GEMVs could gain.
