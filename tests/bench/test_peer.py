@@ -1,9 +1,11 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from culet.bench.client import Reply
 from culet.bench.peer import steady_rate
+from culet.bench.workloads import Load, select_workloads
 from culet.cli.main import main
 from tests.bench.mock_server import event, mock_server
 
@@ -30,11 +32,21 @@ def test_a_peers_figures_are_filed_with_its_version_and_launch_line(tmp_path):
     bodies = [each.body for each in seen]
     assert [(len(body["prompt"]), body["max_tokens"], body["ignore_eos"]) for body in bodies] == [(256, 1, True)] * 4
     assert len({tuple(body["prompt"]) for body in bodies}) == 4
-    assert bodies[0]["logit_bias"] == {"7": -100, "8": -100}
+    assert bodies[0]["logit_bias"] == {"7": -100, "8": -100} and bodies[0]["model"] == "/m/tiny"
     results = json.loads(path.read_text())
     assert results["gpu"] == "H100" and results["figures"]["fp8"]["prefill256_ms"] > 0
     origin = {"model": "tiny", "gpu": "H100", "weights": "checkpoint", "server": "Other 1.2", "launch": "other -x"}
     assert results["runs"] == {"fp8": [origin | {"banned_tokens": "7 to 8", "figures": ["prefill256_ms"]}]}
+
+
+def test_requests_name_the_adapters_in_turn_from_the_first_in_each_run(tmp_path, monkeypatch):
+    (chat,) = select_workloads(["chat32"])
+    short = replace(chat, warm_up=Load([(4, 1)] * 2, 1), load=Load([(4, 1)] * 4, 1))
+    monkeypatch.setattr("culet.cli.bench_peer.select_workloads", lambda names: [short])
+    status, seen = run_peer(honest, path := tmp_path / "peer.json", "chat32", "--adapters", "a", "b", "c")
+    assert status == 0 and [each.body["model"] for each in seen] == ["a", "b", "a", "b", "c", "a"]
+    (run,) = json.loads(path.read_text())["runs"]["fp8"]
+    assert (run["model"], run["adapters"]) == ("tiny", "a b c")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The engine's workloads on any OpenAI-compatible server, as streamed completions of token ids."""
 
+import itertools
 import random
 import statistics
 from collections.abc import Mapping, Sequence
@@ -13,21 +14,27 @@ from culet.errors import EngineError
 from culet.request import Request
 
 
-def measure_peer(endpoint: Endpoint, workload: Workload, vocab_size: int, banned_ids: Sequence[int]) -> Figures:
-    """The prompts are unseeded, since the server may still hold those of an earlier run."""
+def measure_peer(
+    endpoint: Endpoint, workload: Workload, vocab_size: int, banned_ids: Sequence[int], adapters: Sequence[str]
+) -> Figures:
+    """Requests name the `adapters` in turn, from the first in each run.
+
+    The prompts are unseeded, since the server may still hold those of an earlier run.
+    """
     extras = {"ignore_eos": True, **({"logit_bias": dict.fromkeys(banned_ids, -100)} if banned_ids else {})}
     # llama.cpp hangs up after a stream without saying that it will, which would fail the next request.
     endpoint = replace(endpoint, route="completions", reuses_connections=False)
-    serve = partial(_serve, endpoint, extras, workload.name)
+    turns = [extras | {"model": model} for model in adapters or [endpoint.model]]
+    serve = partial(_serve, endpoint, turns, workload.name)
     figures = workload.measure_by(serve, serve, vocab_size, random.Random())
     figures.pop(f"{workload.name}_tokens_per_step", None)  # A client sees chunks, and one may hold several steps.
     return figures
 
 
 def _serve(
-    endpoint: Endpoint, extras: Mapping[str, object], name: str, requests: Sequence[Request], concurrency: int
+    endpoint: Endpoint, turns: Sequence[Mapping[str, object]], name: str, requests: Sequence[Request], concurrency: int
 ) -> Timing:
-    asks = [Ask(request.prompt, request.max_tokens, extras) for request in requests]
+    asks = [Ask(each.prompt, each.max_tokens, extras) for each, extras in zip(requests, itertools.cycle(turns))]
     outcome = run_load(endpoint, asks, concurrency)
     outcome.check_no_errors(name)
     replies = outcome.replies

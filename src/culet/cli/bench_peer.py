@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--base-url", type=http_url, default="http://127.0.0.1:8000", metavar="URL", help="(default: %(default)s)")
     add("--model", required=True, metavar="NAME", help="what the server calls the model")
+    add("--adapters", nargs="+", default=(), metavar="NAME", help="LoRA adapters of the server, for requests in turn")
     add("--api-key", metavar="KEY", help="the server's key (default: $OPENAI_API_KEY)")
     add("--workload", nargs="+", required=True, choices=WORKLOAD_NAMES, metavar="NAME", help="any of %(choices)s")
     add("--vocab-size", type=positive(int), default=262_144, metavar="N", help="the model's (default: Gemma 4's)")
@@ -35,6 +36,8 @@ def run(args: argparse.Namespace) -> None:
     banned_ids = range(args.ban_tokens[0], args.ban_tokens[1] + 1) if args.ban_tokens else ()
     if banned_ids:
         origin["banned_tokens"] = f"{banned_ids[0]} to {banned_ids[-1]}"
+    if args.adapters:
+        origin["adapters"] = " ".join(args.adapters)
     measured = Run(
         args.variant, model_name(args.model), args.gpu, args.random_weights, args.simulated_acceptance, origin
     )
@@ -42,4 +45,5 @@ def run(args: argparse.Namespace) -> None:
         read_results(args.json, args.gpu)  # Refuses a file that the figures could not join.
     print(f"{args.server}: {measured}", flush=True)
     for workload in select_workloads(args.workload):
-        report_figures(args.json, measured, measure_peer(endpoint, workload, args.vocab_size, banned_ids))
+        figures = measure_peer(endpoint, workload, args.vocab_size, banned_ids, args.adapters)
+        report_figures(args.json, measured, figures)
