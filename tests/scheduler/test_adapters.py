@@ -3,6 +3,8 @@
 import random
 from dataclasses import replace
 
+import pytest
+
 from culet.pages.geometry import ArenaGeometry
 from culet.request import Adapter
 from culet.scheduler.step import Limits
@@ -28,9 +30,30 @@ def test_no_slot_changes_its_adapter_under_a_request():
     assert placed.keys() == {None, 0, 1}
 
 
-def test_a_waiting_adapter_is_passed_only_so_often():
+def admission_order(rig):
+    return [admission.request_id for plan in rig.plans for admission in plan.admissions]
+
+
+def test_a_turn_serves_those_who_were_queued_and_no_latecomer():
+    rig = Rig(Limits(512, 32, 256, max_adapters=1), ArenaGeometry(MIXED, 200))
+    for index, name in enumerate("ab" * 20):
+        rig.add(adapted(index, name, 9))
+    rig.step()
+    rig.finish(adapted(40, "a", 9), adapted(41, None, 9))
+    assert admission_order(rig) == [*range(0, 40, 2), 41, *range(1, 40, 2), 40]
+
+
+def test_a_latecomer_joins_a_turn_if_no_adapter_waits():
     rig = Rig(Limits(512, 4, 16, max_adapters=1), ArenaGeometry(MIXED, 100))
-    names = ["a", "b", None, *"a" * 60]
-    rig.finish(*(adapted(index, name, 3 + index % 5) for index, name in enumerate(names)))
-    order = [admission.request_id for plan in rig.plans for admission in plan.admissions]
-    assert order[:3] == [0, 2, 3] and order.index(1) == 18
+    rig.add(adapted(0, "a", 50))
+    rig.step()
+    rig.finish(adapted(1, "a", 2))
+    assert list(rig.endings) == [1, 0]
+
+
+@pytest.mark.parametrize("group", [None, 7])
+def test_a_waiting_adapter_is_passed_by_one_batch_at_most(group):
+    rig = Rig(Limits(512, 4, 16, max_adapters=1), ArenaGeometry(MIXED, 100))
+    many = [replace(adapted(index, "a", 3 + index % 5), group=group) for index in range(2, 60)]
+    rig.finish(adapted(0, "a", 3), adapted(1, "b", 3), *many)
+    assert admission_order(rig)[:6] == [0, 2, 3, 4, 5, 1]

@@ -67,7 +67,8 @@ class Scheduler:
         self._free_slots = list(reversed(range(num_slots)))
         self._sure_slots = max(1, num_slots // _GROUP_SHARE)
         self._waiting = WaitingQueue()
-        self._adapters = AdapterSlots(limits.max_adapters)
+        self._adapters = AdapterSlots(limits.max_adapters, limits.max_num_seqs)
+        self._last_arrival = 0
         self._running: dict[int, Sequence] = {}  # By request id, in order of admission.
         # By group and then by id: the replies behind the one that holds the group's place in `_waiting`.
         self._backlogs: dict[int, OrderedDict[int, Request]] = {}
@@ -92,7 +93,8 @@ class Scheduler:
             return
         if request.group is not None:
             self._backlogs[request.group] = OrderedDict()
-        self._enqueue(request)
+        self._last_arrival += 1
+        self._enqueue(request, self._last_arrival)
 
     def cancel(self, request_id: int) -> None:
         """Drop a request, which gets no further update. It may have finished already."""
@@ -220,7 +222,7 @@ class Scheduler:
             **(self.host.stats() if self.host else {}),
         }
 
-    def _enqueue(self, request: Request) -> Sequence:
+    def _enqueue(self, request: Request, arrival: int) -> Sequence:
         """Siblings take the keys of their prompt from one that is running, so that it is hashed once."""
         others = () if request.group is None else reversed(self._running.values())
         sibling = next((each for each in others if _have_one_prompt(each.request, request)), None)
@@ -232,7 +234,8 @@ class Scheduler:
         caches = self._caches_prefixes
         max_len = min(len(request.prompt) + request.max_tokens, self._limits.max_model_len)
         takes_hits = caches and request.sampling.prompt_logprobs is None  # Those need every position's logits.
-        sequence = Sequence(request, PageTable(self.arena), keys, pack_ids(request.prompt), max_len, caches, takes_hits)
+        table, tokens = PageTable(self.arena), pack_ids(request.prompt)
+        sequence = Sequence(request, table, keys, tokens, max_len, caches, takes_hits, arrival)
         self._waiting.append(sequence)
         return sequence
 
@@ -242,7 +245,7 @@ class Scheduler:
         if group is None or sequence.num_cached_tokens is not None:
             return None
         if self._backlogs[group]:
-            return self._enqueue(self._backlogs[group].popitem(last=False)[1])
+            return self._enqueue(self._backlogs[group].popitem(last=False)[1], sequence.arrival)
         del self._backlogs[group]
         return None
 
@@ -387,7 +390,7 @@ class Scheduler:
             self._group_sizes[request.group] += 1
         self._prompts.sequences.append(sequence)
         sequence.is_running, sequence.leader, sequence.slot = True, None, self._free_slots.pop()
-        sequence.adapter_slot = self._adapters.take(sequence)
+        sequence.adapter_slot = self._adapters.take(sequence, self._last_arrival)
         sequence.num_reused, sequence.num_unfed = hit.num_tokens, len(sequence.tokens) - hit.num_tokens
         sequence.is_long, sequence.next_confirm_tokens = sequence.num_unfed > self._limits.max_step_tokens, 0
         if sequence.num_cached_tokens is None:

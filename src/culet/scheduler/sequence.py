@@ -21,6 +21,7 @@ class Sequence:
     max_len: int
     caches_pages: bool
     takes_hits: bool
+    arrival: int  # Rises with each request. A group's later members have that of its first.
 
     leader: "Sequence | None" = None  # A prompt in progress that it waits for, while others may pass.
     num_awaited_pages: int | None = None  # That the leader is to cache. None waits for all of it to be fed.
