@@ -37,7 +37,7 @@ def test_compressed_tensors(tmp_path, scheme):
 def test_nvfp4_experts_keep_their_own_global_scales_under_either_name(tmp_path):
     model = tiny_gemma(tmp_path, **SMALL)
     model.model.layers[0].experts.gate_up_proj[1, :96] *= 3
-    compress(tmp_path, model, {"re:.*experts": "NVFP4"})
+    compress(tmp_path, model, {"re:.*experts.*_proj": "NVFP4"})
     check(tmp_path, model)
     moved = {name: tensor for name, tensor in load_file(tmp_path / "model.safetensors").items() if ".experts." in name}
     renamed = {name.replace(".experts.", ".moe.experts."): tensor for name, tensor in moved.items()}

@@ -258,7 +258,7 @@ INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
     ],
 )
 def test_stacked_experts(tmp_path, caplog, scheme, separator, flags):
-    compress(tmp_path, model := tiny_gemma(tmp_path, **MIXTURE), {"re:.*experts": scheme})
+    compress(tmp_path, model := tiny_gemma(tmp_path, **MIXTURE), {"re:.*experts.*_proj": scheme})
     stack_experts(tmp_path, separator)
     scales = load_file(tmp_path / "model.safetensors")[name := f"model.layers.0.experts.gate_up_proj{separator}scale"]
     assert scales.shape[:2] == (4, 128)
