@@ -18,7 +18,7 @@ DEVICE void write(const Block& block, const Softmax& softmax) {
 }
 
 // The grid is (KV_HEADS, work items).
-KERNEL(attention) {
+BOUNDED_KERNEL(attention, BLOCK_THREADS, RESIDENT_BLOCKS) {
   if (!LATE_TRIGGER) pdl_trigger();
   const Work work = read_work(args.work, args.num_items);
   if (work.num_rows == 0) return late_pdl_wait();

@@ -236,10 +236,14 @@ def _run(gpu: Gpu, work: WorkList, constants: dict[str, int], arguments: dict[st
     constants = constants | {"QUERIES": tiles.queries, "KEYS": tiles.keys, "STAGES": tiles.stages}
     shared_bytes = tiles.shared_bytes(constants["HEAD_DIM"], bool(constants["FP8_CACHE"]))
     if tiles.kernel == "attention":
-        constants |= {"LATE_TRIGGER": tiles.late_trigger, "EVICT_FIRST": tiles.evict_first}
+        is_kept = tiles.keeps_shared and constants["RAW"] and not constants["OWNS_KV"]
+        constants |= {"LATE_TRIGGER": tiles.late_trigger, "EVICT_FIRST": tiles.evict_first and not is_kept}
         constants["EARLIER_ROWS"] = work.earlier_rows
         name = "cluster_attention" if tiles.cluster > 1 else tiles.kernel
         constants |= {"CLUSTER": tiles.cluster, "REGISTERS": 96} if tiles.cluster > 1 else {}
+        # Registers must not keep out the blocks that the splits were sized for. Zero leaves them to the compiler.
+        resident = min(tiles.blocks_per_sm, gpu.target.resident_blocks(shared_bytes))
+        constants["RESIDENT_BLOCKS"] = resident if resident > 1 else 0
         kernel = Kernel.of(name, 32 * tiles.warps, shared_bytes, **constants)
     else:
         constants = {name: value for name, value in constants.items() if name not in _RAW_CONSTANTS}

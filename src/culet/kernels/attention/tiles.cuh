@@ -21,7 +21,8 @@ struct Heads {
   DEVICE uint4* piece(int row, int index) {
     // ldmatrix reads one piece from each of eight rows. With FP8 keys, Q is read as two pieces from each of four.
     const int swizzle = FP8_CACHE && sizeof(T) == 2 ? 2 * (row & 3) : PIECES == 4 ? row >> 1 & 3 : row & 7;
-    return &pieces[row][index ^ swizzle];
+    // Spelled so that unrolled loops add constants to a few addresses, and do not keep one for each piece in registers.
+    return &pieces[row][(index & 7) ^ swizzle] + (index & ~7);
   }
 
   DEVICE T* at(int row, int column) { return reinterpret_cast<T*>(piece(row, column / RUN)) + column % RUN; }

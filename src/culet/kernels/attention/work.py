@@ -41,6 +41,7 @@ class AttentionTiles:
     late_trigger: bool = False  # Trigger PDL after our own wait, so that the next grid spreads evenly over the SMs.
     kernel: Literal["attention", "prefill_attention", "warpgroup_attention", "wide_attention"] = "attention"
     evict_first: bool = False  # Load K and V as evict-first, which keeps prefetched weights in L2.
+    keeps_shared: bool = False  # Except a window that several layers share, which L2 then holds for the next of them.
     merged_at_once: int = 18  # Splits that the merge loads together: about as many as a sequence has.
     cluster: int = 1  # If more, so many blocks split each work item, and merge it too: see cluster_attention.cu.
 
@@ -86,7 +87,7 @@ def decode_tiles(kind: AttentionKind, num_sequences: int, run_rows: int, target:
     # With splits this fine, a block has only a tile or two of a window, so one stage is enough.
     if head_dim == 256:
         keys, blocks_per_sm = (32, 4) if run_rows > 1 else (64, 3) if num_heads > 16 else (128, 1)
-        tiles = replace(tiles, keys=keys, stages=1, warps=8, blocks_per_sm=blocks_per_sm)
+        tiles = replace(tiles, keys=keys, stages=1, warps=8, blocks_per_sm=blocks_per_sm, keeps_shared=run_rows == 1)
     return replace(tiles, merged_at_once=4 if run_rows > 1 else 8)
 
 
