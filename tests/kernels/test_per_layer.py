@@ -37,7 +37,7 @@ def check(gpu, inputs, quantize):
 
 @pytest.mark.parametrize(
     ("tokens", "width", "parts", "activation", "quantize"),
-    [(1, 1024, 1, "gelu", False), (3, 512, 4, "silu", False), (11, 512, 2, "gelu", True), (15, 2560, 4, "gelu", True)],
+    [(1, 1024, 1, "gelu", False), (3, 512, 4, "silu", False), (37, 512, 2, "gelu", True), (15, 2560, 4, "gelu", True)],
 )
 def test_block_and_norm(gpu, tokens, width, parts, activation, quantize):
     check(gpu, random_inputs(tokens, width, parts, activation), quantize)
@@ -45,7 +45,7 @@ def test_block_and_norm(gpu, tokens, width, parts, activation, quantize):
 
 @real_gpu
 @pytest.mark.parametrize("width", [1536, 2560])
-@pytest.mark.parametrize("tokens", [1, 2, 4, 8, 16, 31, 48])
+@pytest.mark.parametrize("tokens", [1, 2, 4, 8, 16, 31, 48, 64, 96, 128, 190])
 def test_block_at_real_sizes(gpu, tokens, width):
     check(gpu, random_inputs(tokens, width, 4), quantize=tokens > 8)
 

@@ -19,7 +19,7 @@ from culet.kernels.runtime.gpu import WIDE_CLUSTER, Gpu, Kernel
 
 _UNITS = 16 * WIDE_CLUSTER
 _MAX_WIDTH = 2560  # A block holds its part of the gate in registers.
-_CLUSTER_TOKENS = (1, 2, 4, 6, 8)
+_CLUSTER_TOKENS = (1, 2, 4, 6, 8, 10, 14, 20, 28)
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,7 +29,7 @@ struct Args {
 
 constexpr int UNITS = 16 * CLUSTER, COLUMNS = INPUTS / CLUSTER;
 
-static_assert(CLUSTER == 16 && WARPS == CLUSTER && COLUMNS % 32 == 0 && COLUMNS <= 256 && TOKENS <= 8);
+static_assert(CLUSTER == 16 && WARPS == CLUSTER && COLUMNS % 32 == 0 && COLUMNS <= 256 && TOKENS <= 2 * WARPS);
 
 // Rows that one load reads together are an odd multiple of 64 bytes apart, to avoid bank conflicts.
 struct Shared {
@@ -124,15 +124,19 @@ struct Block {
     const auto read = [](const bf16* at) { return *reinterpret_cast<const uint4*>(at); };
     const WeightTile<UNITS / 32> tile(&shared.projection[g % 2][row * UNITS], UNITS, read);
     shared.gated.wait();
-    const Bf16s<4> sums = tile.times(shared.gated.items, 0);
     const int column = g % 2 * COLUMNS / 2 + row;
 #pragma unroll
-    for (int i = 0; i < 2; i++)
-      if (2 * q + i < TOKENS) store(&shared.projected[2 * q + i][column], Bf16s<2>{{sums.pairs[i]}});
+    for (int first = 0; first < TOKENS; first += 8) {
+      const Bf16s<4> sums = tile.times(shared.gated.items, first);
+#pragma unroll
+      for (int i = 0; i < 2; i++)
+        if (const int token = first + 2 * q + i; token < TOKENS)
+          store(&shared.projected[token][column], Bf16s<2>{{sums.pairs[i]}});
+    }
   }
 };
 
-// One warp's token, in the block's columns. Spare lanes repeat the last eight columns, and spare warps the last row.
+// A token of one warp, in the block's columns. Spare lanes repeat the last eight columns, and spare warps the last row.
 struct Token {
   const Args& args;
   Shared& shared;
@@ -141,7 +145,9 @@ struct Token {
   const int row = blockIdx.x / CLUSTER * TOKENS + index, real_row = min(row, args.tokens - 1);
   const int place = real_row * INPUTS + rank * COLUMNS + column;
   const bool has_columns = lane < COLUMNS / 8, writes = has_columns && row == real_row;
-  float x[8];
+  float x[8], weighted[8];  // The second is the latest branch, times its norm's weights.
+  float norm_factor;
+  Bf16s<8> hidden;
   Bf16s<2> embedding;
 
   DEVICE float inverse_rms(float squares) const { return rsqrtf(squares * (1.f / INPUTS) + args.eps); }
@@ -154,23 +160,26 @@ struct Token {
   }
 
   // Leaves the branch in `x`, before its norm.
-  DEVICE void share_terms() {
-    const Bf16s<8> hidden = load<8>(args.hidden + place);
+  DEVICE void load_terms() {
+    hidden = load<8>(args.hidden + place);
     Bf16s<8> parts[BRANCHES];
 #pragma unroll
     for (int part = 0; part < BRANCHES; part++)
       parts[part] = load<8>(args.branch + part * args.tokens * INPUTS + place);
     embedding = load<2>(args.embedding + real_row * args.embedding_stride + 16 * rank + lane % 8 * 2);
-    shared.norms_in.wait(0);
-    const Bf16s<8> weight = load<8>(&shared.norms[0][column]);
-    float weighted[8];
 #pragma unroll
     for (int i = 0; i < 8; i++) {
       x[i] = parts[0][i];
 #pragma unroll
       for (int part = 1; part < BRANCHES; part++) x[i] += parts[part][i];
-      weighted[i] = x[i] * weight[i];
     }
+  }
+
+  DEVICE void share_terms() {
+    shared.norms_in.wait(0);
+    const Bf16s<8> weight = load<8>(&shared.norms[0][column]);
+#pragma unroll
+    for (int i = 0; i < 8; i++) weighted[i] = x[i] * weight[i];
     if (has_columns) store(&shared.terms[2 * index][column], hidden);
     if (has_columns) store(&shared.terms[2 * index + 1][column], pack(weighted));
     shared.branch_squares.share(index, {dot(x, x)});
@@ -200,35 +209,41 @@ struct Token {
     shared.branch_squares.reduce(index, squares, Sum());
     const float factor = inverse_rms(squares[0]);
     send_gated(factor);
-    const Bf16s<8> hidden = load<8>(&shared.terms[2 * index][column]), weight = load<8>(&shared.norms[0][column]);
 #pragma unroll
-    for (int i = 0; i < 8; i++) x[i] = hidden[i] + x[i] * factor * weight[i];
+    for (int i = 0; i < 8; i++) x[i] = hidden[i] + weighted[i] * factor;
   }
 
-  // Returns the new residual's sum of squares, from |a + b|^2 = |a|^2 + 2 a.b + |b|^2.
-  DEVICE float add_projected() {
+  // They give the new residual's sum of squares too, as |a + b|^2 = |a|^2 + 2 a.b + |b|^2.
+  DEVICE void share_moments() {
     const Bf16s<8> stored = load<8>(&shared.projected[index][column]), weight = load<8>(&shared.norms[1][column]);
-    float projected[8], weighted[8];
+    float projected[8];
 #pragma unroll
     for (int i = 0; i < 8; i++) projected[i] = stored[i], weighted[i] = stored[i] * weight[i];
-    float sums[] = {dot(projected, projected), dot(x, x), dot(x, weighted), dot(weighted, weighted)};
-    shared.moments.share(index, sums);
+    shared.moments.share(index, {dot(projected, projected), dot(x, x), dot(x, weighted), dot(weighted, weighted)});
+  }
+
+  // Leaves the new residual in `x`, times the next norm's weights.
+  DEVICE void add_projected() {
+    float sums[4];
     shared.moments.reduce(index, sums, Sum());
     const float factor = inverse_rms(sums[0]), scale = args.layer_scale;
 #pragma unroll
     for (int i = 0; i < 8; i++) x[i] = (x[i] + weighted[i] * factor) * scale;
     if (writes) store(args.new_hidden + place, pack(x));
-    return fabsf(sums[1] + (2.f * sums[2] + sums[3] * factor) * factor) * scale * scale;
-  }
-
-  DEVICE void write_normed(float squares) {
+    norm_factor = inverse_rms(fabsf(sums[1] + (2.f * sums[2] + sums[3] * factor) * factor) * scale * scale);
     const Bf16s<8> weight = load<8>(&shared.norms[2][column]);
-    float factor = inverse_rms(squares), largest[] = {1e-12f};
+    float largest[] = {1e-12f};
 #pragma unroll
     for (int i = 0; i < 8; i++) x[i] *= weight[i], largest[0] = fmaxf(largest[0], fabsf(x[i]));
     if (QUANTIZE) {
       largest[0] = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(largest[0])));
       shared.largest.share(index, largest);
+    }
+  }
+
+  DEVICE void write_normed() const {
+    float factor = norm_factor, largest[1];
+    if (QUANTIZE) {
       shared.largest.reduce(index, largest, Max());
       if (writes && rank == 0 && lane == 0) args.out_scales[row] = largest[0] * factor * (1.f / 448.f);
       factor = __fdividef(448.f, largest[0]);
@@ -237,23 +252,30 @@ struct Token {
   }
 };
 
-// The first warps hold the projection, so the last take the tokens.
+// The first warps hold the projection, so the last take the tokens. An inbox is full only once every token has sent, so
+// a warp with two takes both through each phase before the next.
 CLUSTER_KERNEL(per_layer_block) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   const Block block = {args, shared};
   if (threadIdx.x % 32 == 0) block.prepare();
   const auto gate = block.load_gate();
-  Token token = {args, shared, WARPS - 1 - block.warp};
-  const bool has_token = token.index < TOKENS;
+  Token first = {args, shared, WARPS - 1 - block.warp}, second = {args, shared, first.index + WARPS};
+  const auto for_each_token = [&](auto phase) {
+    if (TOKENS > WARPS && second.index < TOKENS) phase(first), phase(second);
+    else if (TOKENS > WARPS || first.index < TOKENS) phase(first);
+  };
   sync_cluster();
 
   pdl_wait_then_trigger();
-  if (has_token) token.share_terms();
+  for_each_token([](Token& token) { token.load_terms(); });
+  for_each_token([](Token& token) { token.share_terms(); });
   __syncthreads();
   if (threadIdx.x == 0) block.load_projection();  // Any sooner would delay the residual's loads.
   block.send_gate_sums(gate);
-  if (has_token) token.add_branch();
+  for_each_token([](Token& token) { token.add_branch(); });
   if (block.warp < COLUMNS / 16) block.project();
   __syncthreads();
-  if (has_token) token.write_normed(token.add_projected());
+  for_each_token([](Token& token) { token.share_moments(); });
+  for_each_token([](Token& token) { token.add_projected(); });
+  for_each_token([](Token& token) { token.write_normed(); });
 }
