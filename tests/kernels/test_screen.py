@@ -8,7 +8,7 @@ from culet.kernels.gemm.spec import gemm_reference
 from culet.kernels.quant.layouts import Dense
 from culet.kernels.sampling.adjustments import UNMASKED, WITHHELD, allowed_tokens, mask_words
 from culet.kernels.sampling.head import Head, compute_logits_reference
-from culet.kernels.sampling.sampler import NO_TOKEN, RESULT_WIDTH, encode_settings, sample
+from culet.kernels.sampling.sampler import NO_TOKEN, RESULT_WIDTH, LiveSegments, encode_settings, sample
 from culet.kernels.sampling.screen import Screen, ScreenGuard, screen_bytes, screen_logits, suits_screen
 from culet.request import Sampling
 from tests.kernels.checks import noise, real_gpu
@@ -50,7 +50,8 @@ def check(gpu, head, hidden, samplings=SAMPLINGS, mask=None):
     if mask is not None:
         masks[1], indices[:-1], indices[-1] = mask, 1, WITHHELD
         full[:, ~allowed_tokens(mask, logits.shape[1])] = -torch.inf
-    screen_logits(gpu, hidden, head, screen := Screen.of(head), rows, settings, indices, masks, logits)
+    live = LiveSegments(len(rows), logits.device)
+    screen_logits(gpu, hidden, head, screen := Screen.of(head), rows, settings, indices, masks, logits, live)
 
     assert rows[-1, SLOT] == PADDING
     survives = logits[:-1] != -torch.inf
@@ -136,6 +137,22 @@ def test_nan_reaches_the_sampler(path, where):
     assert tokens == [NO_TOKEN]
 
 
+def test_a_step_leaves_nothing_of_the_last_one(gpu):
+    head, samplings = Head(Dense(noise(VOCAB_SIZE, WIDTH, scale=0.4)), 30.0), 3 * SAMPLINGS
+    count, screen = len(samplings), Screen.of(head)
+    rows = torch.tensor([(slot, 11, 0, 0) for slot in range(count)]).int()
+    settings = torch.tensor([encode_settings(sampling) for sampling in samplings]).int()
+    masks = torch.full((count,), UNMASKED).int(), torch.zeros(1, mask_words(VOCAB_SIZE)).int()
+    logits, results = torch.empty(count, VOCAB_SIZE), torch.zeros(count, RESULT_WIDTH).int()
+    live = LiveSegments(count, logits.device)
+    for hidden in noise(2, count, WIDTH):
+        screen.num_survivors.zero_()
+        screen_logits(gpu, hidden, head, screen, rows, settings, *masks, logits, live)
+        sample(gpu, logits, rows, settings, None, results, live=live)
+        assert logits.isfinite().sum() == screen.num_survivors and live.marks[0].sum() < 10
+        assert results[:-1, 0].tolist() == picks(compute_logits_reference(hidden, head), rows, settings)
+
+
 def test_rows_longer_than_a_batch_of_loads(gpu):
     head = Head(Dense(noise(64, 3104, scale=0.05)), 30.0)
     hidden = noise(1, 3104)
@@ -172,7 +189,7 @@ def test_the_guard_goes_by_a_steps_rows_and_tries_the_screen_again():
 
 
 @real_gpu
-@pytest.mark.parametrize("repeats", [1, 15])
+@pytest.mark.parametrize("repeats", [1, 15, 31])
 def test_real_size(gpu, repeats):
     head = Head(Dense(noise(262144, 2560, scale=0.08)), 30.0)
     _, survivors = check(gpu, head, noise(repeats * len(SAMPLINGS), 2560), repeats * SAMPLINGS)

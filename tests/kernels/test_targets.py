@@ -154,7 +154,7 @@ def screen_of(config):
     scales = torch.zeros(config.vocab_size, device="meta")
     return Screen(
         Packed.empty(PACKED_FORMATS["int8"], config.vocab_size, config.hidden_size, scales.device),
-        scales,
+        scales.bfloat16(),
         scales.int()[0],
     )
 

@@ -24,8 +24,8 @@ from culet.kernels.lora.spec import Lora
 from culet.kernels.runtime.gpu import Gpu
 from culet.kernels.sampling.adjustments import adjust_logits
 from culet.kernels.sampling.head import compute_logits
-from culet.kernels.sampling.sampler import RESULT_WIDTH, sample
-from culet.kernels.sampling.screen import MAX_SCREENED_ROWS, screen_logits
+from culet.kernels.sampling.sampler import RESULT_WIDTH, LiveSegments, sample
+from culet.kernels.sampling.screen import most_screened_rows, screen_logits
 from culet.kernels.speculative.drafts import accept_drafts
 from culet.model.adapters import Reach
 from culet.model.block_drafter import BlockDrafter
@@ -77,6 +77,7 @@ class Runner:
             self.soft = SoftTokens(values, config.media.pad_id)
         self._sees_ahead = [config.media.has_bidirectional_images and kind.window is not None for kind in kinds]
         self.logits = torch.empty(max_rows, config.vocab_size, dtype=torch.float32, device=device)
+        self._live = LiveSegments(max_rows, device)
         self.results = torch.zeros(max_rows, RESULT_WIDTH, dtype=torch.int32, device=device)
         self.masks = Masks(max_rows, max_rows, config.vocab_size, device)
         self._scorer = Scorer(gpu, self._model.head, device)
@@ -128,6 +129,7 @@ class Runner:
 
     def try_full_head(self, num_rows: int) -> None:
         """Runs the full LM head on the last step's hidden states, in case that step was screened."""
+        self._live.mark_all()
         compute_logits(self._gpu, self._hidden[:num_rows], self._model.head, self.logits[:num_rows].zero_())
 
     def repeat_routing(self, shape: Shape) -> list[Tensor]:
@@ -140,7 +142,7 @@ class Runner:
         return chosen
 
     def cheapest_logits(self, num_rows: int) -> Logits:
-        return Logits.SCREENED if self._screen and num_rows <= MAX_SCREENED_ROWS else Logits.WHOLE
+        return Logits.SCREENED if self._screen and num_rows <= most_screened_rows(self._gpu) else Logits.WHOLE
 
     def sample(self, num_rows: int, wanted: Logits, adapts_head: bool = False) -> None:
         """Runs the LM head and the sampler after `forward`, writing `logits`, `results` and the slots' progress."""
@@ -148,9 +150,12 @@ class Runner:
         rows = self._output_rows(num_rows)
         hidden, logits, results = self._hidden[:num_rows], self.logits[:num_rows], self.results[:num_rows]
         masks = self.masks.indices[:num_rows], self.masks.bits
+        live = None
         if wanted == Logits.SCREENED and self._screen:
-            screen_logits(gpu, hidden, head, self._screen, rows, tables.settings, *masks, logits)
+            screen_logits(gpu, hidden, head, self._screen, rows, tables.settings, *masks, logits, live := self._live)
         else:
+            if self._screen:
+                self._live.mark_all()
             compute_logits(gpu, hidden, head, logits, self._head_lora(rows) if adapts_head else None)
         adjusted = None
         if wanted == Logits.ADJUSTED:
@@ -159,7 +164,7 @@ class Runner:
             if wanted == Logits.WHOLE:  # Logprobs are reported from the model's own logits.
                 adjusted = logits.clone()
             (logits if adjusted is None else adjusted).index_fill_(1, self._suppressed_ids, -torch.inf)
-        sample(gpu, logits, rows, tables.settings, None if self.drafting else tables.progress, results, adjusted)
+        sample(gpu, logits, rows, tables.settings, None if self.drafting else tables.progress, results, adjusted, live)
         if self.drafting:
             self.drafting.accept(rows, hidden, results)
 

@@ -11,6 +11,12 @@ DEVICE uint4 load_early(const void* global) {
   return v;
 }
 
+DEVICE u64 load_early(const u64* global) {
+  u64 v;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(v) : "l"(global));
+  return v;
+}
+
 DEVICE float load_early(const float* global) {
   float v;
   asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(v) : "l"(global));

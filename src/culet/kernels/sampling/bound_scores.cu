@@ -1,15 +1,18 @@
-// Pass 1 of the LM head screen (see screen.py): each segment's highest lower bound on a logit.
+// Pass 1 of the LM head screen (see screen.py): each segment's highest lower bound on a logit. It also resets
+// the logits to -inf, which after another screened step takes only a few writes.
 #include <sampling/screen.cuh>
 
 struct Args {
-  const float* scores;
-  const float* errors;
+  const bf16* scores;
+  const bf16* errors;
   const bf16* hidden;
   Row* rows;
   const Settings* settings;
   const int* mask_indices;
   const u32* masks;
   Bounds* bounds;
+  float* logits;
+  int* live;
 };
 
 DEVICE float norm_of(const bf16* hidden) {
@@ -31,6 +34,20 @@ DEVICE int num_wanted(const Settings& settings) {
   return settings.is_greedy() ? 1 : has_top_k(settings) ? settings.top_k : VOCAB_SIZE;
 }
 
+// `live` goes by the sampler's segments, which are contiguous. A warp takes one at a time.
+DEVICE void clear_logits(const Args& args) {
+  float* logits = args.logits + u64(blockIdx.y) * VOCAB_SIZE;
+  for (int own = threadIdx.x / 32; own < BLOCK_SEGMENTS; own += WARPS) {
+    const int segment = blockIdx.x * BLOCK_SEGMENTS + own, end = min((segment + 1) * SEGMENT_LOGITS, VOCAB_SIZE);
+    int& is_live = args.live[blockIdx.y * NUM_SEGMENTS + segment];
+    if (!__any_sync(~0u, is_live)) continue;
+    const float out = minus_infinity();
+    for (int token = segment * SEGMENT_LOGITS + threadIdx.x % 32 * 4; token < end; token += 128)
+      *reinterpret_cast<float4*>(logits + token) = {out, out, out, out};
+    if (threadIdx.x % 32 == 0) is_live = 0;
+  }
+}
+
 KERNEL(bound_scores) {
   pdl_trigger();
   const PerToken errors(args.errors);
@@ -42,6 +59,7 @@ KERNEL(bound_scores) {
   Bounds& bounds = args.bounds[blockIdx.y];
   const bool leads = blockIdx.x == 0 && threadIdx.x == 0;
   const int wanted = leads && slot >= 0 ? num_wanted(args.settings[slot]) : 0;
+  clear_logits(args);
   const float hidden_norm = norm_of(args.hidden + u64(blockIdx.y) * INPUTS);
   if (leads) bounds.hidden_norm = hidden_norm, bounds.num_wanted = wanted;
   if (leads && mask_index == WITHHELD) args.rows[blockIdx.y].slot = -1;
@@ -51,9 +69,10 @@ KERNEL(bound_scores) {
 #pragma unroll
   for (int round = 0; round < ROUNDS; round++)
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-      if (first_token(round) < VOCAB_SIZE && allows(round, i))
-        floor = fmaxf(floor, scores.values[round][i] - hidden_norm * errors.values[round][i]);
+    for (int i = 0; i < 4; i++) {
+      const float score = scores.values[round][i], lowest = score - margin(score, errors.values[round][i], hidden_norm);
+      if (first_token(round) < VOCAB_SIZE && allows(round, i)) floor = fmaxf(floor, lowest);
+    }
 
   __shared__ float per_warp[WARPS][BLOCK_SEGMENTS];
 #pragma unroll

@@ -1,15 +1,17 @@
-// Pass 2 of the LM head screen (see screen.py): turns int8 scores into logits in place. Tokens that could be in the top
-// k get exact logits from the bf16 weights, and the rest get -inf. Any number may survive; more only take longer.
+// Pass 2 of the LM head screen (see screen.py): tokens that could be in the top k get exact logits from the bf16
+// weights, and the rest stay -inf. Any number may survive; more only take longer.
 #include <sampling/screen.cuh>
 
 struct Args {
   float* logits;
-  const float* errors;
+  const bf16* scores;
+  const bf16* errors;
   const bf16* hidden;
   const bf16* weight;
   const Bounds* bounds;
   const int* mask_indices;
   const u32* masks;
+  int* live;
   int* total_survivors;
   float cap;
   float cap_slack;
@@ -82,7 +84,7 @@ KERNEL(rescore) {
   pdl_wait();
   float* logits = args.logits + u64(blockIdx.y) * VOCAB_SIZE;
   const Bounds& bounds = args.bounds[blockIdx.y];
-  const PerToken scores(logits);
+  const PerToken scores(args.scores + u64(blockIdx.y) * VOCAB_SIZE);
   const Allowed allows(args.masks, args.mask_indices[blockIdx.y]);
   const float hidden_norm = bounds.hidden_norm;
   const int num_wanted = bounds.num_wanted;
@@ -101,12 +103,11 @@ KERNEL(rescore) {
   for (int round = 0; round < ROUNDS; round++) {
     const int token = first_token(round);
     if (token >= VOCAB_SIZE) break;
-    const float out = minus_infinity();
-    *reinterpret_cast<float4*>(logits + token) = {out, out, out, out};
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       // Written so that a NaN survives and reaches the sampler.
-      const bool loses = scores.values[round][i] + hidden_norm * errors.values[round][i] < threshold;
+      const float score = scores.values[round][i];
+      const bool loses = score + margin(score, errors.values[round][i], hidden_norm) < threshold;
       if (!loses && allows(round, i)) survivors[atomicAdd(&num_survivors, 1)] = token + i;
     }
   }
@@ -116,6 +117,8 @@ KERNEL(rescore) {
   for (int i = threadIdx.x / 32; i < num_survivors; i += WARPS) {
     const int token = survivors[i];
     const float raw = raw_logit(args.weight + u64(token) * INPUTS, hidden);
-    if (threadIdx.x % 32 == 0) logits[token] = args.cap ? soft_capped(raw, args.cap) : raw;
+    if (threadIdx.x % 32 != 0) continue;
+    logits[token] = args.cap ? soft_capped(raw, args.cap) : raw;
+    args.live[blockIdx.y * NUM_SEGMENTS + token / SEGMENT_LOGITS] = 1;
   }
 }

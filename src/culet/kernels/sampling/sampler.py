@@ -38,7 +38,7 @@ NO_TOKEN = -1  # Picked when the logits are invalid; also pads the top logprobs.
 REJECTED = -2  # The token of a padding row, or of a rejected draft's row.
 PICKED, _LOGPROB, _TOP_TOKENS, _TOP_LOGPROBS, _RANK = 0, 1, 2, 2 + MAX_LOGPROBS, 2 + 2 * MAX_LOGPROBS
 
-_NUM_SEGMENTS = 512  # Per row. Each has a warp in pass 1 and a thread in pass 2.
+NUM_SEGMENTS = 512  # Per row. Each has a warp in pass 1 and a thread in pass 2.
 _SEGMENTS_PER_BLOCK = 4
 _SUMMARY_WIDTH = 4
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
@@ -74,6 +74,19 @@ def decode_result(words: np.ndarray, num_logprobs: int | None) -> tuple[int, Tok
     return token, TokenLogprobs(float(floats[_LOGPROB]), listed, int(words[_RANK]))
 
 
+class LiveSegments:
+    """For a buffer of logits, which segments of each row may hold anything but -inf. Most of a screened row do not.
+
+    It is no dataclass, so the self-check judges it only by the tokens that are picked: a reference marks every segment.
+    """
+
+    def __init__(self, max_rows: int, device: torch.device) -> None:
+        self.marks = torch.ones(max_rows, NUM_SEGMENTS, dtype=torch.int32, device=device)
+
+    def mark_all(self) -> None:
+        self.marks.fill_(1)
+
+
 @checked
 def sample(
     gpu: Gpu | None,
@@ -83,16 +96,18 @@ def sample(
     progress: SlotProgress | None,
     results: Tensor,
     adjusted: Tensor | None = None,
+    live: LiveSegments | None = None,
 ) -> None:
     """Samples a token for each row that is not padding, writes its result, and advances its slot's `progress`.
 
     `logits` is [rows, vocabulary] float32, `settings` [slots, SETTINGS_WIDTH] and `results` [rows, RESULT_WIDTH].
-    Given `adjusted` logits, it picks from those and takes only the logprobs from `logits`.
+    Given `adjusted` logits, it picks from those and takes only the logprobs from `logits`. It may skip the parts of
+    `logits` that are not `live`.
     """
     if gpu is None:
         sample_reference(logits, rows, settings, progress, results, adjusted)
     else:
-        _launch(gpu, logits, rows, settings, progress, results, adjusted, given=False)
+        _launch(gpu, logits, rows, settings, progress, results, adjusted, given=False, live=live)
 
 
 @checked
@@ -121,26 +136,28 @@ def _launch(
     results: Tensor,
     adjusted: Tensor | None,
     given: bool,
+    live: LiveSegments | None = None,
 ) -> None:
     assert all(tensor.is_contiguous() for tensor in (logits, rows, settings, results))
     num_rows, vocab_size = logits.shape
     shape = {
         "VOCAB_SIZE": vocab_size,
-        "NUM_SEGMENTS": _NUM_SEGMENTS,
+        "NUM_SEGMENTS": NUM_SEGMENTS,
         "ALIGNED": vocab_size % 4 == 0 and logits.data_ptr() % 16 == 0,
     }
 
     def summarised(source: Tensor) -> dict[str, Tensor]:
-        summaries = torch.empty(num_rows, _NUM_SEGMENTS, _SUMMARY_WIDTH, dtype=torch.int32, device=source.device)
+        summaries = torch.empty(num_rows, NUM_SEGMENTS, _SUMMARY_WIDTH, dtype=torch.int32, device=source.device)
         inputs = {"logits": source, "rows": rows, "settings": settings, "summaries": summaries}
         kernel = Kernel.of("summarise_logits", 32 * _SEGMENTS_PER_BLOCK, **shape)
-        gpu.launch(kernel, (_NUM_SEGMENTS // _SEGMENTS_PER_BLOCK, num_rows), **inputs)
+        marks = live.marks if live and source is logits else None
+        gpu.launch(kernel, (NUM_SEGMENTS // _SEGMENTS_PER_BLOCK, num_rows), live=marks, **inputs)
         return inputs
 
     raw = summarised(logits)
     inputs = raw if adjusted is None else summarised(adjusted)
     gpu.launch(
-        Kernel.of("pick_tokens", _NUM_SEGMENTS, MAX_LOGPROBS=MAX_LOGPROBS, REJECTED=REJECTED, **shape),
+        Kernel.of("pick_tokens", NUM_SEGMENTS, MAX_LOGPROBS=MAX_LOGPROBS, REJECTED=REJECTED, **shape),
         (num_rows,),
         **inputs,
         raw_logits=logits,

@@ -40,14 +40,16 @@ struct Allowed {
 
 // One value for each of this thread's tokens. Past the vocabulary the last four repeat, so no load needs a branch.
 struct PerToken {
-  float values[ROUNDS][4];
+  Bf16s<4> values[ROUNDS];
 
-  DEVICE explicit PerToken(const float* row) {
+  DEVICE explicit PerToken(const bf16* row) {
 #pragma unroll
     for (int round = 0; round < ROUNDS; round++) {
-      const uint4 four = load_early(static_cast<const void*>(row + min(first_token(round), VOCAB_SIZE - 4)));
-      values[round][0] = __uint_as_float(four.x), values[round][1] = __uint_as_float(four.y);
-      values[round][2] = __uint_as_float(four.z), values[round][3] = __uint_as_float(four.w);
+      const u64 four = load_early(reinterpret_cast<const u64*>(row + min(first_token(round), VOCAB_SIZE - 4)));
+      values[round] = {{u32(four), u32(four >> 32)}};
     }
   }
 };
+
+// How far a raw logit can be from its score, which was rounded to bfloat16.
+DEVICE float margin(float score, float error, float hidden_norm) { return hidden_norm * error + 0x1p-8f * fabsf(score); }

@@ -5,6 +5,7 @@ struct Args {
   const float* logits;
   const Row* rows;
   const Settings* settings;
+  const int* live;  // If given, it is zero for a segment of nothing but -inf.
   Summary* summaries;
 };
 
@@ -12,8 +13,10 @@ KERNEL(summarise_logits) {
   pdl_trigger();
   pdl_wait();
   const Row row = args.rows[blockIdx.y];
-  if (row.slot < 0) return;
-  const int segment = blockIdx.x * WARPS + threadIdx.x / 32;
+  const int segment = blockIdx.x * WARPS + threadIdx.x / 32, index = blockIdx.y * NUM_SEGMENTS + segment;
+  const bool is_empty = args.live && !args.live[index];
+  if (is_empty && threadIdx.x % 32 == 0) args.summaries[index] = {minus_infinity(), 0, 0.f, 0.f};
+  if (is_empty || row.slot < 0) return;
   const Settings settings = args.settings[row.slot];
   const LaneLogits logits(args.logits + u64(blockIdx.y) * VOCAB_SIZE, segment);
 
@@ -42,5 +45,5 @@ KERNEL(summarise_logits) {
       summary.mass = reduce_lanes<32>(summary.mass, Sum{});
     }
   }
-  if (threadIdx.x % 32 == 0) args.summaries[blockIdx.y * NUM_SEGMENTS + segment] = summary;
+  if (threadIdx.x % 32 == 0) args.summaries[index] = summary;
 }

@@ -87,7 +87,12 @@ DEVICE void pdl_wait() {
   if (emulator::on_first_wait) emulator::on_first_wait(), emulator::on_first_wait = nullptr;
 }
 
-DEVICE void prefetch_l2(const void* global, int) { emulator::require_aligned(global); }
+// Reads a byte, so that a wild address faults.
+DEVICE void prefetch_l2(const void* global, int) {
+  emulator::require_aligned(global);
+  static_cast<void>(*static_cast<const volatile u8*>(global));
+}
+
 DEVICE u64 evict_first_policy() { return 0; }
 DEVICE u64 evict_normal_policy() { return 0; }
 
@@ -97,6 +102,7 @@ DEVICE uint4 load_early(const void* global) {
 }
 
 DEVICE float load_early(const float* global) { return *global; }
+DEVICE u64 load_early(const u64* global) { return *global; }
 DEVICE u32 load_early(const u16* global) { return *global; }
 
 // Blocks run in turn, so only a flag from an earlier block ever comes.
