@@ -9,9 +9,10 @@ import torch
 from culet.kernels.fused.embedding import embed, embed_per_layer
 from culet.kernels.fused.residual import Residual
 from culet.kernels.gemm import packed
-from culet.kernels.gemm.linear import gated_mlp, linear_sums, normed_linear
+from culet.kernels.gemm.linear import gated_mlp, gemm, linear_sums, normed_linear
 from culet.kernels.gemm.multistage import MULTISTAGE_GEMMS
 from culet.kernels.gemm.packed_tiles import GemmTiles, GemvTiles
+from culet.kernels.gemm.prefetch import PrefetchPages
 from culet.kernels.gemm.spec import GemmOptions, Mma, gemm_reference
 from culet.kernels.quant.dequantize import dequantize
 from culet.kernels.quant.layouts import Dense, Unfused
@@ -101,6 +102,24 @@ def test_warps_with_half_a_gate_strip_each_over_several_laps(gpu, monkeypatch, t
     assert_matches(packed.packed_gemm(gpu, *arguments), packed.packed_gemm(None, *arguments), 1e-2)
 
 
+def test_a_long_prompt_goes_in_bands_of_tokens(gpu, monkeypatch):
+    x, matrix = noise(19, 1104), random_packed(72, 1104, PACKED_FORMATS["nvfp4"])
+    whole = gemm(gpu, x, matrix)
+    monkeypatch.setattr(packed, "_BAND_TOKENS", 8)
+    assert gemm(gpu, x, matrix).equal(whole)
+
+
+def test_a_gemm_prefetches_only_pages_that_its_decodes_see(gpu):
+    """The emulator faults on the address of any other."""
+    rows = torch.tensor([(1, 100, 0, 0), (0, 5, 0, 0), (-1, 0, 0, 0)]).int()
+    items = torch.tensor([(0, 1, 0, 2), (0, 1, 1, 2), (1, 1, 0, 1), (2, 0, 0, 0)]).int()
+    table = torch.full((2, 8), 2**31 - 1).int()
+    table[1, 3:6] = torch.arange(3)
+    pages = PrefetchPages(items, rows, table, noise(3, 2, 2, 1, 16, 64)[:, 1], 48, 2048)
+    x, matrix = noise(19, 1104), random_packed(72, 1104, PACKED_FORMATS["nvfp4"])
+    assert gemm(gpu, x, matrix, GemmOptions(prefetch=(pages,))).equal(gemm(gpu, x, matrix))
+
+
 def test_blocks_whose_warps_split_k_take_one_job_each(gpu, monkeypatch):
     """A second job's weights would race with the first's partial sums, which the emulator's late copies hide."""
     launch = Mock(wraps=gpu.launch)
@@ -110,7 +129,7 @@ def test_blocks_whose_warps_split_k_take_one_job_each(gpu, monkeypatch):
     x, matrix = noise(32 * gpu.target.num_sms, 592), random_packed(40, 592, PACKED_FORMATS["nvfp4"])
     sums = packed.packed_gemm(gpu, x, matrix, GemmOptions(may_split=True), None)
     assert_matches(sums.float().sum(dim=0), gemm_reference(x, matrix), ROUNDED_WEIGHTS)
-    assert launch.call_args.args[1] == (tiles.splits * gpu.target.num_sms,)
+    assert launch.call_args.args[1] == (tiles.splits * gpu.target.num_sms, 1)
 
 
 @pytest.mark.parametrize("name", ["w4a16", "q4_k"])

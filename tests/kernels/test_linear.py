@@ -112,7 +112,7 @@ W4A4 = replace(PACKED_FORMATS["nvfp4"], quantizes_inputs=True)
         (BF16, 513, 90, GemmPlan(GemmKernel.CUBLAS)),
         (W4A4, 1, 90, GemmPlan(GemmKernel.PACKED_GEMV, fuses_norm=True)),
         (W4A4, 32, 120, GemmPlan(GemmKernel.PACKED_GEMM)),
-        (W4A4, 4096, 90, GemmPlan(GemmKernel.CUBLAS)),
+        (W4A4, 4096, 90, GemmPlan(GemmKernel.PACKED_GEMM)),
         (W4A4, 4096, 100, GemmPlan(GemmKernel.FP4)),
         (W4A4, 65, 121, GemmPlan(GemmKernel.MULTISTAGE, mma=Mma.FP4)),
         (W4A4, 4096, 89, GemmPlan(GemmKernel.MULTISTAGE)),
@@ -120,7 +120,8 @@ W4A4 = replace(PACKED_FORMATS["nvfp4"], quantizes_inputs=True)
         (named.w4a16(32, torch.float16, False), 4096, 89, GemmPlan(GemmKernel.MULTISTAGE)),
         (named.Q4_0, 33, 86, GemmPlan(GemmKernel.MULTISTAGE, mma=Mma.INT8)),
         (named.Q4_K, 4096, 80, GemmPlan(GemmKernel.MULTISTAGE)),
-        (named.Q4_K, 4096, 90, GemmPlan(GemmKernel.CUBLAS)),
+        (named.Q4_K, 4096, 90, GemmPlan(GemmKernel.PACKED_GEMM)),
+        (named.Q6_K, 4096, 90, GemmPlan(GemmKernel.CUBLAS)),
     ],
 )
 def test_the_choice_of_gemm(form, rows, arch, plan):

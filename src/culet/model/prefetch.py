@@ -44,13 +44,14 @@ def _plan(
         if not mixture.experts.are_worth_prefetching(tokens, gpu.target):
             return LayerPrefetches()
         thirds = [(PrefetchRange(mixture.experts.gate_up, at, at + 100_000),) for at in (0, 100_000, 200_000)]
-        return LayerPrefetches(out=thirds[0], gate_up=thirds[1], down=thirds[2], experts=next_qkv)
+        pages = 2048 if is_hopper else 0  # E4B's attention is bound by latency, and gains nothing from this.
+        return LayerPrefetches(out=thirds[0], gate_up=thirds[1], down=thirds[2], experts=next_qkv, page_bytes=pages)
     if tokens > MAX_GEMV_ROWS:  # Attention then keeps DRAM busy.
         out, after_block = gate_up(0, 60_000) if is_hopper else (), next_qkv if fused_block else ()
-        if is_hopper and not own.down.format.is_plain and tokens <= 32:
+        if is_hopper and not own.down.format.is_plain and (tokens <= 32 or fused_block):
             # Neither down nor, beside the fused block's clusters, the next qkv can start early and load its weights.
-            own_down = PrefetchRange(own.down, 0, 100_000)
-            return LayerPrefetches(out=out, gate_up=(*fused_block, own_down), down=after_block)
+            own_down = (PrefetchRange(own.down, 0, 100_000),) if tokens <= 32 else ()
+            return LayerPrefetches(out=out, gate_up=fused_block + own_down, down=after_block)
         # LoRA's shrink takes the SMs that a fused block leaves free, in which the next qkv would have started.
         return LayerPrefetches(out=out, gate_up=fused_block, adapted_down=after_block)
     # More helps only a GEMM that can far outrun DRAM, and only a separate norm kernel leaves time to fetch it.

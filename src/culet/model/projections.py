@@ -15,7 +15,7 @@ from culet.kernels.collectives import all_reduce
 from culet.kernels.fused.per_layer import PerLayerBlock, block_and_project
 from culet.kernels.fused.residual import Residual
 from culet.kernels.gemm.linear import adapted_gemm, gated_mlp, normed_linear, takes_fp8
-from culet.kernels.gemm.prefetch import Prefetch
+from culet.kernels.gemm.prefetch import Prefetch, PrefetchPages
 from culet.kernels.gemm.spec import GemmOptions
 from culet.kernels.lora.ops import empty_update
 from culet.kernels.quant.layouts import Matrix, Stack
@@ -35,6 +35,7 @@ class LayerPrefetches(NamedTuple):
     adapted_down: Prefetch = ()  # Besides `down`, in a step with LoRA.
     experts: Prefetch = ()
     previous_block: Prefetch = ()  # By the per-layer embedding block of the layer before, unless that is one kernel.
+    page_bytes: int = 0  # Of the keys and values that its decodes read, for each thread of `qkv` that prefetches.
 
 
 @dataclass(slots=True)
@@ -42,6 +43,7 @@ class Projections:
     name: str  # As in "layers.3".
     layer: LayerConfig
     activation: Activation
+    window: int | None
     qkv: Stack  # Only q in a layer that shares another's KV, and no v where k serves for both.
     out: Matrix
     gate_up: Stack
@@ -58,9 +60,13 @@ class Projections:
     ) -> tuple[Tensor, Residual]:
         """q, k and v of the normed residual. The previous layer's `block` comes first, and may fuse with the norm."""
         planned, lora = self.prefetches(gpu, len(residual.hidden)), step.lora(self.name, "qkv")
+        (batch, cache), prefetch = step.view_of(self.layer), planned.qkv
+        if planned.page_bytes and batch.decodes and not batch.prefixes:
+            work = batch.decodes.items, batch.rows, batch.page_table
+            prefetch += (PrefetchPages(*work, cache.pages, self.window, planned.page_bytes),)
         if block:
-            return block_and_project(gpu, residual, *block, norm, self.qkv, planned.previous_block, planned.qkv, lora)
-        return normed_linear(gpu, residual, norm, self.qkv, GemmOptions(prefetch=planned.qkv), lora)
+            return block_and_project(gpu, residual, *block, norm, self.qkv, planned.previous_block, prefetch, lora)
+        return normed_linear(gpu, residual, norm, self.qkv, GemmOptions(prefetch=prefetch), lora)
 
     def attend(self, gpu: Gpu | None, step: Step, attention: Attention, x: Tensor, is_rotated: bool = False) -> Tensor:
         """Attention and the output projection, as partial sums. `x` is from `to_qkv`, or else from `rotate`."""
@@ -109,6 +115,7 @@ def load_projections(config: ModelConfig, weights: WeightSource, index: int) -> 
         name=f"layers.{index}",
         layer=config.layers[index],
         activation=config.activation,
+        window=config.kinds[config.layers[index].kind].window,
         qkv=weights.stack(*modules["qkv"]),
         out=matrix(*modules["out"]),
         gate_up=weights.stack(*modules["gate_up"]),

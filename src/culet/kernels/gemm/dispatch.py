@@ -3,7 +3,7 @@
 | kernel | for | why |
 |---|---|---|
 | PACKED_GEMV | Packed weights, and a stream or its drafts | Bound by DRAM, if it scales sums and not weights |
-| PACKED_GEMM | Packed weights, and batches or short prompts | Dequantizes in registers, with no scratch copy |
+| PACKED_GEMM | Packed weights, and batches or some prompts | Dequantizes in registers, with no scratch copy |
 | SKINNY | Row-major bfloat16 or FP8, and few rows | Bound by DRAM |
 | TMA | Hopper, where x and the weights have one type | Neither operand passes through a register |
 | MULTISTAGE | Quantized weights and many rows, where there is only mma.sync | Large tiles in 99 KB, and narrow MMAs |
@@ -28,7 +28,8 @@ MAX_SKINNY_ROWS = 128
 MAX_PACKED_GEMV_ROWS = 4
 MAX_EXPERT_GEMV_ROWS = 4  # Up to this, tokens seldom share an expert, so none are sorted into lists.
 MAX_PACKED_GEMM_ROWS = 512
-# wgmma is close enough to cuBLAS for the copy to pay only later. Steps past 2,048 tokens must need no other builds.
+# wgmma is close enough to cuBLAS for the copy to pay only later, and never for the codes that dequantize fastest.
+# Steps past 2,048 tokens must need no other builds.
 MAX_PACKED_WGMMA_ROWS = 1536
 MAX_PIPELINED_ROWS = 64  # Past this, PACKED_GEMM's whole blocks of weights leave 99 KB too little room for x.
 MAX_PIPELINED_LIST_LENGTH = 24  # The same for the mean of the experts' lists, which vary widely.
@@ -85,7 +86,8 @@ def choose_gemm(
     has_library_fp4 = target.has_tcgen05 and GemmKernel.FP4 not in excluded
     if is_w4a4 and has_library_fp4 and m > MAX_UNQUANTIZED_FP4_ROWS and not is_head:
         return GemmPlan(GemmKernel.FP4)
-    if not form.is_plain and (is_head or m <= (MAX_PACKED_WGMMA_ROWS if target.has_wgmma else MAX_PACKED_GEMM_ROWS)):
+    suits_wgmma = target.has_wgmma and (m <= MAX_PACKED_WGMMA_ROWS or form.code in (Code.UINT4, Code.E2M1))
+    if not form.is_plain and (is_head or suits_wgmma or m <= MAX_PACKED_GEMM_ROWS):
         return GemmPlan(GemmKernel.PACKED_GEMM)
     return GemmPlan(GemmKernel.CUBLAS)
 

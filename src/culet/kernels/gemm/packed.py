@@ -9,9 +9,10 @@ from culet.kernels.gemm.packed_tiles import (
     Problem,
     choose_gemm_tiles,
     choose_gemv_tiles,
+    crowded_bytes,
     stages_in_flight,
 )
-from culet.kernels.gemm.prefetch import encode_prefetch
+from culet.kernels.gemm.prefetch import encode_page_prefetch, encode_prefetch
 from culet.kernels.gemm.spec import Epilogue, GemmInput, GemmOptions, fused_gemm_reference
 from culet.kernels.gemm.tma_tiles import TOKEN_SIZES
 from culet.kernels.lora.spec import update_arguments
@@ -19,8 +20,10 @@ from culet.kernels.quant.dequantize import format_constants, weight_arguments
 from culet.kernels.quant.layouts import Fp8, Matrix
 from culet.kernels.runtime.check import checked
 from culet.kernels.runtime.gpu import Gpu, Kernel, TensorMap
+from culet.pages.geometry import PAGE_TOKENS
 
 _TOKEN_SIZES = sorted((1, 2, 4, 8, 96, *TOKEN_SIZES))  # With tiles of their own.
+_BAND_TOKENS = 2048  # Their x stays in L2 while all the weights pass.
 
 
 @checked
@@ -57,28 +60,28 @@ def packed_gemm(gpu: Gpu | None, x: GemmInput, matrix: Matrix, options: GemmOpti
     if gpu is None:
         return fused_gemm_reference(x, matrix, options, out)
     assert isinstance(x, Tensor)
-    problem = _problem(x, matrix, options)
+    problem = _problem(x, matrix, options)._replace(is_crowded=options.is_crowded)
     tiles = choose_gemm_tiles(problem, gpu.target)
     out = options.output(x, matrix, tiles.splits, out)
-    constants = tiles.constants | options.constants | format_constants(gpu, matrix)
-    shared_bytes = tiles.shared_bytes(matrix.format)
-    if options.is_crowded:  # Over half an SM's shared memory keeps blocks from piling onto the few SMs that are free.
-        shared_bytes = max(shared_bytes, gpu.target.block_shared_bytes // 2 + 1024)
+    constants = tiles.constants | options.constants | format_constants(gpu, matrix) | {"PAGE_TOKENS": PAGE_TOKENS}
+    shared_bytes = max(tiles.shared_bytes(matrix.format), crowded_bytes(gpu.target) if options.is_crowded else 0)
     kernel = Kernel.of("packed_gemm", 32 * tiles.warps, shared_bytes, GEMM_PRODUCERS, **constants)
     blocks = gpu.target.num_sms
     if tiles.sharers > 1:  # Such a block can take only one job, and a head may have more tokens than any tiles are for.
         blocks = max(blocks, tiles.num_jobs(problem._replace(tokens=len(x))))
     gpu.launch(
         kernel,
-        (blocks,),
+        (blocks, -(-len(x) // _BAND_TOKENS)),
         x=x,
         x_map=TensorMap.of(x, tiles.tokens, tiles.x_cells) if tiles.x_by_tma else None,
         stages=tiles.stages,
         x_stages=tiles.x_stages,
         splits=tiles.splits,
+        band_tokens=_BAND_TOKENS,
         slices=problem.num_slices(tiles.splits),
         in_flight=stages_in_flight(tiles.strips * matrix.format.block_bytes),
         prefetch=encode_prefetch(options.prefetch, gpu.target),
+        pages=encode_page_prefetch(options.prefetch, blocks * GEMM_PRODUCERS // 2),
         **options.arguments(out) | weight_arguments(matrix),
     )
     return out

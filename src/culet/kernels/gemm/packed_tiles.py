@@ -31,6 +31,7 @@ class Problem(NamedTuple):
     tokens: int  # Rounded up to a size that has its own build.
     halves: int  # Weight rows for each output: two for a gate and its up.
     may_split: bool  # Whether the caller takes partial sums.
+    is_crowded: bool = False  # See `GemmOptions`.
 
     @property
     def output_strips(self) -> int:
@@ -184,9 +185,11 @@ class GemmTiles:
         row_jobs = -(-problem.output_strips * problem.halves // self.strips)
         return row_jobs * -(-problem.tokens // self.tokens) * self.splits
 
-    def with_stages(self, form: Format, blocks: int, target: Target) -> "GemmTiles | None":
+    def with_stages(
+        self, form: Format, blocks: int, target: Target, most_bytes: int = _GEMM_STAGES_BYTES
+    ) -> "GemmTiles | None":
         """With the deepest pipelines that fit, if any do, for a thread block that multiplies so many `blocks` of k."""
-        cells, room_bytes = form.block_inputs // CELL_INPUTS, min(target.dynamic_shared_bytes, _GEMM_STAGES_BYTES)
+        cells, room_bytes = form.block_inputs // CELL_INPUTS, min(target.dynamic_shared_bytes, most_bytes)
         x_cells = cells if self.tokens <= 32 or self.sharers > 1 else 2 if self.tokens == 64 and self.wgmma else 1
         per_block = cells // x_cells
 
@@ -209,11 +212,19 @@ class GemmTiles:
         return None
 
 
+def crowded_bytes(target: Target) -> int:
+    """Over half an SM's shared memory keeps blocks from piling onto the few SMs that are free."""
+    return target.block_shared_bytes // 2 + 1024
+
+
 @functools.cache
 def choose_gemm_tiles(problem: Problem, target: Target) -> GemmTiles:
     for bare in sorted(_gemm_shapes(problem, target), key=lambda tiles: _cycles(tiles, problem, target)):
         waves = -(-bare.num_jobs(problem) // target.num_sms)
-        if tiles := bare.with_stages(problem.format, waves * problem.num_slices(bare.splits), target):
+        fitted = functools.partial(bare.with_stages, problem.format, waves * problem.num_slices(bare.splits), target)
+        # A crowded GEMM starts too late to fill a deep pipeline early, so it leaves room for attention to do that.
+        shallow = fitted(crowded_bytes(target)) if problem.is_crowded and problem.tokens > 32 else None
+        if tiles := shallow or fitted():
             # TMA spares wgmma a proxy fence for each stage, which matters where stages are short. It checks only the
             # first cell of a stage against the end of a row.
             is_whole = tiles.x_cells == 1 or problem.inputs % (CELL_INPUTS * tiles.x_cells) == 0
@@ -233,12 +244,13 @@ def _gemm_shapes(problem: Problem, target: Target) -> Iterator[GemmTiles]:
         kinds = []  # Whether it takes wgmma, its choices of `warps_n`, and the most warps that the registers allow.
         if tokens >= 16 and target.has_wgmma:
             kinds.append((True, [4, 8, 12, 16], 8 if sums > 64 else 12 if sums * warp_strips >= 32 else 16))
-        if tokens <= (32 if target.has_wgmma else 64):
+        if problem.tokens <= 32 if target.has_wgmma else tokens <= 64:
             kinds.append((False, sorted({2, 4, 6, 8, 12, 16, fewest}), 8 if sums > 32 else 16))
         for wgmma, heights, most_warps in kinds:
+            most_warps_k = 1 if wgmma else cells  # wgmma needs a run of cells to overlap with their dequantizing.
             for warps_n in (each for each in heights if each * warp_strips % problem.halves == 0):
                 for warps_k, turns in _SHARINGS if warps_n >= fewest else _SHARINGS[:1]:
-                    if warps_n * warps_k * turns <= most_warps and warps_k <= cells and turns <= slices:
+                    if warps_n * warps_k * turns <= most_warps and warps_k <= most_warps_k and turns <= slices:
                         tiles = GemmTiles(tokens, warps_n, warp_strips, warps_k, turns, splits, wgmma)
                         if tiles.sharers == 1 or tiles.num_jobs(problem) <= target.num_sms:
                             yield tiles
@@ -255,10 +267,13 @@ def _cycles(tiles: GemmTiles, problem: Problem, target: Target) -> float:
     waiting = (of_block + 330) * -(-slices // tiles.turns)  # One warp's latency.
     loading = (tiles.strips * form.block_bytes + 2 * form.block_inputs * tiles.tokens) / _L2_BYTES_PER_CYCLE
     writing = 4 * tiles.warp_strips * tiles.tokens * -(-tiles.warps_n // 4) + 200 * (tiles.sharers > 1)
+    adding = (tiles.splits - 1) * (100 + problem.tokens * problem.outputs / 1000)  # By the next kernel.
+    if tiles.wgmma and problem.tokens <= MAX_SPLIT_TOKENS:  # Fitted to timings of whole layers.
+        writing += 20 * tiles.tokens * ((tiles.warp_strips > 1) + tiles.warp_strips * (tiles.turns > 1))
+        adding += 100 * (tiles.splits - 1) ** 2
     busy = waves * (_soft_maximum(issuing, waiting, slices * loading) + writing)
     streaming = problem.output_strips * problem.halves * form.strip_bytes(problem.inputs) / target.num_sms
     starting = 30 * tiles.warps + tiles.turns * min(loading, 1000) / 2
-    adding = (tiles.splits - 1) * (100 + problem.tokens * problem.outputs / 1000)  # By the next kernel.
     return starting + _soft_maximum(busy, streaming / _DRAM_BYTES_PER_CYCLE) + adding
 
 

@@ -1,7 +1,10 @@
-"""L2 prefetch: a GEMM loads part of later GEMMs' weights, while small kernels leave DRAM idle."""
+"""L2 prefetch: a GEMM loads part of what later kernels will read, since DRAM would otherwise idle."""
 
+import math
 import struct
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from culet.kernels.quant.layouts import Stack, Unfused
 from culet.kernels.runtime.gpu import Target
@@ -35,12 +38,36 @@ class PrefetchRange:
         return matrix.values.data_ptr() + start, num_bytes // stride if stop > start else 0, stop - start, stride
 
 
-Prefetch = tuple[PrefetchRange, ...]
+@dataclass(frozen=True, slots=True)
+class PrefetchPages:
+    """The last cached pages of each of decode attention's work items. Only packed_gemm.cu takes this up."""
+
+    items: Tensor
+    rows: Tensor
+    page_table: Tensor
+    pages: Tensor  # As in `LayerCache`.
+    window: int | None
+    run_bytes: int  # For each thread that prefetches.
+
+    def encode(self, num_threads: int) -> bytes:
+        page_bytes, page_stride = self.pages[0].nbytes, self.pages.stride(0) * self.pages.element_size()
+        runs = len(self.items), num_threads // len(self.items), math.gcd(self.run_bytes, page_bytes)
+        addresses = (each.data_ptr() for each in (self.items, self.rows, self.page_table, self.pages))
+        sizes = self.window or 0, self.page_table.stride(0), page_stride, page_bytes
+        return struct.pack("4P7i", *addresses, *runs, *sizes)
+
+
+Prefetch = tuple[PrefetchRange | PrefetchPages, ...]
 
 
 def encode_prefetch(prefetch: Prefetch, target: Target) -> bytes:
-    assert len(prefetch) <= _MAX_RANGES
-    return b"".join(struct.pack("P3i4x", *each.runs(target)) for each in prefetch)
+    ranges = [each for each in prefetch if isinstance(each, PrefetchRange)]
+    assert len(ranges) <= _MAX_RANGES
+    return b"".join(struct.pack("P3i4x", *each.runs(target)) for each in ranges)
+
+
+def encode_page_prefetch(prefetch: Prefetch, num_threads: int) -> bytes:
+    return next((each.encode(num_threads) for each in prefetch if isinstance(each, PrefetchPages)), b"")
 
 
 def _whole_lines(num_bytes: int) -> int:

@@ -42,7 +42,10 @@ def tile_tokens(mean_list_length: float, target: Target, is_multistage: bool = F
 def choose_expert_tiles(problem: Problem, target: Target) -> GemmTiles:
     """Jobs are as tall as shared memory allows, since each reads its tokens from L2."""
     wgmma = problem.tokens >= 32 and target.has_wgmma
-    for warps in range(8, 0, -4 if wgmma else -1):
-        if tiles := GemmTiles(problem.tokens, warps, 2, wgmma=wgmma).with_stages(problem.format, _ENDLESS, target):
+    shapes = [(warps, 2) for warps in range(8, 0, -4 if wgmma else -1)]
+    if target.has_wgmma and not wgmma and problem.halves == 2:  # Eight warps fall a little behind Hopper's DRAM there.
+        shapes.insert(0, (12, 1))
+    for shape in shapes:
+        if tiles := GemmTiles(problem.tokens, *shape, wgmma=wgmma).with_stages(problem.format, _ENDLESS, target):
             return tiles
     raise AssertionError(f"no tiles fit {problem}")

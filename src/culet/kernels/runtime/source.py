@@ -14,6 +14,7 @@ from culet.kernels.runtime.gpu import Argument, Kernel, TensorMap, Words
 SOURCE_FOLDER = Path(__file__).parent.parent
 
 _SCALAR_FORMATS = {"int": "i", "float": "f", "u64": "Q", "TensorMap": "128s", "Prefetch": "72s", "Update": "0P40s"}
+_SCALAR_FORMATS["PagePrefetch"] = "0P64s"
 _POINTEE_DTYPES = {"bf16": torch.bfloat16, "float": torch.float32, "int": torch.int32, "Row": torch.int32}
 _FIELD = re.compile(r"^\s*(?:const )?(\w+)(\*?) (\w+);", re.MULTILINE)
 _INCLUDE = re.compile(r"^#include <(.+)>", re.MULTILINE)
