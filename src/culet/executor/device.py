@@ -1,9 +1,11 @@
 """Picks the device and dtype, measures its memory, and explains why it may be slow."""
 
 import logging
+import mmap
 import os
 import platform
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -93,6 +95,14 @@ class Device:
         from culet.kernels.runtime.pinning import pinned_view
 
         return pinned_view(host)
+
+
+def whole_pages(num_bytes: int) -> Tensor:
+    """Host memory to be pinned. Its pages are huge if they can be, which kernels read faster over the bus."""
+    pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)
 
 
 def open_device(config: EngineConfig) -> Device:

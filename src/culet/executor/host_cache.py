@@ -1,16 +1,13 @@
 """The memory of the prefix cache's second tier, and the copies to and from it. `culet.pages.host` decides on them."""
 
 import logging
-import mmap
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from culet.executor.device import Device
+from culet.executor.device import Device, whole_pages
 from culet.kernels.attention.cache import KindCache
 from culet.pages.host import Copy, Moves
 from culet.plan.host_limits import can_spare
@@ -105,11 +102,8 @@ class HostCache:
     def _pinned(self, num_rows: int, row_bytes: int) -> _Chunk:
         if not can_spare(num_rows * row_bytes):
             raise MemoryError("the host has little memory left")
-        block = mmap.mmap(-1, num_rows * row_bytes, flags=mmap.MAP_PRIVATE)  # Whole pages, shared with nothing else.
-        with suppress(AttributeError, OSError):
-            block.madvise(mmap.MADV_HUGEPAGE)
-        rows = np.frombuffer(block, dtype=np.uint8).reshape(num_rows, row_bytes)
-        rows.fill(0)  # Takes the page faults here, without the GIL or the driver's lock.
-        if (pin := self._device.pinned_view(slabs := torch.from_numpy(rows))) is None:
+        slabs = whole_pages(num_rows * row_bytes).view(num_rows, row_bytes)
+        slabs.numpy().fill(0)  # Takes the page faults here, without the GIL or the driver's lock.
+        if (pin := self._device.pinned_view(slabs)) is None:
             raise MemoryError("the system will pin no more")
         return _Chunk(slabs, pin)

@@ -5,7 +5,6 @@ without waiting. Between steps it swaps experts with copies in the steps' own st
 """
 
 import math
-import mmap
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from culet.errors import ConfigError
-from culet.executor.device import Device
+from culet.executor.device import Device, whole_pages
 from culet.executor.pending import Span
 from culet.kernels.moe.experts import MAX_EXPERTS, Experts
 from culet.kernels.moe.offload import Offloaded
@@ -104,7 +103,7 @@ class HostExperts:
             return
         by_expert = [matrix.values.view(held, -1) for matrix in (gate_up, down)]
         sizes = [matrix.shape[1] for matrix in by_expert]
-        host = _whole_pages((held - num_resident) * sum(sizes)).view(-1, sum(sizes))
+        host = whole_pages((held - num_resident) * sum(sizes)).view(-1, sum(sizes))
         if not can_spare(host.nbytes) or (pinned := self._device.pinned_view(host)) is None:
             raise ConfigError(
                 f"The system pinned {self.saved_bytes / 1e9:.2f} GB of host memory for experts, and can spare no more. "
@@ -161,13 +160,7 @@ def choose_swaps(heat: NDArray[np.float64], is_resident: NDArray[np.bool_]) -> l
 
 def pinnable_part(num_bytes: int, device: Device) -> int:
     """The whole, or its half, quarter and so on. Only a trial tells how much Windows will pin."""
-    while device.pinned_view(_whole_pages(num_bytes + _OTHER_PINNED_BYTES)) is None:
+    while device.pinned_view(whole_pages(num_bytes + _OTHER_PINNED_BYTES)) is None:
         if (num_bytes := num_bytes // 2) < _OTHER_PINNED_BYTES:
             return 0
     return num_bytes
-
-
-def _whole_pages(num_bytes: int) -> Tensor:
-    """Pinning goes by pages, and reads over the bus are fastest when aligned."""
-    padded = torch.empty(num_bytes + 2 * mmap.PAGESIZE, dtype=torch.uint8, device="cpu")
-    return padded[-padded.data_ptr() % mmap.PAGESIZE :][:num_bytes]
