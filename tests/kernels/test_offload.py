@@ -43,7 +43,8 @@ def check(gpu, experts, moved, step, real_rows=None):
     assert offload.uses[:MAX_EXPERTS].nonzero()[:, 0].equal(needed) and offload.uses[:MAX_EXPERTS].max() == 1
     wanted = {slot - offload.num_resident for slot in offload.slots[needed].tolist() if slot >= offload.num_resident}
     staged = (offload.staging != 0xFF).any(dim=1).nonzero()[:, 0].tolist()
-    assert set(staged) == wanted and offload.uses[MAX_EXPERTS] == len(wanted)
+    is_in_place = len(scores) == 1 and experts.holds_all and gpu.target.has_bulk_copies
+    assert set(staged) == (set() if is_in_place else wanted) and offload.uses[MAX_EXPERTS] == len(wanted)
     return len(wanted)
 
 
@@ -89,6 +90,22 @@ def test_every_kernel_that_reads_experts_looks_up_their_slots(layout):
     assert readers == [True] * 18
 
 
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_one_token_alternates_the_mlps_unless_the_first_half_failed_its_check(has_failed):
+    """Its reference would stage nothing for the second half."""
+    layer, names = load_layer(config := MODELS["26B-A4B"], ShapesOnly("q4_k"), 0), []
+
+    def launch(kernel, *_, **__):
+        names.append(kernel.name.split("_")[0])
+
+    gpu = CheckedGpu(SimpleNamespace(target=TARGETS[-1], launch=launch, precompiling=None), "")
+    gpu.failed |= {"gate_experts": "wrong"} if has_failed else {}
+    experts = layer.mixture.experts
+    rows, hidden = experts.counts.new_empty(1, 4), experts.scales.new_empty(1, config.hidden_size)
+    feed_forward(gpu, Step(rows, (), ()), layer, Residual(hidden, 1e-6))
+    assert names[-3:] == (["packed", "expert", "expert"] if has_failed else ["expert", "packed", "expert"])
+
+
 def test_a_rank_copies_only_the_experts_that_it_holds(gpu):
     whole = make_experts("q5_k", 5, 2, 272, 48)
     experts = replace(make_experts("q5_k", 3, 2, 272, 48), scales=whole.scales, first_held=2)
@@ -96,11 +113,12 @@ def test_a_rank_copies_only_the_experts_that_it_holds(gpu):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only the emulator can hold results back")
-def test_no_staged_weight_counts_before_the_wait(gpu):
+@pytest.mark.parametrize("tokens", [1, 2], ids=["in place", "staged"])
+def test_no_staged_weight_counts_before_the_wait(gpu, tokens):
     """The GEMVs stream their weights before they wait, and so before the copy is known to have ended."""
     experts = make_experts("q5_k", 6, 2, 2304, 96)
-    moved, (_, _, scores) = offloaded(experts, 3), (step := make_step(experts, 1))
-    scores[0] = torch.where(moved.offloaded.slots % 5 == 0, 9, 0)  # One on each side.
+    moved, (_, _, scores) = offloaded(experts, 3), (step := make_step(experts, tokens))
+    scores[:] = torch.where(moved.offloaded.slots % 5 == 0, 9, 0)  # One on each side.
     assert check(LaggingGpu(num_sms=1), experts, moved, step) == 1
 
 

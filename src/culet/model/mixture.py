@@ -8,9 +8,11 @@ from torch import Tensor
 from culet.config.model import ExpertsConfig, ModelConfig
 from culet.errors import CheckpointError
 from culet.kernels.fused.residual import Residual, Routed
-from culet.kernels.gemm.linear import normed_linear
-from culet.kernels.moe.experts import Experts, route_reference, run_experts, run_multistage_experts
+from culet.kernels.gemm.linear import linear_sums, normed_linear
+from culet.kernels.gemm.spec import GemmOptions
+from culet.kernels.moe.experts import Experts, gate_experts, route_reference, run_experts, run_multistage_experts
 from culet.kernels.quant.layouts import Matrix, Unfused
+from culet.kernels.runtime.check import has_failed
 from culet.kernels.runtime.gpu import Gpu
 from culet.model.projections import Projections
 from culet.model.step import Step
@@ -48,18 +50,24 @@ class Mixture:
     ) -> tuple[Tensor, Routed, Residual]:
         """The dense MLP's partial sums under `norm`, the experts' side, and the residual with its branch added.
 
-        The router goes first, so that the experts' weights can stream while the dense MLP runs.
+        The router goes first. For one token the two MLPs then alternate, so that each of the experts' matrices streams
+        while a small dense GEMV runs. With more, the dense down would only wait behind their weights.
         """
         lora = step.lora(dense.name, "router.proj")
         scores, residual = normed_linear(gpu, residual, self._router_norm, self._router, lora=lora)
         if self.watcher:
             self.watcher(route_reference(scores, self.experts)[0])
-        sums, _ = dense.mlp(gpu, step, residual, norm, triggers_late=True)
-        prefetch = dense.prefetches(gpu, len(scores)).experts
+        planned = dense.prefetches(gpu, len(scores))
+        options = GemmOptions(activation=dense.activation, prefetch=planned.gate_up, triggers_late=True)
+        x, _ = normed_linear(gpu, residual, norm, dense.gate_up, options, step.lora(dense.name, "gate_up"))
         loras = step.lora(dense.name, "experts.gate_up_proj"), step.lora(dense.name, "experts.down_proj")
+        gated = None
+        if gpu and len(scores) == 1 and self.experts.takes_gemvs(1, loras) and not has_failed(gpu, gate_experts):
+            gated = gate_experts(gpu, step.rows, residual, scores, self.experts)
+        sums = linear_sums(gpu, x, dense.down, planned.down, step.lora(dense.name, "down"))
         mmas = None if any(loras) else self.experts.choose_mmas(gpu, len(scores))
         run = run_multistage_experts if mmas else run_experts
-        routed = run(gpu, step.rows, residual, scores, self.experts, prefetch, mmas, loras)
+        routed = run(gpu, step.rows, residual, scores, self.experts, planned.experts, mmas, loras, gated)
         if step.ranks:  # One exchange for both.
             both = torch.stack([sums.sum(dim=0), routed.sum(dim=0)])
             step.ranks.all_reduce(both)

@@ -40,6 +40,9 @@ def _plan(
     fused_block: Prefetch = ()
     if block and following and block.fuses_in_cluster(gpu, tokens, following.qkv):
         fused_block = PrefetchRange(block.gate), PrefetchRange(block.projection)
+    if mixture and is_hopper and tokens == 1:  # DRAM idles during the router, and while the experts' down computes.
+        most_of_qkv = (PrefetchRange(following.qkv, 0, 100_000),) if following else ()
+        return LayerPrefetches(out=gate_up(0, 100_000), experts=most_of_qkv)
     if mixture:  # With a few tokens, prefetches only delay its small GEMMs.
         if not mixture.experts.are_worth_prefetching(tokens, gpu.target):
             return LayerPrefetches()

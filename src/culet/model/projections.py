@@ -77,16 +77,12 @@ class Projections:
         options = GemmOptions(may_split=True, prefetch=self.prefetches(gpu, len(x)).out, update=update)
         return all_reduce(step.ranks, adapted_gemm(gpu, attended, self.out, None if update else lora, options))
 
-    def mlp(
-        self, gpu: Gpu | None, step: Step, residual: Residual, norm: Tensor, triggers_late: bool = False
-    ) -> tuple[Tensor, Residual]:
+    def mlp(self, gpu: Gpu | None, step: Step, residual: Residual, norm: Tensor) -> tuple[Tensor, Residual]:
         """This rank's partial sums of the gated MLP, and the residual with its branch added."""
         planned = self.prefetches(gpu, len(residual.hidden))
         loras = step.lora(self.name, "gate_up"), step.lora(self.name, "down")
         prefetches = planned.gate_up, planned.down + (planned.adapted_down if loras[1] else ())
-        return gated_mlp(
-            gpu, residual, norm, self.gate_up, self.down, self.activation, None, prefetches, triggers_late, loras
-        )
+        return gated_mlp(gpu, residual, norm, self.gate_up, self.down, self.activation, None, prefetches, loras)
 
 
 def projection_modules(config: ModelConfig, index: int) -> dict[str, tuple[dict[str, int], int]]:

@@ -147,16 +147,14 @@ def gated_mlp(
     activation: Activation,
     factor: Tensor | None = None,
     prefetches: tuple[Prefetch, Prefetch] = ((), ()),
-    triggers_late: bool = False,
     loras: tuple[Lora | None, Lora | None] = (None, None),
 ) -> tuple[Tensor, Residual]:
     """Partial sums of `second(activation(first(norm(residual))) * factor)`, and the residual with its branch added.
 
     Without a factor, `first` is a gate stacked on an up projection, which gives the factor.
     """
-    options = GemmOptions(activation=activation, factor=factor, prefetch=prefetches[0], triggers_late=triggers_late)
-    # After a small gate, as a mixture's is, `second` starts early anyway.
-    if factor is None and not triggers_late and len(residual.hidden) <= MAX_GEMV_ROWS:
+    options = GemmOptions(activation=activation, factor=factor, prefetch=prefetches[0])
+    if factor is None and len(residual.hidden) <= MAX_GEMV_ROWS:
         options = replace(options, prefetch=(*options.prefetch, PrefetchRange(second)))
     x, residual = normed_linear(gpu, residual, norm, first, options, loras[0])
     return linear_sums(gpu, x, second, prefetches[1], loras[1]), residual

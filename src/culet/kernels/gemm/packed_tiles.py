@@ -20,6 +20,7 @@ _MAX_STAGES = 16  # As in packed_gemm.cuh.
 _SHARINGS = ((1, 1), (2, 1), (4, 1), (1, 2), (1, 4), (1, 5), (2, 2))  # `warps_k` and `turns`.
 _FLIGHT_BYTES = 40_000  # Of each SM, before the PDL wait. That keeps DRAM busy, and more would only queue.
 _DRAM_BYTES_PER_CYCLE, _L2_BYTES_PER_CYCLE = 13.4, 40  # For each SM.
+_CODEBOOK_WORDS = 8192  # For its copies. More would spare IQ3_S bank conflicts, but keep the next kernel from starting.
 _COPY_COST = 0.04  # Of a GEMV's iteration: what one more bulk copy adds to it.
 _SPLIT_COST = 0.3  # Of a GEMV's iteration: what its reader pays for one more partial sum.
 
@@ -73,7 +74,8 @@ class GemvTiles:
 
     def fitted(self, form: Format, tokens: int, x_rows: int, target: Target) -> "GemvTiles | None":
         """With as many stages as are worth having, or None if two do not fit."""
-        tiles = replace(self, stages=0, codebook_copies=32 if form.code.codebook_entries and _is_roomy(target) else 1)
+        copies = _CODEBOOK_WORDS // form.code.codebook_entries if form.code.codebook_entries else 1
+        tiles = replace(self, stages=0, codebook_copies=copies if _is_roomy(target) else 1)
         stage_bytes, fewest = self.warps * form.block_bytes + 16, min(2, self.iterations)
         room_bytes = target.dynamic_shared_bytes - 512 - tiles.shared_bytes(form, tokens, x_rows)
         wanted_bytes = _GEMV_STAGES_BYTES - 4 * form.code.codebook_entries * tiles.codebook_copies

@@ -6,7 +6,7 @@
 // Each block picks the experts itself. The router ran a few kernels ago, so its scores are nearly always there before
 // the PDL wait, though nothing promises it. So the block picks at once, and weights start to stream while the dense MLP
 // still runs. If the scores differ after the wait, it picks again and throws those stages away. So it does if
-// one of the experts is in host memory, since fetch_experts.cu may not have staged it yet.
+// an expert is to be staged from host memory, since fetch_experts.cu may not have done that yet.
 #include <fused/residual.cuh>
 #include <gemm/packed_gemv.cuh>
 #include <gemm/prefetch.cuh>
@@ -21,11 +21,15 @@ struct Args : ResidualArgs {  // Under GATE_UP, x is the residual stream under t
   const bf16* expert_scales;
   const bf16* x;  // For down: [tokens, CHOSEN, INPUTS].
   bf16* out;
+  const u8* down;  // Under GATE_UP, the first `down_prefetch_bytes` of each chosen expert's down go to L2.
   Prefetch prefetch;
   float score_scale;
   int tokens;
   int row_blocks;
   int in_flight;
+  int down_bytes;  // Of one expert.
+  int down_prefetch_bytes;
+  int is_staged;
   const int* slots;  // From here on, for offload.cuh.
   const u8* staging;
   int resident;
@@ -43,7 +47,7 @@ struct Shared : Gemv<RANKS> {
   float shares[32];
   alignas(16) int skipped;
 };
-static_assert(sizeof(Shared) == SHARED_BYTES && TOKENS == 1 && OUTPUTS % 16 == 0 && STRIPS % SHARING == 0);
+static_assert(sizeof(Shared) <= SHARED_BYTES && TOKENS == 1 && OUTPUTS % 16 == 0 && STRIPS % SHARING == 0);
 
 // Which of the token's choices a strip is of, and which outputs it has. Strips past the end repeat the last.
 struct Place {
@@ -61,6 +65,13 @@ DEVICE int first_row(const int* experts, Portion portion, int strip) {
   return (experts[place.rank] * HALVES + strip % HALVES) * OUTPUTS + place.first_output;
 }
 
+// Down's blocks cannot start until these have left their shared memory, and DRAM would idle meanwhile.
+DEVICE void prefetch_down(const Args& args, const int* experts) {
+  const int run = ceil_div(args.down_prefetch_bytes, 128 * args.row_blocks) * 128, first = blockIdx.x * run;
+  const int rank = threadIdx.x - THREADS, bytes = min(args.down_prefetch_bytes - first, run);
+  if (rank < CHOSEN && bytes > 0) prefetch_l2(args.down + u64(experts[rank]) * args.down_bytes + first, bytes);
+}
+
 DEVICE void produce(const Args& args, Shared& shared, Portion portion, Work work) {
   const int* experts = shared.guessed;
   const auto strip_of = [&](int strip) {
@@ -68,10 +79,12 @@ DEVICE void produce(const Args& args, Shared& shared, Portion portion, Work work
     return args.weight + u64(first_row(experts, portion, strip) / 16) * STRIP_BYTES + moved;
   };
   shared.produce(0, STAGES, strip_of, work, args.in_flight);
-  __syncthreads();  // The pick is final.
+  wait_for_signal();  // The pick is final.
   const int skipped = shared.skipped;
   if (skipped) experts = shared.experts;
   shared.produce(STAGES - skipped, ITERATIONS, strip_of, work, args.in_flight + 1, skipped);
+  shared.pipeline.wait_filled(skipped + ITERATIONS - 1);  // Or slower blocks' weights would queue behind prefetches.
+  if (GATED && work.num_strips) prefetch_down(args, experts);
   if (blockIdx.y == 0) args.prefetch.fetch(threadIdx.x - THREADS, PRODUCERS);
   cp_async_commit(), cp_async_wait<0>();
 }
@@ -107,7 +120,8 @@ KERNEL(expert_gemv) {
   NormWeights norm_weights;
   if (GATED) norm_weights.load(args);
   if (picks) weigh(shared.guessed);
-  const bool awaits_fetch = OFFLOADED && picks && __any_sync(~0u, args.slots[shared.guessed[lane]] >= args.resident);
+  const bool awaits_fetch =
+      OFFLOADED && args.is_staged && picks && __any_sync(~0u, args.slots[shared.guessed[lane]] >= args.resident);
   pdl_wait();
   if (picks) late.load(args.scores + token * EXPERTS);
   if constexpr (GATED) {
@@ -125,8 +139,9 @@ KERNEL(expert_gemv) {
     const bool were_stale = late.differ_from(early) || awaits_fetch;
     if (were_stale) pick(late, shared.experts), weigh(shared.experts);
     if (lane == 0) shared.skipped = were_stale ? STAGES : 0;
+    __syncwarp(), signal_producers();
   }
-  __syncthreads();
+  sync_consumers();  // The producers may take microseconds yet to issue their last early stage.
 
   const int skipped = shared.skipped;
   if (skipped) cp_async_wait<0>(), load_row_scales(shared.experts);

@@ -10,9 +10,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from culet.kernels.runtime.gpu import Argument, Gpu, Kernel
+from culet.kernels.runtime.gpu import Argument, Gpu, Kernel, Target
 
 _FETCH_THREADS = 128  # Few enough to fit in an SM beside a block of the GEMV that follows.
+
+
+def stages_experts(tokens: int, target: Target) -> bool:
+    """One token needs each weight once. So its GEMVs read host memory in place, if bulk copies can fill the bus."""
+    return tokens > 1 or not target.has_bulk_copies
 
 
 @dataclass(slots=True)
@@ -29,17 +34,21 @@ class Offloaded:
     def num_resident(self) -> int:
         return len(self.slots) - len(self.host)
 
-    def arguments(self, is_down: bool = False) -> dict[str, Argument]:
+    def arguments(self, is_down: bool = False, is_staged: bool = True) -> dict[str, Argument]:
         """For offload.cuh."""
         return {
             "slots": self.slots,
-            "staging": self.staging[0, self.gate_up_bytes * is_down :],
+            "staging": (self.staging if is_staged else self.host)[0, self.gate_up_bytes * is_down :],
             "resident": self.num_resident,
             "slot_bytes": self.host.shape[1],
         }
 
-    def fetch(self, gpu: Gpu, num_experts: int, num_chosen: int, **routing: Argument) -> None:
-        """Stages the experts whose lists have `counts`, or else those that the `scores` of a few `rows` choose."""
+    def fetch(self, gpu: Gpu, num_experts: int, num_chosen: int, is_staged: bool = True, **routing: Argument) -> None:
+        """Stages the experts whose lists have `counts`, or else those that the `scores` of a few `rows` choose.
+
+        Where they are read in place, it only counts them.
+        """
         sizes = {"EXPERTS": num_experts, "CHOSEN": num_chosen}
         kernel = Kernel.of("fetch_experts", _FETCH_THREADS, LISTED="counts" in routing, **sizes)
-        gpu.launch(kernel, (gpu.target.num_sms,), host=self.host, uses=self.uses, **self.arguments(), **routing)
+        arguments = self.arguments() | ({} if is_staged else {"slot_bytes": 0})
+        gpu.launch(kernel, (gpu.target.num_sms,), host=self.host, uses=self.uses, **arguments, **routing)

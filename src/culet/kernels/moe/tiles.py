@@ -1,12 +1,15 @@
 """How the experts' kernels divide their matrices and lists. The constants were tuned on an H100 at 26B-A4B's shapes."""
 
 import functools
+from dataclasses import replace
 
 from culet.kernels.gemm.dispatch import MAX_PIPELINED_LIST_LENGTH
 from culet.kernels.gemm.packed_tiles import GemmTiles, GemvTiles, Problem, deal, gemv_warps
+from culet.kernels.quant.packed import Format
 from culet.kernels.runtime.gpu import Target
 
-EXPERT_GEMV_BYTES = 400  # Of shared memory, beside `struct Gemv`.
+_OWN_BYTES = 400  # Of expert_gemv.cu's shared memory, beside `struct Gemv`.
+_DENSE_GATE_BYTES = 87_000  # The most that the dense MLP's first GEMV takes, up to 5 bits.
 _ENDLESS = 1000  # Blocks of k: more than any pipeline holds.
 
 
@@ -23,8 +26,26 @@ def choose_expert_gemv_tiles(problem: Problem, num_chosen: int, target: Target) 
     for warps in gemv_warps(12, target):
         bare = GemvTiles(blocks, problem.halves * x_rows * size, problem.num_slices(1), warps, splits)
         if tiles := bare.fitted(form, 1, x_rows, target):
-            return tiles.in_teams(form, 1, x_rows, target)
+            tiles = tiles.in_teams(form, 1, x_rows, target)
+            return _beside_dense_gate(tiles, form, target) if problem.halves == 2 and problem.tokens == 1 else tiles
     raise AssertionError(f"no tiles fit {problem}")
+
+
+def _beside_dense_gate(tiles: GemvTiles, form: Format, target: Target) -> GemvTiles:
+    """With fewer stages, if that lets a block start while the dense MLP's gate and up still run on its SM."""
+    room_bytes = target.dynamic_shared_bytes - _DENSE_GATE_BYTES
+    shallower = (replace(tiles, stages=stages) for stages in range(tiles.stages, 2, -1) if target.has_pdl)
+    return next((each for each in shallower if each.shared_bytes(form, 1, 1) <= room_bytes), tiles)
+
+
+def expert_gemv_bytes(tiles: GemvTiles, form: Format, x_rows: int, target: Target) -> int:
+    """Of shared memory. With under half an SM's, blocks would pile onto the first SMs that come free."""
+    return max(tiles.shared_bytes(form, 1, x_rows) + _OWN_BYTES, target.block_shared_bytes // 2 + 1024)
+
+
+def down_prefetch_bytes(expert_bytes: int, num_chosen: int, target: Target) -> int:
+    """How much of each expert's down one token's gate and up bring into L2. All of it would delay the dense down."""
+    return min(expert_bytes // 2, target.l2_bytes // 4 // num_chosen) // 16 * 16 if target.has_pdl else 0
 
 
 def tile_tokens(mean_list_length: float, target: Target, is_multistage: bool = False) -> int:

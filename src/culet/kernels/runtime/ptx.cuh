@@ -59,6 +59,11 @@ DEVICE bool any_in_first_warpgroup(bool value) {
   return any;
 }
 
+// The block's extra warps wait for one other warp, which does not wait for them. This takes the same barrier as above.
+constexpr int SIGNAL_THREADS = 32 + BLOCK_THREADS - THREADS;
+DEVICE void signal_producers() { asm volatile("bar.arrive 2, %0;" ::"n"(SIGNAL_THREADS) : "memory"); }
+DEVICE void wait_for_signal() { asm volatile("bar.sync 2, %0;" ::"n"(SIGNAL_THREADS) : "memory"); }
+
 // A warpgroup of a WHOLE_SM_KERNEL or CLUSTER_KERNEL changes its count of registers. One waits for those that
 // another gives up.
 template <int COUNT>

@@ -149,6 +149,16 @@ DEVICE bool any_in_first_warpgroup(bool value) {
   return memchr(values, true, 128);
 }
 
+constexpr int SIGNAL_THREADS = 32 + BLOCK_THREADS - THREADS;
+
+DEVICE void signal_producers() {
+  emulator::Barrier& barrier = emulator::warpgroup_barrier;
+  if (++barrier.arrived == SIGNAL_THREADS) barrier = {0, barrier.generation + 1};
+  emulator::progress++;
+}
+
+DEVICE void wait_for_signal() { emulator::wait(emulator::warpgroup_barrier, SIGNAL_THREADS); }
+
 struct alignas(8) Barrier {
   int bytes;
   u16 pending, arrivals : 14, parity : 1, is_unfenced : 1;
