@@ -276,6 +276,17 @@ def test_tiles_for_small_shared_memory(gpu, geometry):
 
 
 @pytest.mark.parametrize(
+    ("geometry", "firsts", "length"), [("sliding", range(96, 100), 32), ("llama", range(52, 58), 11)]
+)
+def test_a_warp_masks_every_tile_that_needs_it(gpu, geometry, firsts, length):
+    """Between them, the chunks put a warp's first and last tokens on each side of a tile's edge."""
+    layer = make_layer(*GEOMETRIES[geometry])
+    qkv, batch, cache = make_step(SMALL, layer, [], [range(first, first + length) for first in firsts])
+    assert batch.chunks.tiles.kernel == "prefill_attention"
+    check(gpu, layer, qkv, batch, cache)
+
+
+@pytest.mark.parametrize(
     ("geometry", "arch", "quantize"), [("12b", 90, True), ("26b-fp8", 90, False), ("full", 89, False)]
 )
 def test_a_short_chunk_on_a_long_context_is_split(gpu, geometry, arch, quantize):

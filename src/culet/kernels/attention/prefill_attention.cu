@@ -3,6 +3,9 @@
 // A warp keeps 16 queries by at most 256 columns of both Q and O in registers, and P never leaves them, so shared
 // memory holds only K and V. At head_dim 512 a team of two warps takes half the columns each. They add up each other's
 // partial scores, and both compute the softmax. Q and O fill the registers, so there are no producer warps.
+//
+// With three stages, half the warps lag: they reach a tile's barrier before they multiply the last tile's values.
+// One of a scheduler's two warps then has MMAs to issue while the other does its softmax.
 #include <attention/task.cuh>
 #include <attention/tiles.cuh>
 
@@ -10,10 +13,12 @@ constexpr int COLUMNS = smaller(HEAD_DIM, 256), TEAM = HEAD_DIM / COLUMNS;
 constexpr int RUN = 16 / sizeof(Cached), PIECES = COLUMNS / RUN;  // A piece is 16 bytes: RUN values of a key.
 constexpr int SCORE_TILES = KEYS / 8, TILE_PAGES = KEYS / PAGE_TOKENS;
 constexpr int CHAINS = SCORE_TILES < 4 ? 2 : 1;  // Accumulators per score, so that four mma's are independent.
+constexpr int SPAN = 15 / GROUP + (16 % GROUP != 0);  // The most tokens from a warp's first query to its last.
+constexpr bool STAGGERS = STAGES == 3;
 constexpr float MAX_LOG_PROB = 8.f;  // Base 2, and well within fp16.
 
 static_assert(TEAM <= 2 && (WARPS == 4 || WARPS == 8) && 16 * WARPS == QUERIES * TEAM);
-static_assert(PAGE_TOKENS == 16 && KEYS % PAGE_TOKENS == 0 && STAGES >= 2);
+static_assert(PAGE_TOKENS == 16 && KEYS % PAGE_TOKENS == 0 && (STAGES == 2 || (STAGGERS && TEAM == 1)));
 
 // One warp's columns of a page of K or V. The swizzle spreads over all banks both one piece from each of eight rows, as
 // V is read, and four pieces from each of two rows, as K is.
@@ -41,6 +46,7 @@ struct Warp : Task {
 
   Stage* const stages = reinterpret_cast<Stage*>(dynamic_shared());
   const u32 lane = threadIdx.x % 32, member = threadIdx.x / 32 % TEAM;
+  const int warp_position = uniform(position + threadIdx.x / 32 / TEAM * 16 / GROUP);  // Of its first query.
   u32 q[COLUMNS / 16][4];
   float out[COLUMNS / 8][4] = {}, scores[SCORE_TILES][4];
   float row_sum[2] = {}, maximum[2] = {LOWEST, LOWEST};
@@ -137,7 +143,7 @@ struct Warp : Task {
 
   // Only tiles on the diagonal or at the window's far edge need it.
   DEVICE void mask(int start) {
-    if (PREFIX || (start + KEYS - 1 <= position && (!WINDOW || end_key - 1 - start < WINDOW))) return;
+    if (PREFIX || (start + KEYS - 1 <= warp_position && (!WINDOW || warp_position + SPAN - start < WINDOW))) return;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const int ahead = SEES_AHEAD ? reread_work().ahead_of(args.rows, query_of(half)) : 0;
@@ -165,11 +171,10 @@ struct Warp : Task {
     }
   }
 
-  // Online softmax, and O += PV. Two tiles of S in the accumulator layout are one of P in the operand layout.
-  DEVICE void accumulate_pv(Tile& values) {
+  // Online softmax. Two tiles of S in the accumulator layout are one of P in the operand layout.
+  DEVICE void softmax(u32 (&probs)[TILE_PAGES][4]) {
     const float scale = args.score_scale * LOG2_E;
     follow_maxima(scale);
-    u32 probs[TILE_PAGES][4];
 #pragma unroll
     for (int pair = 0; pair < KEYS / 4; pair++) {
       const float *two = &scores[pair / 2][pair % 2 * 2], offset = maximum[pair % 2] * scale;
@@ -177,8 +182,6 @@ struct Warp : Task {
       probs[pair / 4][pair % 4] = pack_operand(weights).pairs[0];
       row_sum[pair % 2] += weights[0] + weights[1];
     }
-#pragma unroll
-    for (int page = 0; page < TILE_PAGES; page++) mma_pv(out, probs[page], values[page], 0, 0);
   }
 
   DEVICE void write() const {
@@ -187,28 +190,48 @@ struct Warp : Task {
     for (int half = 0; half < 2; half++) {
       const int query = query_of(half);
       const float total = reduce_lanes<4>(row_sum[half], Sum());
-      if (query >= task.work.num_queries()) continue;
-      if (member == 0 && lane % 4 == 0) task.store_lse(query, maximum[half], total);
-      store_output(task.output_of(query) + member * COLUMNS, out, half, __fdividef(args.value_scale, total), 0);
+      const bool exists = query < task.work.num_queries();
+      const float factor = __fdividef(args.value_scale, total);
+      if (exists && member == 0 && lane % 4 == 0) task.store_lse(query, maximum[half], total);
+      bf16* row = task.output_of(query) + member * COLUMNS;
+      if (!FP8_CACHE) store_sectors(row, half, factor, exists);
+      else if (exists) store_output(row, out, half, factor, 0);
+    }
+  }
+
+  // Adjacent lanes trade a pair of columns, so that a quad fills a 32-byte sector, as it does anyway with FP8.
+  DEVICE void store_sectors(bf16* row, int half, float factor, bool exists) const {
+    const auto packed = [&](int j) { return pack_bf16(out[j][2 * half] * factor, out[j][2 * half + 1] * factor); };
+    row += lane % 2 * 8 + lane % 4 / 2 * 4;
+#pragma unroll
+    for (int j = 0; j < COLUMNS / 8; j += 2) {
+      const u32 even = packed(j), odd = packed(j + 1), other = __shfl_xor_sync(~0u, lane % 2 ? even : odd, 1);
+      if (exists) store(row + 8 * j, Bf16s<4>{{lane % 2 ? other : even, lane % 2 ? odd : other}});
     }
   }
 
   DEVICE void run() {
-    constexpr int LEAD = (STAGES - 1) * KEYS;
-#pragma unroll
-    for (int ahead = 0; ahead < LEAD; ahead += KEYS) load_tile(first_key + ahead, pages_of(first_key + ahead));
-    PageIds pages = pages_of(first_key + LEAD);  // Read a tile early, to hide their latency.
-    load_queries();
+    const bool lags = STAGGERS && threadIdx.x >= THREADS / 2;
+    load_queries();  // First, as keys wait for the row and then the page table.
+    load_tile(first_key, pages_of(first_key));
+    PageIds pages = pages_of(first_key + KEYS);  // Read a tile early, to hide their latency.
+    // After it a tile has landed, and every warp is done with the stage that the next one takes.
+    const auto meet = [] { cp_async_wait<0>(), sync_consumers(); };
+    const auto fetch = [&](int start) { load_tile(start, pages), pages = pages_of(start + KEYS); };
+    if (lags) meet(), fetch(first_key + KEYS);  // Every block has a tile.
 #pragma unroll 1
     for (int start = first_key; start < end_key; start += KEYS) {
-      cp_async_wait<STAGES - 2>();
-      __syncthreads();  // This tile has landed, and every warp is done with the stage before.
-      load_tile(start + LEAD, pages);
-      pages = pages_of(start + LEAD + KEYS);
+      if (!lags) meet();
+      if (!STAGGERS) fetch(start + KEYS);
       score(stage_of(start)[0][member]);
       if (TEAM > 1) add_partners_scores();
       mask(start);
-      accumulate_pv(stage_of(start)[1][member]);
+      u32 probs[TILE_PAGES][4];
+      softmax(probs);
+      if (lags && start + KEYS < end_key) meet();
+      if (STAGGERS) fetch(start + KEYS + lags * KEYS);
+#pragma unroll
+      for (int page = 0; page < TILE_PAGES; page++) mma_pv(out, probs[page], stage_of(start)[1][member][page], 0, 0);
     }
     write();
   }

@@ -108,6 +108,8 @@ def long_tiles(kind: AttentionKind, target: Target) -> AttentionTiles:
         keys = 64 if kind.head_dim < 256 else 16 if is_wide and not kind.fp8_cache else 32
         if kind.head_dim == 256 and kind.fp8_cache and kind.window is not None:
             tiles = replace(tiles, queries=64, warps=4)  # Two fit in an SM, and one works while the other starts.
+        if kind.head_dim == 256 and not kind.fp8_cache:
+            tiles = replace(tiles, stages=3)  # With which half the warps lag.
         return replace(tiles, keys=keys, kernel="prefill_attention")
     if is_wide and kind.fp8_cache and kind.window is None:
         return replace(tiles, warps=12, kernel="wide_attention")
@@ -193,7 +195,9 @@ class PrefillWork:
         if target.has_wgmma or queries in (16, 32):
             tiles = short_tiles(kind.head_dim, kind.fp8_cache, target)
             return replace(tiles, queries=queries or tiles.queries)
-        return replace(tiles, queries=queries, warps=tiles.warps * queries // tiles.queries) if queries else tiles
+        if queries is None:
+            return tiles
+        return replace(tiles, queries=queries, warps=tiles.warps * queries // tiles.queries, stages=2)
 
     @functools.cached_property
     def split_capacity(self) -> int:
