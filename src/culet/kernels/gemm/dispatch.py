@@ -25,6 +25,7 @@ MAX_NORMED_ROWS = 2  # Past this, the norm is cheaper as a kernel of its own tha
 MAX_GEMV_ROWS = 8  # Up to this, SKINNY keeps x in registers, and in bfloat16 whatever the checkpoint declares.
 MAX_SKINNY_HEAD_ROWS = 64  # Up to this, SKINNY reads an LM head as fast as TMA.
 MAX_SKINNY_ROWS = 128
+MAX_SKINNY_MMA_SYNC_ROWS = 64  # Without wgmma, SKINNY passes over the weights again for more.
 MAX_PACKED_GEMV_ROWS = 4
 MAX_EXPERT_GEMV_ROWS = 4  # Up to this, tokens seldom share an expert, so none are sorted into lists.
 MAX_PACKED_GEMM_ROWS = 512
@@ -75,10 +76,11 @@ def choose_gemm(
             return GemmPlan(GemmKernel.TMA, takes_fp8=is_w8a8)
     if form.code != Code.BF16 and (mma := choose_mma(form, target, excluded, is_head)) is not None:
         most_rows = MAX_UNQUANTIZED_INT8_ROWS if mma == Mma.INT8 else MAX_PIPELINED_ROWS
-        if m > (MAX_SKINNY_ROWS if form.is_plain and mma == Mma.BF16 else most_rows):
+        if m > most_rows:
             return GemmPlan(GemmKernel.MULTISTAGE, takes_fp8=mma == Mma.FP8, mma=mma)
     x_room = target.dynamic_shared_bytes // 2 * (4 if may_split else 1)  # The GEMV holds its part of x whole.
-    if form.is_plain and (is_head or m <= MAX_SKINNY_ROWS):
+    skinny_rows = MAX_SKINNY_MMA_SYNC_ROWS if target.has_only_mma_sync else MAX_SKINNY_ROWS
+    if form.is_plain and (is_head or m <= skinny_rows):
         return GemmPlan(GemmKernel.SKINNY, fuses_norm=m <= MAX_NORMED_ROWS)
     if not form.is_plain and m <= MAX_PACKED_GEMV_ROWS and 2 * m * k <= x_room:
         return GemmPlan(GemmKernel.PACKED_GEMV, fuses_norm=m <= MAX_NORMED_ROWS)
