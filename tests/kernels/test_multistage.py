@@ -64,7 +64,7 @@ def multiply(gpu, mma, x, matrix, options, out=None):
 
 
 def tolerance_of(mma):
-    """Only bfloat16 MMAs round the weights, so the others are held to the rounding of their outputs."""
+    """Only bfloat16 MMAs round whole weights, so the others are held to the rounding of their outputs."""
     return ROUNDED_WEIGHTS if mma == Mma.BF16 else 6e-3
 
 
@@ -81,6 +81,7 @@ def check(gpu, mma, x, matrix, options):
         ("fp8", MultistageTiles(Mma.BF16, 32, 2, 1, stages=3), "factor"),
         ("fp8", MultistageTiles(Mma.FP8, 48, 4, stages=4, sharing_blocks=2, unroll=2), "gate and up"),
         ("q4_k", MultistageTiles(Mma.INT8, 32, 2, 1, stages=3, splits=3), "sums"),
+        ("q4_1", MultistageTiles(Mma.INT8, 16, 1, splits=2, unroll=2), "sums"),
         ("q5_0", MultistageTiles(Mma.INT8, 32, 1, sharing_blocks=31), "gate and up"),
         ("q3_k", MultistageTiles(Mma.INT8, 16, 1), "sums"),
         ("iq4_xs", MultistageTiles(Mma.INT8, 16, 1), "sums"),

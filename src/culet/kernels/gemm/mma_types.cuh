@@ -4,7 +4,8 @@
 // lane of a quad, with the inputs that the lane's weights meet, and then for INT8 and FP4 16 bytes of scales:
 //
 //   FP8   64 inputs. The token has one scale.
-//   INT8  64 inputs. Floats: the scale of each 32, and then the sum of each 32, for formats with minimums.
+//   INT8  64 inputs. A float scale for each 32. Even stages have 16 more bytes, for formats with minimums: the sum of
+//         each 32 of their inputs and the next stage's, as a bfloat16 and its remainder.
 //   FP4   128 inputs. E4M3: a scale for each 16, in the order of `fp4_step`, under the token's own scale.
 #pragma once
 #include <runtime/common.cuh>
@@ -13,6 +14,7 @@ enum Mma { MMA_BF16, MMA_FP8, MMA_INT8, MMA_FP4 };  // As in spec.py.
 
 constexpr int STAGE_CELLS = MMA == MMA_FP4 ? 2 : 1, X_PIECES = MMA == MMA_BF16 ? 8 : 4;
 constexpr bool HAS_GROUP_SCALES = MMA == MMA_INT8 || MMA == MMA_FP4;
+constexpr int X_STAGE_PIECES = X_PIECES + HAS_GROUP_SCALES + (MMA == MMA_INT8);  // Of 16 bytes.
 constexpr bool HAS_TOKEN_SCALES = MMA == MMA_FP8 || MMA == MMA_FP4;
 
 // Which 16 inputs of a cell the FP4 instruction takes as each of its four groups. A lane feeds groups q / 2 and

@@ -17,8 +17,10 @@ constexpr int STAGE_BYTES = STAGE_CELLS * CELL_BYTES;  // Of a strip.
 constexpr int ROW_TRIPS = ceil_div(ROW_STAGES, UNROLL);
 // A block's header arrives with its first stage and outlives it, so headers have a ring of their own.
 constexpr int HEADERS = ceil_div(STAGES - 1, STAGES_PER_BLOCK) + 1;
-// In 16-byte pieces: a token's stage in global memory, and its whole row.
-constexpr int X_STAGE_PIECES = X_PIECES + HAS_GROUP_SCALES;
+// One stage is too little time for DRAM. So with two, weights are copied a stage before x, in groups of their own.
+// That takes no more room, since a stage's weights are in registers before its barrier.
+constexpr bool WEIGHTS_LEAD = STAGES == 2;
+// A token's whole row in global memory, in 16-byte pieces.
 constexpr int X_ROW_PIECES = MMA == MMA_BF16 ? INPUTS / 8 : PACKED ? ROW_STAGES * X_STAGE_PIECES : INPUTS / 16;
 // On sm_120, INT8's MMAs run so far ahead of their scaling that they spill. A branch past absent tokens
 // holds them back.
@@ -98,18 +100,20 @@ struct Multistage {
 
     // Stages past the end are filled with zeros and never multiplied, which keeps the loop free of branches.
     const auto fetch = [&](u32 stage) {
-      copy_weights(stage, stage < end), copy_x(stage, stage < end);
-      cp_async_commit();
+      if (!WEIGHTS_LEAD) copy_weights(stage, stage < end);
+      copy_x(stage, stage < end), cp_async_commit();
+      if (WEIGHTS_LEAD) copy_weights(stage + 1, stage + 1 < end), cp_async_commit();
     };
     if (first % STAGES_PER_BLOCK) copy_headers(first, first % STAGES_PER_BLOCK, true);
+    if (WEIGHTS_LEAD) copy_weights(first, true), cp_async_commit();
 #pragma unroll 1
     for (u32 stage = first; stage < first + STAGES - 1; stage++) fetch(stage);
     if (HAS_TOKEN_SCALES && threadIdx.x < TOKENS)
       shared.token_scales[threadIdx.x] = args.token_scales[row_of(threadIdx.x)];
 
     // The copies and the next stage's first weights are set among the MMAs, so that only ldmatrix follows a barrier.
-    // INT8 lacks the registers to read ahead, and with two stages the copies need all the time that there is.
-    constexpr bool READS_AHEAD = MMA != MMA_INT8 && STAGES > 2;
+    // INT8 lacks the registers to read ahead.
+    constexpr bool READS_AHEAD = MMA != MMA_INT8;
     constexpr int LATE = ceil_div(OCTETS, 4) * 2, LAST = Strip<MMA>::PARTS - 1, EARLY = 2;
     Strips next;
     if (READS_AHEAD) next = read_weights(first);
@@ -121,6 +125,7 @@ struct Multistage {
         const u32 stage = trip * UNROLL + i;
         if (i > 0 && i == ROW_STAGES % UNROLL && stage == ROW_STAGES) break;
         Strips strips = READS_AHEAD ? next : read_weights(stage);
+        if (WEIGHTS_LEAD) cp_async_wait<1>();
         __syncthreads();  // This stage's x has landed, and all have finished with the last, which `fetch` refills.
         const auto multiply = [&](int part, int first_run, int end_run) {
           multiply_runs(sums, strips, shared.x[stage % STAGES], part, first_run, end_run);
@@ -160,7 +165,7 @@ struct Multistage {
 
   // A warp copies its own weights, so it need not wait for the block.
   DEVICE Strips read_weights(u32 stage) const {
-    cp_async_wait<STAGES - 2>();
+    cp_async_wait<WEIGHTS_LEAD ? 2 : STAGES - 2>();
     __syncwarp();
     Strips strips;
 #pragma unroll
@@ -226,6 +231,8 @@ struct Multistage {
       if (LIVE_TOKENS % X_TEAM == 0 || i * X_TEAM + own_token < LIVE_TOKENS)
         cp_async(first + 16 * i * THREADS, next_x + x_starts[i], is_valid);
     if (HAS_GROUP_SCALES && threadIdx.x < LIVE_TOKENS) cp_async(to.scales + threadIdx.x, next_scales, exists);
+    if (HAS_GROUP_SUMS && threadIdx.x < LIVE_TOKENS && stage % 2 == 0)
+      cp_async(to.scales + TOKENS + threadIdx.x, next_scales + 1, exists);
     next_x += X_STAGE_PIECES, next_scales += X_STAGE_PIECES;
   }
 
@@ -259,10 +266,12 @@ struct Multistage {
 #pragma unroll
     for (int i = 0; i < 2 * WARP_STRIPS; i++)
       row_scales[i / 2][i % 2] = shared.row_scales[first_strip + i / 2][lane / 4 * 2 + i % 2] * Strip<MMA>::gain(i % 2);
+    bf16* out = static_cast<bf16*>(args.out) + u64(tile.first_out_row + lane % 4 * 2) * args.out_stride;
+    out += first_output_of(0) + lane / 4 * 2;
 #pragma unroll
-    for (int j = 0; j < TOKENS / 4; j++) {
+    for (int j = 0; j < TOKENS / 4; out += (j++ % 2 ? 7 : 1) * args.out_stride) {
       const int token = j / 2 * 8 + lane % 4 * 2 + j % 2;
-      if (token >= tile.num_tokens) break;
+      if (j % 8 == 0 && 4 * j >= tile.num_tokens) break;
       const float token_scale = HAS_TOKEN_SCALES ? shared.token_scales[token] : 1.f;
       const auto total = [&](int strip) {
         const float* own = sums[strip][j / 2] + j % 2;
@@ -271,7 +280,15 @@ struct Multistage {
 #pragma unroll
       for (int strip = 0; strip < WARP_STRIPS; strip += HALVES) {
         const int output = first_output_of(strip) + lane / 4 * 2;
-        write_pair(args, tile.first_out_row + token, output, total(strip), total(strip + HALVES - 1));
+        const float2 sum = total(strip), up = total(strip + HALVES - 1);
+        if constexpr (EPILOGUE == SUMS || EPILOGUE == GATE_UP) {  // Without branches, so that all of them overlap.
+          const float2 values = epilogue(sum, up, 0.f);
+          Bf16s<2> pair = {{pack_bf16(values.x, values.y)}};
+          hold(pair.pairs);
+          if ((token < tile.num_tokens) & (output < args.outputs)) store(out + strip / HALVES * 16, pair);
+        } else if (token < tile.num_tokens) {
+          write_pair(args, tile.first_out_row + token, output, sum, up);
+        }
       }
     }
   }

@@ -93,6 +93,7 @@ def _launch(gpu: Gpu, x: Activations, matrix: Matrix, options: GemmOptions, out:
     sharing = min(tiles.sharing_blocks, jobs * tiles.trips(problem))  # Each needs a trip.
     # A whole wave is shared beside the last part of one, so that a tile has few sums to add up.
     whole_jobs = max(jobs // sharing - 1, 0) * sharing if sharing else jobs
+    trips_each, trips_left = divmod((jobs - whole_jobs) * tiles.trips(problem), max(sharing, 1))
     gpu.launch(
         multistage_kernel(gpu, "multistage_gemm", tiles, matrix, options, STREAM_K=sharing > 0),
         (whole_jobs + sharing,),
@@ -100,7 +101,8 @@ def _launch(gpu: Gpu, x: Activations, matrix: Matrix, options: GemmOptions, out:
         splits=tiles.splits,
         band_tiles=-(-token_tiles // -(-token_tiles // _BAND_TILES)),
         whole_jobs=whole_jobs,
-        shared_jobs=jobs - whole_jobs,
+        trips_each=trips_each,
+        trips_left=trips_left,
         **operand_arguments(gpu, x, mma) | options.arguments(out) | weight_arguments(matrix),
     )
     return out

@@ -24,7 +24,8 @@ struct Args {
   int splits;
   int band_tiles;
   int whole_jobs;
-  int shared_jobs;
+  int trips_each;  // Of the other jobs' trips divided by the sharing blocks: the quotient,
+  int trips_left;  // and the remainder.
 };
 
 constexpr int MAX_SHARING_WARPS = 4096, SUM_PIECES = WARP_STRIPS * TOKENS / 8;
@@ -59,21 +60,21 @@ struct Handover {
   }
 };
 
-DEVICE Tile tile_of(const Args& args, u32 job) {
-  const u32 columns = ceil_div(args.outputs, TILE_OUTPUTS) * args.splits, band_jobs = args.band_tiles * columns;
-  const u32 before = job / band_jobs * args.band_tiles, in_band = job % band_jobs;
-  const u32 band_tiles = min(args.band_tiles, ceil_div(args.tokens, TOKENS) - int(before));
-  const u32 column = in_band / band_tiles, splits = STREAM_K ? 1 : args.splits;
-  const int first_token = (before + in_band % band_tiles) * TOKENS, split = column % splits;
-  const int first_trip = split * ROW_TRIPS / splits, end_trip = (split + 1) * ROW_TRIPS / splits;
-  const int first_output = column / splits * TILE_OUTPUTS, num_tokens = min(args.tokens - first_token, TOKENS);
-  return {args.weight, 0, first_output, first_trip, end_trip, split * args.tokens + first_token, num_tokens};
+DEVICE Tile tile_of(const Args& args, int job) {
+  const int columns = ceil_div(args.outputs, TILE_OUTPUTS) * args.splits, band_jobs = args.band_tiles * columns;
+  const int band = quotient(job, band_jobs), before = band * args.band_tiles, in_band = job - band * band_jobs;
+  const int band_tiles = min(args.band_tiles, ceil_div(args.tokens, TOKENS) - before);
+  const int column = quotient(in_band, band_tiles), first_token = (before + in_band - column * band_tiles) * TOKENS;
+  const int row = STREAM_K ? column : quotient(column, args.splits), split = STREAM_K ? 0 : column - row * args.splits;
+  const auto trip_of = [&](int split) { return quotient(split * ROW_TRIPS, args.splits); };
+  const int num_tokens = min(args.tokens - first_token, TOKENS), first_out_row = split * args.tokens + first_token;
+  return {args.weight, 0, row * TILE_OUTPUTS, trip_of(split), trip_of(split + 1), first_out_row, num_tokens};
 }
 
 // Where a block's work starts, among the trips of all jobs.
-DEVICE u32 start_of(const Args& args, u32 block) {
-  const u32 whole = min(block, u32(args.whole_jobs)), num_sharing = gridDim.x - args.whole_jobs;
-  return whole * ROW_TRIPS + (block - whole) * args.shared_jobs * ROW_TRIPS / num_sharing;
+DEVICE u32 start_of(const Args& args, int block) {
+  const int whole = min(block, args.whole_jobs), sharer = block - whole, num_sharing = gridDim.x - args.whole_jobs;
+  return whole * ROW_TRIPS + sharer * args.trips_each + quotient(sharer * args.trips_left, num_sharing);
 }
 
 WHOLE_SM_KERNEL(multistage_gemm) {
@@ -81,7 +82,8 @@ WHOLE_SM_KERNEL(multistage_gemm) {
   if (!STREAM_K) {
     Multistage<Args> loop{args, tile_of(args, blockIdx.x)};
     Accumulators sums = {};
-    loop.accumulate(sums, [&](int token) { return loop.tile.first_out_row % args.tokens + token; });
+    const int first_token = loop.tile.first_out_row - quotient(loop.tile.first_out_row, args.tokens) * args.tokens;
+    loop.accumulate(sums, [&](int token) { return first_token + token; });
     return loop.write(sums);
   }
   const u32 start = start_of(args, blockIdx.x);

@@ -11,9 +11,11 @@ constexpr bool IS_SM_120 = true;  // Or of its family, whose assembler schedules
 constexpr bool IS_SM_120 = false;
 #endif
 
+constexpr bool HAS_GROUP_SUMS = MMA == MMA_INT8 && MINIMUM_TYPE;
+
 template <bool WITH_SCALES>
 struct Stage {
-  uint4 pieces[TOKENS][X_PIECES], scales[TOKENS];
+  uint4 pieces[TOKENS][X_PIECES], scales[(1 + HAS_GROUP_SUMS) * TOKENS];  // Any sums follow the scales.
 };
 
 template <>
@@ -36,8 +38,9 @@ DEVICE u32 swizzled(u32 piece, u32 row) {
 template <int TYPE>
 struct Octet {
   u32 b[4];
-  u32 fp4_scales[2];        // Of each cell, for token g.
-  float int8_scales[2][4];  // For tokens 2q and 2q + 1, whose sums this lane holds.
+  u32 fp4_scales[2];      // Of each cell, for token g.
+  u32 int8_scales[2][2];  // Floats, for tokens 2q and 2q + 1, whose sums this lane holds.
+  const u32* group_sum;   // Of token g's group q.
 
   DEVICE Octet(u32 b0, u32 b1) : b{b0, b1, b0, b1} {}  // For just one step, whichever it is.
 
@@ -46,12 +49,8 @@ struct Octet {
     read<4>(b, x.pieces[first + g] + swizzled(TYPE == MMA_BF16 ? 2 * q + part : q, g));
     if (TYPE == MMA_FP4) read<2>(fp4_scales, x.scales + first + g);
 #pragma unroll
-    for (int i = 0; TYPE == MMA_INT8 && i < 2; i++) {
-      u32 words[4] = {};
-      read<MINIMUM_TYPE ? 4 : 2>(words, x.scales + first + 2 * q + i);
-#pragma unroll
-      for (int j = 0; j < 4; j++) int8_scales[i][j] = __uint_as_float(words[j]);
-    }
+    for (int i = 0; TYPE == MMA_INT8 && i < 2; i++) read<2>(int8_scales[i], x.scales + first + 2 * q + i);
+    if (HAS_GROUP_SUMS) group_sum = reinterpret_cast<const u32*>(x.scales + TOKENS + first) + lane;
   }
 
   template <int COUNT>
@@ -124,17 +123,20 @@ struct Strip<MMA_FP8> {
 };
 
 // Integer codes, which stay exact: each group's integer sum is scaled afterwards, as in llama.cpp. That costs two FMAs
-// for a sum, and a third with minimums, which makes this loop bound by instruction issue as much as by the MMAs.
+// for a sum, which bound this loop more than the MMAs do. Minimums would cost a third. Instead, in even stages, a short
+// bfloat16 MMA adds four groups' offsets times the sums of their inputs. An offset is the weight of the middle code.
 template <>
 struct Strip<MMA_INT8> {
-  static constexpr int PARTS = 1, STEPS = GROUP == 16 ? 4 : 2, GROUPS = ceil_div(64, GROUP);
+  static constexpr int PARTS = 1, STEPS = 2, GROUPS = ceil_div(64, GROUP);
+  static constexpr bool IS_PAIRED = GROUP == 16;  // Two groups then share a step, and its scale of x.
   // A code moves to the top of its byte, where flipping one bit subtracts the format's zero.
   static constexpr int SPARE_BITS = CODE_BITS < 8 && CODE != IQ4 ? 8 - CODE_BITS : 0;
   // Integer sums start at the bits of this float, so that they read as floats that are this much too large.
   static constexpr float BIAS = 0x1.8p23f;
   Cell cell;
-  u32 a[4][2];
-  float scales[GROUPS][2], unbiases[GROUPS][2], offsets[GROUPS][2];
+  u32 a[4][2], offsets[2];  // Each row's offset of group q, twice.
+  float scales[GROUPS][2], unbiases[STEPS][2];
+  bool adds_offsets;
 
   static DEVICE float gain(int) { return 1.f / (1 << SPARE_BITS); }
 
@@ -142,10 +144,19 @@ struct Strip<MMA_INT8> {
     cell = read_cell(codes);
     const Affine<GROUPS> affine(header, threadIdx.x % 32 / 4, 64 * index / GROUP);
 #pragma unroll
-    for (int i = 0; i < 2 * GROUPS; i++) {
-      const float scale = scales[i / 2][i % 2] = affine.scales[i / 2][i % 2];
-      unbiases[i / 2][i % 2] = -BIAS * scale;  // Exact, since a scale has at most 19 significant bits.
-      offsets[i / 2][i % 2] = (ZERO * scale - affine.minimums[i / 2][i % 2]) * (1 << SPARE_BITS);
+    for (int i = 0; i < 2 * GROUPS; i++) scales[i / 2][i % 2] = affine.scales[i / 2][i % 2];
+#pragma unroll
+    for (int i = 0; i < 2 * STEPS; i++) {  // Exact, since a K-quant's scale or two add up to at most 20 bits.
+      const int group = i / 2 * 32 / GROUP, row = i % 2;
+      unbiases[i / 2][row] = -BIAS * (scales[group][row] + (IS_PAIRED ? scales[group + IS_PAIRED][row] : -0.f));
+    }
+    adds_offsets = HAS_GROUP_SUMS && index % 2 == 0;
+    if (!adds_offsets) return;
+    const Affine<1> own(header, threadIdx.x % 32 / 4, (64 * index + threadIdx.x % 4 * 32) / GROUP, 1 << SPARE_BITS);
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+      const float offset = ZERO * own.scales[0][row] - own.minimums[0][row];
+      offsets[row] = pack_bf16(offset, offset);
     }
   }
 
@@ -162,20 +173,21 @@ struct Strip<MMA_INT8> {
   }
 
   DEVICE void multiply(float (&sums)[4], const Octet<MMA_INT8>& x, int step) const {
-    const int input = 64 / STEPS * step, first = input / 16, group = input / GROUP;
+    const int first = 2 * step, group = 32 * step / GROUP;
     // threadIdx.y is zero. Before sm_120 it keeps these in registers, where each MMA could have four movs of its own.
     const u32 bits = __float_as_uint(BIAS), zero = IS_SM_120 ? 0 : threadIdx.y;
     const u32 start[4] = {bits + zero, bits - zero, bits ^ zero, bits | zero};
-    u32 biased[4];
-    if (STEPS == 4) mma_int8(biased, a[first], x.b[first], start);
-    else mma_int8(biased, a[first], a[first | 1], x.b[first], x.b[first | 1], start);
+    u32 biased[4], paired[4];
+    if (IS_PAIRED) mma_int8(biased, a[first], x.b[first], start), mma_int8(paired, a[first + 1], x.b[first + 1], start);
+    else mma_int8(biased, a[first], a[first + 1], x.b[first], x.b[first + 1], start);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      const float* of_token = x.int8_scales[i % 2] + input / 32;
-      const float sum = fmaf(__uint_as_float(biased[i]), scales[group][i / 2], unbiases[group][i / 2]);
-      sums[i] = fmaf(sum, of_token[0], sums[i]);
-      if (MINIMUM_TYPE) sums[i] = fmaf(offsets[group][i / 2], of_token[2], sums[i]);
+      float sum = fmaf(__uint_as_float(biased[i]), scales[group][i / 2], unbiases[step][i / 2]);
+      // That still lacked the second group's bias, and so was rounded, by less than one in that group's integer sum.
+      if constexpr (IS_PAIRED) sum = fmaf(__uint_as_float(paired[i]), scales[group + 1][i / 2], sum);
+      sums[i] = fmaf(sum, __uint_as_float(x.int8_scales[i % 2][step]), sums[i]);
     }
+    if (adds_offsets && step == STEPS - 1) mma_k8(sums, offsets, *x.group_sum);
   }
 };
 

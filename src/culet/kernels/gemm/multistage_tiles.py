@@ -1,4 +1,4 @@
-"""How the multistage GEMM divides its work. The costs were fitted to NVFP4 on an H100 that imitates sm_89."""
+"""How the multistage GEMM divides its work. The costs were fitted to NVFP4 and Q4_K on an H100 that imitates sm_89."""
 
 import functools
 import itertools
@@ -18,12 +18,14 @@ _SIZES = sorted({*_TILE_TOKENS, *(size for size in TOKEN_SIZES if size > _TILE_T
 _SM_WARPS = 8  # With 255 registers each, as one block or two.
 _MAX_STAGES = 4
 # A scheduler's cycles for one HMMA.16816. A GeForce's are from its stated rate.
-_HMMA_CYCLES, _GEFORCE_HMMA_CYCLES = {80: 8.0, 90: 6.5}, 32.0
+_HMMA_CYCLES, _GEFORCE_HMMA_CYCLES = {80: 8.0, 90: 6.0}, 32.0
 # A warp's other cycles in a stage: decoding a strip, reading a token, and those that unrolling divides.
-_STRIP_CYCLES, _TOKEN_CYCLES, _TRIP_CYCLES = 95, 1.75, 90
-_STALL_SHARE = 0.3  # Of those, what a block also waits unless it has another beside it.
-_START_CYCLES, _SUM_CYCLES = 4300, 2.5  # For a tile, and for each 16 of its sums.
-_HANDOVER_CYCLES, _HANDED_CYCLES = 650, 0.8  # The same for handing them over.
+_STRIP_CYCLES, _TOKEN_CYCLES, _TRIP_CYCLES = 55, 1.7, 115
+_RING_CYCLES = 35  # More, unless a trip goes round the ring a whole number of times.
+# A warp that is alone on its scheduler also waits for a share of those, and with two stages for its copies.
+_STALL_SHARE, _SHORT_RING_CYCLES = 0.2, 45
+_START_CYCLES, _SUM_CYCLES = 1400, 1.0  # For a tile, and for each 16 of its sums.
+_HANDOVER_CYCLES, _HANDED_CYCLES = 940, 0.8  # The same for handing them over.
 _ADDED_PER_CYCLE = 1000  # Of split-K's partial sums, by the next kernel.
 
 
@@ -57,7 +59,9 @@ class MultistageTiles:
         return self.row_tiles(problem) * -(-tokens // self.tokens) * self.splits
 
     def stage_bytes(self, form: Format) -> int:
-        return self.tokens * self.mma.stage_bytes + self.strips * self.mma.stage_cells * sum(form.plane_sizes)
+        skips_sums = self.mma == Mma.INT8 and form.minimum_dtype is None
+        x_bytes = self.tokens * (self.mma.stage_bytes - 16 * skips_sums)
+        return x_bytes + self.strips * self.mma.stage_cells * sum(form.plane_sizes)
 
     def shared_bytes(self, form: Format) -> int:
         """No less than the size of `struct Shared`, which the kernel checks."""
@@ -89,7 +93,9 @@ def choose_multistage_tiles(problem: Problem, mma: Mma, target: Target) -> Multi
     ):
         for tiles in _shapes(problem, mma, tokens, target):
             slots = [count * target.num_sms for count in range(1, _SM_WARPS // tiles.warps + 1)]
-            candidates += [replace(tiles, sharing_blocks=count) for count in (0, *slots)]
+            jobs = tiles.jobs(problem, problem.tokens)
+            counts = 0, *slots, *(count // jobs * jobs for count in slots if count >= 2 * jobs)
+            candidates += [replace(tiles, sharing_blocks=count) for count in counts]
             if problem.may_split and problem.tokens <= MAX_SPLIT_TOKENS:
                 candidates += [replace(tiles, splits=count) for count in _SPLITS if count <= tiles.trips(problem)]
     return min(candidates, key=lambda tiles: _cycles(tiles, problem, target))
@@ -104,8 +110,10 @@ def choose_grouped_tiles(problem: Problem, mma: Mma, target: Target) -> Multista
 
 
 def _shapes(problem: Problem, mma: Mma, tokens: int, target: Target) -> Iterator[MultistageTiles]:
-    all_strips = (2, 4) if tokens <= 64 and mma == Mma.BF16 else (2,)
-    for warps, strips, unroll in itertools.product((4, 8), all_strips, (1, 2, 4) if mma == Mma.BF16 else (1,)):
+    all_strips = (2, 4) if problem.tokens <= 64 and mma == Mma.BF16 else (2,)
+    # Unrolled, INT8's larger tiles would spill.
+    unrolls = (2, 4) if mma == Mma.BF16 else (2,) if mma == Mma.INT8 and tokens <= 64 else (1,)
+    for warps, strips, unroll in itertools.product((4, 8), all_strips, unrolls):
         if tiles := MultistageTiles(mma, tokens, warps, strips, unroll=unroll).fitted(problem.format, target):
             yield tiles
 
@@ -115,13 +123,17 @@ def _cycles(tiles: MultistageTiles, problem: Problem, target: Target) -> float:
     jobs, trips = tiles.jobs(problem, problem.tokens), -(-tiles.trips(problem) // tiles.splits)
     blocks, starts, handovers = -(-jobs // target.num_sms), 1.0, 0
     if tiles.sharing_blocks:
-        blocks, share = tiles.sharing_blocks // target.num_sms, jobs / tiles.sharing_blocks
+        blocks, share = -(-tiles.sharing_blocks // target.num_sms), jobs / tiles.sharing_blocks
         trips, starts, handovers = math.ceil(share * trips), share + 1, 1 + math.ceil(1 / share)
+        if tiles.sharing_blocks % jobs == 0:  # Each block then keeps to one tile.
+            starts, handovers = 1, handovers - 1
     hmma = _HMMA_CYCLES.get(target.real_arch or target.arch, _GEFORCE_HMMA_CYCLES)
-    mmas = {Mma.BF16: 4 * hmma, Mma.FP8: 2 * hmma, Mma.INT8: 36, Mma.FP4: 32}[tiles.mma] * tiles.tokens / 8
+    mmas = {Mma.BF16: 4 * hmma, Mma.FP8: 2 * hmma, Mma.INT8: 42, Mma.FP4: 32}[tiles.mma] * tiles.tokens / 8
     others = tiles.warp_strips * _STRIP_CYCLES + tiles.tokens * _TOKEN_CYCLES + _TRIP_CYCLES / tiles.unroll
+    others += _RING_CYCLES * (tiles.unroll % tiles.stages > 0)
+    stall = others * _STALL_SHARE + _SHORT_RING_CYCLES * (tiles.stages == 2) if tiles.warps < _SM_WARPS else 0
     pairs, singles = divmod(blocks, 2) if tiles.warps < _SM_WARPS else (0, blocks)
-    stage = blocks * tiles.warps / 4 * (tiles.warp_strips * mmas + others) + singles * others * _STALL_SHARE
+    stage = blocks * tiles.warps / 4 * (tiles.warp_strips * mmas + others) + singles * stall
     sums = tiles.strips * tiles.tokens
     ends = starts * (pairs + singles) * (_START_CYCLES + sums * _SUM_CYCLES)
     ends += handovers * (_HANDOVER_CYCLES + blocks * sums * _HANDED_CYCLES)

@@ -27,9 +27,6 @@ struct Args {
   int slices;  // The blocks of k in one split.
 };
 
-// Exact below 2^20. The first copies wait for this, and dividing integers takes several times as many instructions.
-DEVICE int quotient(int dividend, int divisor) { return __fdividef(dividend + .5f, divisor); }
-
 // By the weights' producers, once they have no more to load. The pages go out as the consumers finish stages, since all
 // at once they would hold up x.
 DEVICE void prefetch(const Args& args, Ring& weights) {

@@ -11,7 +11,7 @@ struct Args {
 };
 
 constexpr int PAIRS = 2 * STAGE_CELLS, CODE_BITS = 16 / PAIRS;  // Of a register.
-constexpr int ROW_STAGES = ceil_div(INPUTS, 64 * STAGE_CELLS), STAGE_BYTES = 16 * (X_PIECES + HAS_GROUP_SCALES);
+constexpr int ROW_STAGES = ceil_div(INPUTS, 64 * STAGE_CELLS), STAGE_BYTES = 16 * X_STAGE_PIECES;
 
 // The first of two adjacent inputs of a stage. A register holds the first of each of its pairs, and then the seconds.
 DEVICE int input_of(int q, int word, int pair) {
@@ -53,10 +53,11 @@ KERNEL(quantize_operand) {
       values[word][pair] = two[0], values[word][PAIRS + pair] = two[1];
       largest[word] = fmaxf(largest[word], fmaxf(magnitude(two[0]), magnitude(two[1])));
     }
-    u32 words[4] = {}, scales[4] = {};
+    u32 words[4] = {}, scales[2] = {};
+    float sums[2] = {};  // Of each 32 INT8 values.
 #pragma unroll
     for (int word = 0; word < 4; word++) {
-      float step = token_scale, sum = 0.f;
+      float step = token_scale;
       if (MMA == MMA_INT8)
         step = fmaxf(reduce_lanes<4>(fmaxf(largest[word & 2], largest[word | 1]), Max()), 1e-30f) * (1.f / 127.f);
       if (MMA == MMA_FP4) {
@@ -71,16 +72,17 @@ KERNEL(quantize_operand) {
         const u32 code = MMA == MMA_FP4   ? nearest_e2m1(value, step)
                          : MMA == MMA_FP8 ? pack_fp8(value / step, 0.f)
                                           : int(whole) & 0xFF;
-        words[word] |= code << CODE_BITS * i, sum += whole;
+        words[word] |= code << CODE_BITS * i, sums[word / 2] += whole;
       }
-      if (MMA == MMA_INT8) {
-        const float total = __uint_as_float(scales[2 + word / 2]) + reduce_lanes<4>(sum, Sum()) * step;
-        scales[word / 2] = __float_as_uint(step), scales[2 + word / 2] = __float_as_uint(total);
-      }
+      if (MMA == MMA_INT8 && word % 2)
+        scales[word / 2] = __float_as_uint(step), sums[word / 2] = reduce_lanes<4>(sums[word / 2], Sum()) * step;
     }
+    const float own_sum = q % 2 ? sums[1] : sums[0], next_sum = MMA == MMA_INT8 ? __shfl_xor_sync(~0u, own_sum, 4) : 0;
     if (stage >= ROW_STAGES) continue;
     uint4* out = reinterpret_cast<uint4*>(args.out + (token * ROW_STAGES + stage) * STAGE_BYTES);
     out[q] = {words[0], words[1], words[2], words[3]};
-    if (HAS_GROUP_SCALES && q == 0) out[X_PIECES] = {scales[0], scales[1], scales[2], scales[3]};
+    if (HAS_GROUP_SCALES && q == 0) out[X_PIECES] = {scales[0], scales[1], 0, 0};
+    if (const float sum = q < 2 ? own_sum : next_sum; MMA == MMA_INT8 && stage % 2 == 0)
+      reinterpret_cast<u32*>(out + X_PIECES + 1)[q] = pack_bf16(sum, sum - to_float(to_bf16(sum)));
   }
 }

@@ -43,7 +43,7 @@ class Mma(IntEnum):
     @property
     def stage_bytes(self) -> int:
         """Of one token's x."""
-        return (128, 64, 80, 80)[self]
+        return (128, 64, 96, 80)[self]
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,9 @@ struct bf16 {
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 __host__ __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
+// Exact below 2^20. For what a first copy waits on: dividing integers takes several times as many instructions.
+DEVICE int quotient(int dividend, int divisor) { return __fdividef(dividend + .5f, divisor); }
+
 DEVICE float minus_infinity() { return __uint_as_float(0xFF800000u); }
 DEVICE float to_float(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 DEVICE bf16 to_bf16(float x) { return {u16(pack_bf16(x, 0.f))}; }

@@ -212,6 +212,7 @@ DEVICE void ldmatrix_trans(u32 (&m)[4], const void* shared) {
 }
 
 DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { emulator::warp_mma(c, a, b0, b1); }
+DEVICE void mma_k8(float (&c)[4], const u32 (&a)[2], u32 b) { mma(c, {a[0], a[1], 0, 0}, b, 0); }
 
 DEVICE void mma_f16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   using Floats [[gnu::vector_size(16)]] = float;
