@@ -156,7 +156,8 @@ DEVICE void read_header(float (&values)[N][2], const u8* part, int g, int first_
       const u32 biased = __byte_perm(TYPE == SCALE_INT8 ? word ^ 0x80808080u : word, 0x47000000u, 0x7404 + i % 4 * 16);
       value = fmaf(__uint_as_float(biased), factor, (TYPE == SCALE_INT8 ? -32896.f : -32768.f) * factor);
     }
-    if (TYPE == SCALE_E4M3) value = __uint_as_float(word >> i % 4 * 8 << 20 & 0x07F00000u) * 0x1p120f * factor;
+    if (TYPE == SCALE_E4M3)  // By way of float16, in half the instructions that shifts and masks take.
+      value = f16_to_float((i % 4 < 2 ? fp8_to_f16<0>(word) : fp8_to_f16<1>(word)) >> i % 2 * 16) * factor;
     if (TYPE == SCALE_EXPONENT) value = __uint_as_float(word >> i % 4 * 8 << 23 & 0x7F800000u) * factor;
     if (TYPE == SCALE_F16) value = f16_to_float(word >> i % 2 * 16) * factor;
     if (TYPE == SCALE_BF16) value = Bf16s<2>{{word}}[i % 2] * factor;

@@ -15,9 +15,13 @@ template <int COUNT>
 struct Pipeline {
   Barrier full[COUNT], empty[COUNT];
 
-  // Needs at least COUNT threads, then a block-wide barrier. Takes the arrival counts of the full and empty barriers.
+  // By every thread, and then a block-wide barrier. Takes the arrival counts of the full and empty barriers.
+  // A warp's lanes would take turns at initializing, so the stages are dealt to warps.
   DEVICE void prepare(int producers, int consumers) {
-    if (threadIdx.x < COUNT) full[threadIdx.x].prepare(producers), empty[threadIdx.x].prepare(consumers);
+    if (threadIdx.x % 32 != 0) return;
+    for (int i = threadIdx.x / 32; i < COUNT; i += BLOCK_THREADS / 32)
+      full[i].init(producers), empty[i].init(consumers);
+    fence_async_proxy();
   }
 
   DEVICE Barrier& filled(u32 iteration) { return full[iteration % COUNT]; }
