@@ -8,7 +8,7 @@ import torch
 
 from culet.kernels.fused.embedding import embed, embed_per_layer
 from culet.kernels.fused.residual import Residual
-from culet.kernels.gemm import packed
+from culet.kernels.gemm import packed, packed_tiles
 from culet.kernels.gemm.linear import gated_mlp, gemm, linear_sums, normed_linear
 from culet.kernels.gemm.multistage import MULTISTAGE_GEMMS
 from culet.kernels.gemm.packed_tiles import GemmTiles, GemvTiles
@@ -16,6 +16,7 @@ from culet.kernels.gemm.prefetch import PrefetchPages
 from culet.kernels.gemm.spec import GemmOptions, Mma, gemm_reference
 from culet.kernels.quant.dequantize import dequantize
 from culet.kernels.quant.layouts import Dense, Unfused
+from culet.kernels.runtime.gpu import Target
 from culet.weights.formats import integers
 from tests.kernels.checks import (
     LOW_BIT_FORMATS,
@@ -47,6 +48,18 @@ def test_gemv_and_gemm(gpu, form, tokens):
     residual, norm, matrix = Residual(noise(tokens, 1104), 1e-6), norm_weight(1104), random_packed(72, 1104, form)
     expected, _ = normed_linear(None, residual, norm, matrix)
     assert_matches(normed_linear(gpu, residual, norm, matrix)[0], expected, ROUNDED_WEIGHTS)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
+def test_searched_gemv_tiles_cover_their_matrices(name):
+    form, target = PACKED_FORMATS[name], Target(90, 132)
+    for (outputs, inputs, tokens, halves, may_split), tiles in packed_tiles._SEARCHED_TILES.items():
+        problem = packed_tiles.Problem(outputs, inputs, form, tokens, halves, may_split)
+        assert packed_tiles.choose_gemv_tiles(problem, target) is tiles
+        assert tiles.strips == halves * -(-problem.output_strips // tiles.row_blocks)
+        assert tiles.slices == problem.num_slices(tiles.splits) and (may_split or tiles.splits == 1)
+        assert tiles.stages <= tiles.iterations
+        assert tiles.shared_bytes(form, tokens, tokens) <= target.dynamic_shared_bytes
 
 
 @pytest.mark.parametrize(

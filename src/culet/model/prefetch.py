@@ -8,7 +8,7 @@ from functools import partial
 from itertools import zip_longest
 
 from culet.kernels.fused.per_layer import PerLayerBlock
-from culet.kernels.gemm.dispatch import MAX_GEMV_ROWS, MAX_NORMED_ROWS
+from culet.kernels.gemm.dispatch import MAX_GEMV_ROWS, MAX_NORMED_ROWS, MAX_PACKED_GEMV_ROWS
 from culet.kernels.gemm.prefetch import Prefetch, PrefetchRange
 from culet.kernels.runtime.gpu import Gpu
 from culet.model.mixture import Mixture
@@ -57,12 +57,19 @@ def _plan(
             return LayerPrefetches(out=out, gate_up=fused_block + own_down, down=after_block)
         # LoRA's shrink takes the SMs that a fused block leaves free, in which the next qkv would have started.
         return LayerPrefetches(out=out, gate_up=fused_block, adapted_down=after_block)
+    is_packed, has_norm_kernel = is_hopper and not own.down.format.is_plain, tokens > MAX_NORMED_ROWS
+    is_narrow = is_packed and own.down.format.code.bits <= 4
     # More helps only a GEMM that can far outrun DRAM, and only a separate norm kernel leaves time to fetch it.
-    wants_more = is_hopper and tokens > MAX_NORMED_ROWS and own.down.format.code.bits > 4
-    out = gate_up(100_000, 145_000) if wants_more else ()
+    out = gate_up(100_000, 145_000) if is_hopper and has_norm_kernel and not is_narrow else ()
     if block is None:
-        out = gate_up(100_000, 200_000) if is_hopper and not own.down.format.is_plain else out
-        return LayerPrefetches(gate_up(0, 100_000), out, down=next_qkv)
+        return LayerPrefetches(gate_up(0, 100_000), gate_up(100_000, 200_000) if is_packed else out, down=next_qkv)
     # The block's kernels are small, so the next layer's qkv starts beside them and loads its own weights.
-    down = (PrefetchRange(following.gate_up),) if following and fused_block else ()
-    return LayerPrefetches(gate_up(50_000, 100_000), out, fused_block, down, previous_block=gate_up(0, 50_000))
+    if is_narrow and not has_norm_kernel:  # The GEMMs that prefetch are then too short to start many runs.
+        early, by_qkv, by_out = ((PrefetchRange(own.gate_up, at, at + 50_000, 8),) for at in (0, 50_000, 100_000))
+        return LayerPrefetches(by_qkv, by_out, previous_block=early)
+    share = 100_000 if is_narrow else 50_000
+    down = (PrefetchRange(following.gate_up, 0, share),) if following and fused_block else ()
+    planned = LayerPrefetches(gate_up(share, 2 * share), out + fused_block, (), down, previous_block=gate_up(0, share))
+    if is_narrow and tokens <= MAX_PACKED_GEMV_ROWS:  # Down starts only once gate and up end, and they leave DRAM idle.
+        return planned._replace(gate_up=(PrefetchRange(own.down, 0, 250_000),), down=next_qkv + down)
+    return planned._replace(qkv=(PrefetchRange(own.out), *planned.qkv)) if out else planned

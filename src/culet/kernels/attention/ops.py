@@ -240,7 +240,8 @@ def _run(gpu: Gpu, work: WorkList, constants: dict[str, int], arguments: dict[st
         constants |= {"LATE_TRIGGER": tiles.late_trigger, "EVICT_FIRST": tiles.evict_first and not is_kept}
         constants["EARLIER_ROWS"] = work.earlier_rows
         name = "cluster_attention" if tiles.cluster > 1 else tiles.kernel
-        constants |= {"CLUSTER": tiles.cluster, "REGISTERS": 96} if tiles.cluster > 1 else {}
+        registers = 96 if constants["FP8_CACHE"] else 80  # The fewest that do not spill, so as to start beside a GEMV.
+        constants |= {"CLUSTER": tiles.cluster, "REGISTERS": registers} if tiles.cluster > 1 else {}
         # Registers must not keep out the blocks that the splits were sized for. Zero leaves them to the compiler.
         resident = min(tiles.blocks_per_sm, gpu.target.resident_blocks(shared_bytes))
         constants["RESIDENT_BLOCKS"] = resident if resident > 1 else 0

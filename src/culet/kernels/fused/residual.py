@@ -113,7 +113,8 @@ def _launch(gpu: Gpu, residual: Residual, norm: Tensor | None, outputs: dict[str
     tokens, width = residual.hidden.shape
     constants, arguments = input_arguments(normed := Normed.of(residual, norm))
     kernel = Kernel.of("add_norm", row_threads(width), INPUTS=width, QUANTIZE="out_scales" in outputs, **constants)
-    gpu.launch(kernel, (gpu.target.whole_waves(tokens),), tokens=tokens, **arguments, **outputs)
+    is_bulky = tokens <= 4 and width > 4096  # Idle blocks would hold the registers that the next GEMV needs to start.
+    gpu.launch(kernel, (tokens if is_bulky else gpu.target.whole_waves(tokens),), tokens=tokens, **arguments, **outputs)
     return Residual(normed.hidden, residual.eps)
 
 

@@ -152,10 +152,11 @@ def gated_mlp(
     """Partial sums of `second(activation(first(norm(residual))) * factor)`, and the residual with its branch added.
 
     Without a factor, `first` is a gate stacked on an up projection, which gives the factor.
+    With few rows and no other plan, it then prefetches `second`.
     """
     options = GemmOptions(activation=activation, factor=factor, prefetch=prefetches[0])
     if factor is None and len(residual.hidden) <= MAX_GEMV_ROWS:
-        options = replace(options, prefetch=(*options.prefetch, PrefetchRange(second)))
+        options = replace(options, prefetch=options.prefetch or (PrefetchRange(second),))
     x, residual = normed_linear(gpu, residual, norm, first, options, loras[0])
     return linear_sums(gpu, x, second, prefetches[1], loras[1]), residual
 

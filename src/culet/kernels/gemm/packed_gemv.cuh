@@ -82,10 +82,13 @@ struct Work {
 template <int X_ROWS>
 struct Gemv : SharedCodebook<CODEBOOK, CODEBOOK_COPIES> {
   alignas(16) u8 stages[STAGES][TEAMS][TEAM_WARPS * BLOCK_BYTES];
-  alignas(16) bf16 x[X_ROWS][X_WIDTH + 8];
+  alignas(16) bf16 x[X_ROWS * (X_WIDTH + 8) + 16];
   float partial_sums[STRIPS + TEAMS][TEAM_WARPS][TOKENS][16];  // What team w has of strip s is at s + w.
   float row_scales[STRIPS][16];
   Pipeline<STAGES> pipeline;
+
+  // Staggered, so that the eight columns of an MMA read from different banks.
+  DEVICE bf16* x_row(u32 row) { return x + row * (X_WIDTH + 8) + (TOKENS == 4 && SPAN == 16 ? row / 2 * 16 : 0); }
 
   DEVICE void prepare() { pipeline.prepare(PRODUCERS, WARPS); }
 
@@ -120,7 +123,7 @@ struct Gemv : SharedCodebook<CODEBOOK, CODEBOOK_COPIES> {
     constexpr u32 RAISE = (0x3F80u + (X_SHIFT << 7)) * 0x10001u;
 #pragma unroll
     for (u32& pair : values.pairs) pair = fma_pairs(pair, RAISE, BF16_MINUS_ZEROS);
-    if (column < X_WIDTH) store(&x[row][column], values);
+    if (column < X_WIDTH) store(x_row(row) + column, values);
   }
 
   // `source_of(row)` is a row of INPUTS values.
@@ -151,7 +154,7 @@ struct Gemv : SharedCodebook<CODEBOOK, CODEBOOK_COPIES> {
     const u32* own_codebook = codebook();
 #pragma unroll 1
     for (int left = ITERATIONS; left > 0; strip++, run = 0) {
-      const bf16* row = x[TOKENS > 1 ? g / COLUMNS : strip % X_ROWS];
+      const bf16* row = x_row(TOKENS > 1 ? g / COLUMNS : strip % X_ROWS);
       float sums[2] = {};
 #pragma unroll 1
       do {

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from culet.kernels.quant.packed import CELL_INPUTS, STRIP_ROWS, Format
+from culet.kernels.quant.packed import CELL_INPUTS, STRIP_ROWS, Code, Format
 from culet.kernels.runtime.gpu import Target
 
 MAX_SPLIT_TOKENS = 512  # The memory plan has no room for split-K's partial sums of more.
@@ -70,7 +70,7 @@ class GemvTiles:
         stages = self.stages * (self.warps * form.block_bytes + 16)
         sums = 64 * (tokens * (self.strips * self.team_warps + self.warps) + self.strips)
         codebook = 4 * form.code.codebook_entries * self.codebook_copies
-        return stages + 2 * x_rows * (self.slices * form.block_inputs + 8) + sums + codebook
+        return stages + 2 * x_rows * (self.slices * form.block_inputs + 8) + 32 + sums + codebook
 
     def fitted(self, form: Format, tokens: int, x_rows: int, target: Target) -> "GemvTiles | None":
         """With as many stages as are worth having, or None if two do not fit."""
@@ -97,6 +97,18 @@ class GemvTiles:
         return min(choices, key=lambda tiles: tiles.iterations * (1 + _COPY_COST * tiles.warps / tiles.team_warps))
 
 
+# E4B's GEMVs are so short that which of them fit in an SM together decides, and no cost of one alone shows that. These
+# come from a search over whole layers of NVFP4 on 132 SMs. A key is (outputs, inputs, tokens, halves, may_split).
+_SEARCHED_TILES = {
+    (10240, 2560, 1, 2, False): GemvTiles(128, 10, 10, warps=12, team_warps=2, stages=5, in_flight=2),
+    (10240, 2560, 4, 2, False): GemvTiles(128, 10, 10, warps=10, team_warps=2, stages=5, in_flight=2),
+    (2560, 10240, 1, 1, True): GemvTiles(32, 5, 10, warps=10, splits=4, team_warps=5, stages=5, in_flight=2),
+    (2560, 10240, 4, 1, True): GemvTiles(32, 5, 10, warps=10, splits=4, team_warps=10, stages=5, in_flight=2),
+    (6144, 2560, 4, 1, False): GemvTiles(96, 4, 10, warps=20, team_warps=10, stages=2, in_flight=2),
+    (2560, 4096, 4, 1, True): GemvTiles(54, 3, 8, warps=24, splits=2, team_warps=8),
+}
+
+
 def stages_in_flight(stage_bytes: int) -> int:
     return max(_FLIGHT_BYTES // stage_bytes, 2)
 
@@ -120,6 +132,9 @@ def _is_roomy(target: Target) -> bool:
 def choose_gemv_tiles(problem: Problem, target: Target) -> GemvTiles:
     """Every SM takes an equal share of the strips. k is split where that evens them out, or x would not fit."""
     form, tokens = problem.format, problem.tokens
+    searched = _SEARCHED_TILES.get((problem.outputs, problem.inputs, tokens, problem.halves, problem.may_split))
+    if searched and form.code == Code.E2M1 and target.has_wgmma and target.num_sms == 132:
+        return searched
     # Twelve warps outrun DRAM. A small matrix is bound by latency instead, and gains from warps that divide it exactly.
     is_small = problem.outputs * problem.halves * problem.inputs < 55e6
     for warps in gemv_warps(10 if is_small and problem.num_slices(1) % 10 == 0 else 12, target):

@@ -10,7 +10,6 @@ from culet.kernels.quant.layouts import Stack, Unfused
 from culet.kernels.runtime.gpu import Target
 
 _MAX_RANGES = 3  # As in prefetch.cuh.
-_RUNS_PER_SM = 32
 _LINE_BYTES = 128
 _LEAST_STRIDE_BYTES = 1536  # Each run costs an instruction, so a small matrix gets fewer runs, not shorter ones.
 _AMPLE_L2_BYTES = 384 << 10  # For each SM, as on an H100. With less, ranges shrink so as not to evict each other.
@@ -26,15 +25,16 @@ class PrefetchRange:
     stack: Stack
     start: int = 0
     stop: int = 50_000  # More at once would delay the small kernels' loads.
+    runs_per_sm: int = 32  # A warp starts them one by one, and its kernel cannot end before it is done.
 
     def runs(self, target: Target) -> tuple[int, int, int, int]:
         """The first run's address, the count of runs, and their size and stride in bytes."""
         matrix = self.stack.parts[0] if isinstance(self.stack, Unfused) else self.stack
         bits, num_bytes = min(matrix.format.code.bits, 8), matrix.values.nbytes
-        stride = max(_whole_lines(num_bytes // (_RUNS_PER_SM * target.num_sms)), _LEAST_STRIDE_BYTES)
+        stride = max(_whole_lines(num_bytes // (self.runs_per_sm * target.num_sms)), _LEAST_STRIDE_BYTES)
         l2_bytes = min(target.l2_bytes // target.num_sms, _AMPLE_L2_BYTES)
         bounds = (at * bits // 8 * l2_bytes // _AMPLE_L2_BYTES for at in (self.start, self.stop))
-        start, stop = (min(_whole_lines(at // _RUNS_PER_SM), stride) for at in bounds)
+        start, stop = (min(_whole_lines(at // self.runs_per_sm), stride) for at in bounds)
         return matrix.values.data_ptr() + start, num_bytes // stride if stop > start else 0, stop - start, stride
 
 

@@ -128,7 +128,7 @@ def _few_tokens(problem: Problem, target: Target, widest_slice: int) -> Tiles:
     stage_kb = pass_rows * slice_bytes / 1024
     ring_kb, flight_kb = (60, 40) if is_head else (140, 60)
     if problem.epilogue == Epilogue.GATE_UP and not problem.normed:  # The norm's kernel gives it time to fill more.
-        ring_kb = 180
+        ring_kb, flight_kb = 180, 40 if problem.is_fp8 else flight_kb
     stages, in_flight = max(2, int(ring_kb / stage_kb)), max(2, round(flight_kb / stage_kb))
     tiles = Tiles(rows, pass_rows, problem.tokens, warps_n, warps_k, slice_bytes, stages, in_flight, splits)
     is_long = block_bytes > 90 * 1024
