@@ -266,11 +266,14 @@ CLUSTER_KERNEL(per_layer_block) {
   };
   sync_cluster();
 
-  pdl_wait_then_trigger();
+  const bool triggers_late = args.tokens <= 8;  // A GEMV would start at once, and its loads delay the residual's.
+  pdl_wait();
+  if (!triggers_late) pdl_trigger();
   for_each_token([](Token& token) { token.load_terms(); });
   for_each_token([](Token& token) { token.share_terms(); });
   __syncthreads();
   if (threadIdx.x == 0) block.load_projection();  // Any sooner would delay the residual's loads.
+  if (triggers_late) pdl_trigger();
   block.send_gate_sums(gate);
   for_each_token([](Token& token) { token.add_branch(); });
   if (block.warp < COLUMNS / 16) block.project();
