@@ -187,6 +187,19 @@ def test_no_kernel_reads_a_result_before_its_own_wait(model, request, monkeypatc
         assert late.logits.equal(prompt.logits)
 
 
+def test_a_mixtures_batch_matches_the_references(large_folder, monkeypatch):
+    """Scoring takes every token through the MLPs, which then share a launch for their norms."""
+    limits = {"max_model_len": PAGES_EACH * PAGE_TOKENS, "max_num_seqs": 4}
+    config = EngineConfig(str(large_folder), device="cpu", dtype="bfloat16", **limits)
+    references, tuned = Executor(config), tuned_executor(config, monkeypatch)
+    admissions, chunks = [Admission(0, Sampling(logprobs=0))], [Chunk(0, 0, list(range(5, 17)), True)]
+    for each in references, tuned:
+        each.launch(
+            plan_of(admissions, list(grants(each.memory.arena)), [], chunks), [ScoredRun(0, 0, [6], 0)]
+        ).collect()
+    assert (tuned.logits.cpu() - references.logits).norm() < 0.03 * references.logits.norm()
+
+
 def test_counting_experts_skips_padding_and_leaves_the_next_step_alone(large_folder):
     limits = {"max_model_len": PAGES_EACH * PAGE_TOKENS, "max_num_seqs": 4}
     config, logits = EngineConfig(str(large_folder), device="cpu", dtype="bfloat16", **limits), []

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from culet.kernels.fused.activations import quantize_rows
-from culet.kernels.fused.residual import add_norm, add_norm_reference
+from culet.kernels.fused.residual import add_norm, add_norm_reference, add_two_norms
 from culet.kernels.gemm import dispatch, skinny
 from culet.kernels.gemm.dispatch import MAX_GEMV_ROWS, GemmKernel, GemmPlan, choose_gemm
 from culet.kernels.gemm.linear import gated_mlp, linear_sums, normed_linear, takes_fp8
@@ -138,6 +138,12 @@ def test_few_tokens_keep_the_range_of_bfloat16(gpu):
     x = (x * sizes).bfloat16()
     divisors = sizes.where(sizes > 0, 1)
     assert_matches(total(linear_sums(gpu, x, matrix)) / divisors, gemm_reference(x, matrix) / divisors)
+
+
+def test_one_launch_norms_a_residual_in_two_ways(gpu):
+    arguments = random_residual(9, 4104, parts=2), norm_weight(4104), norm_weight(4104)
+    (*ours, summed), (*theirs, expected) = (add_two_norms(each, *arguments) for each in (gpu, None))
+    assert_matches(torch.stack([*ours, summed.hidden]), torch.stack([*theirs, expected.hidden]))
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(3, 16), (40, 2560), (2560, 2112), (20480, 2560)])

@@ -244,7 +244,7 @@ def test_every_kernel_compiles(target):
     for drafts in ("centroid", "dense", "ngram"):
         kernels += launched_kernels(MODELS["E4B"], "fp8", target, [Shape(4, 4, False, 3)], drafts)
     kernels += block_kernels(target) + fp4_kernels(target) + media_kernels(target)
-    kernels += offload_kernels(target)
+    kernels += offload_kernels(target) + launched_kernels(MODELS["26B-A4B"], "q4_k", target, [Shape(16, 16, False)])
     kernels += [each for each in launched_kernels(MODELS["E4B"], "q6_k", target, prompts) if each.name == "dequantize"]
     kernels += launched_kernels(MODELS["26B-A4B"], "fp8", target, [Shape(1, 1, False), Shape(8, 8, False)])
     kernels += launched_kernels(MODELS["E4B"], "fp8", target, [Shape(2048, 1, True)])

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from culet.config.model import ExpertsConfig, ModelConfig
 from culet.errors import CheckpointError
-from culet.kernels.fused.residual import Residual, Routed
-from culet.kernels.gemm.linear import linear_sums, normed_linear
+from culet.kernels.fused.residual import Residual, Routed, add_two_norms
+from culet.kernels.gemm.dispatch import MAX_GEMV_ROWS
+from culet.kernels.gemm.linear import gemm, linear, linear_sums, normed_linear, takes_fp8
 from culet.kernels.gemm.spec import GemmOptions
 from culet.kernels.moe.experts import Experts, gate_experts, route_reference, run_experts, run_multistage_experts
 from culet.kernels.quant.layouts import Matrix, Unfused
@@ -53,13 +54,10 @@ class Mixture:
         The router goes first. For one token the two MLPs then alternate, so that each of the experts' matrices streams
         while a small dense GEMV runs. With more, the dense down would only wait behind their weights.
         """
-        lora = step.lora(dense.name, "router.proj")
-        scores, residual = normed_linear(gpu, residual, self._router_norm, self._router, lora=lora)
+        scores, x, residual = self._score_and_gate(gpu, step, residual, dense, norm)
         if self.watcher:
             self.watcher(route_reference(scores, self.experts)[0])
         planned = dense.prefetches(gpu, len(scores))
-        options = GemmOptions(activation=dense.activation, prefetch=planned.gate_up, triggers_late=True)
-        x, _ = normed_linear(gpu, residual, norm, dense.gate_up, options, step.lora(dense.name, "gate_up"))
         loras = step.lora(dense.name, "experts.gate_up_proj"), step.lora(dense.name, "experts.down_proj")
         gated = None
         if gpu and len(scores) == 1 and self.experts.takes_gemvs(1, loras) and not has_failed(gpu, gate_experts):
@@ -73,3 +71,19 @@ class Mixture:
             step.ranks.all_reduce(both)
             sums, routed = both[:1], both[1:]
         return sums, Routed(routed, self._output_norm, self._dense_norm), residual
+
+    def _score_and_gate(
+        self, gpu: Gpu | None, step: Step, residual: Residual, dense: Projections, norm: Tensor
+    ) -> tuple[Tensor, Tensor, Residual]:
+        """The router's scores, the input of the dense down, and the residual. In a batch, one launch has both norms."""
+        tokens, gate_up = len(residual.hidden), dense.gate_up
+        options = GemmOptions(
+            activation=dense.activation, prefetch=dense.prefetches(gpu, tokens).gate_up, triggers_late=True
+        )
+        loras = step.lora(dense.name, "router.proj"), step.lora(dense.name, "gate_up")
+        is_batch = gpu is not None and tokens > MAX_GEMV_ROWS
+        if is_batch and not (any(loras) or isinstance(gate_up, Unfused) or takes_fp8(gpu, gate_up, tokens)):
+            for_router, x, residual = add_two_norms(gpu, residual, self._router_norm, norm)
+            return linear(gpu, for_router, self._router), gemm(gpu, x, gate_up, options)[0], residual
+        scores, residual = normed_linear(gpu, residual, self._router_norm, self._router, lora=loras[0])
+        return scores, normed_linear(gpu, residual, norm, gate_up, options, loras[1])[0], residual

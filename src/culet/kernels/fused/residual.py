@@ -101,6 +101,19 @@ def add_norm(
 
 
 @checked
+def add_two_norms(gpu: Gpu | None, residual: Residual, norm: Tensor, other: Tensor) -> tuple[Tensor, Tensor, Residual]:
+    """The residual under each of two norms, and the residual itself with its branch added."""
+    if gpu is None:
+        return add_norm_reference(residual, norm)[0], *add_norm_reference(residual, other)
+    (tokens, width), summed = residual.hidden.shape, Normed.of(residual, None)
+    (constants, arguments), out = input_arguments(summed), summed.hidden.new_empty(2, tokens, width)
+    kernel = Kernel.of("add_two_norms", row_threads(width), INPUTS=width, QUANTIZE=False, **constants)
+    arguments |= {"norm": norm, "other_norm": other}
+    gpu.launch(kernel, (gpu.target.whole_waves(tokens),), out=out, tokens=tokens, **arguments)
+    return out[0], out[1], Residual(summed.hidden, residual.eps)
+
+
+@checked
 def final_norm(gpu: Gpu | None, residual: Residual, norm: Tensor, out: Tensor) -> None:
     """Writes the residual under `norm` to `out`."""
     if gpu is None:
