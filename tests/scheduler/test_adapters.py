@@ -57,3 +57,15 @@ def test_a_waiting_adapter_is_passed_by_one_batch_at_most(group):
     many = [replace(adapted(index, "a", 3 + index % 5), group=group) for index in range(2, 60)]
     rig.finish(adapted(0, "a", 3), adapted(1, "b", 3), *many)
     assert admission_order(rig)[:6] == [0, 2, 3, 4, 5, 1]
+
+
+def test_a_cancelled_adapter_keeps_nobody_waiting_behind_a_group():
+    rig = Rig(Limits(512, 4, 64, max_adapters=1), ArenaGeometry(MIXED, 100))
+    for index in range(4):
+        rig.add(replace(adapted(index, "a", 50), group=7))
+    rig.step()
+    rig.add(adapted(4, "b", 2))
+    rig.step()
+    rig.cancel(4)
+    rig.finish(adapted(5, "a", 2))
+    assert next(index for index, reason in rig.endings.items() if reason == "length") == 5

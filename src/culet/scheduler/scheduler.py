@@ -267,6 +267,7 @@ class Scheduler:
         if batch.decoding:
             batch.draft_lengths.extend(self._draft_lengths(batch.decoding, drafts))
         num_decode_rows = len(batch.decoding) + sum(batch.draft_lengths)
+        self._adapters.begin_round()
         if self._waiting and self._free_slots:
             self._admit_waiting(num_decode_rows)
         elif self._waiting and self._group_sizes:
@@ -292,7 +293,6 @@ class Scheduler:
         room = Room(self.arena, self._limits, self._running.values(), prompts.sequences)
         passed, examined_tokens = None, {True: 0, False: 0}  # By whether they are short.
         candidates = list(itertools.islice(self._waiting, _LOOK_AHEAD))
-        self._adapters.begin_round()
         for sequence in candidates:
             if spare_tokens <= 0 or not self._free_slots or sequence.request.priority > self._waiting.first_priority:
                 return

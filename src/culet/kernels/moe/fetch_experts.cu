@@ -1,5 +1,5 @@
 // Copies the experts that a step needs from pinned host memory to the staging area, each once, and counts the uses of
-// all experts. offload.py describes the slots.
+// all experts. offload.py describes the slots. With `slot_bytes` of zero it only counts.
 //
 // With LISTED the experts are those whose lists have a token. Otherwise it picks them from the scores of up to four
 // tokens, as expert_gemv.cu will. Every warp works that out for itself, and the whole grid shares each expert's copy.

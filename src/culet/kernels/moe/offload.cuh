@@ -3,7 +3,8 @@
 #include <runtime/common.cuh>
 
 // What to add to the address that an expert's `bytes` of one matrix would have if all were on the GPU, in order.
-// Row scales always are. `args.staging` is at this matrix's part of the first staging slot.
+// Row scales always are. `args.staging` is at this matrix's part of the first staging slot, or of the first host
+// slot where experts are read in place.
 template <class Args>
 DEVICE u64 displacement(const Args& args, int expert, u64 bytes) {
   if constexpr (!OFFLOADED) return 0;

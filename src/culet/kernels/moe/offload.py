@@ -1,9 +1,10 @@
-"""Experts that live in pinned host memory, and are copied to the GPU by each step that needs them.
+"""Experts that live in pinned host memory, and cross the bus in each step that needs them.
 
 Each of a layer's experts has a slot. The first `num_resident` slots are the rows of its packed matrices on the GPU.
 The others are rows of host memory, with an expert's gate and up and then its down. fetch_experts.cu copies those that
-a step routes to into the same rows of a staging area, which all layers share, and the GEMMs read them there. Routing
-goes by the experts' own numbers, and row scales stay on the GPU in that order, so no result depends on the slots.
+a step routes to into the same rows of a staging area, which all layers share, and the GEMMs read them there, unless
+`stages_experts` has them read in place. Routing goes by the experts' own numbers, and row scales stay on the GPU in
+that order, so no result depends on the slots.
 """
 
 from dataclasses import dataclass
