@@ -10,7 +10,7 @@ from culet.kernels.fused.residual import Residual
 from culet.kernels.gemm.linear import gemm, linear
 from culet.kernels.gemm.packed_tiles import GemmTiles, Problem
 from culet.kernels.moe import experts as experts_module
-from culet.kernels.moe.experts import Experts, gate_experts, run_experts
+from culet.kernels.moe.experts import Experts, run_experts
 from culet.kernels.moe.tiles import choose_expert_gemv_tiles, choose_expert_tiles, tile_tokens
 from culet.kernels.quant.packed import Code, Format
 from culet.kernels.runtime.gpu import Target
@@ -62,13 +62,6 @@ def check(gpu, experts, step, rows=slice(None)):
 def test_ragged_edges(gpu, layout, tokens):
     experts = make_experts(layout, 5, 2, 272, 48)
     check(gpu, experts, make_step(experts, tokens))
-
-
-def test_the_first_gemv_can_run_on_its_own(gpu):
-    experts = make_experts("q5_0", 5, 2, 272, 48)
-    gated = gate_experts(gpu, *(step := make_step(experts, 4)), experts)
-    assert_matches(gated, gate_experts(None, *step, experts), TOLERANCE)
-    assert run_experts(gpu, *step, experts, gated=gated).equal(run_experts(gpu, *step, experts))
 
 
 @pytest.mark.parametrize(

@@ -90,22 +90,6 @@ def test_every_kernel_that_reads_experts_looks_up_their_slots(layout):
     assert readers == [True] * 18
 
 
-@pytest.mark.parametrize("has_failed", [False, True])
-def test_one_token_alternates_the_mlps_unless_the_first_half_failed_its_check(has_failed):
-    """Its reference would stage nothing for the second half."""
-    layer, names = load_layer(config := MODELS["26B-A4B"], ShapesOnly("q4_k"), 0), []
-
-    def launch(kernel, *_, **__):
-        names.append(kernel.name.split("_")[0])
-
-    gpu = CheckedGpu(SimpleNamespace(target=TARGETS[-1], launch=launch, precompiling=None), "")
-    gpu.failed |= {"gate_experts": "wrong"} if has_failed else {}
-    experts = layer.mixture.experts
-    rows, hidden = experts.counts.new_empty(1, 4), experts.scales.new_empty(1, config.hidden_size)
-    feed_forward(gpu, Step(rows, (), ()), layer, Residual(hidden, 1e-6))
-    assert names[-3:] == (["packed", "expert", "expert"] if has_failed else ["expert", "packed", "expert"])
-
-
 def test_a_rank_copies_only_the_experts_that_it_holds(gpu):
     whole = make_experts("q5_k", 5, 2, 272, 48)
     experts = replace(make_experts("q5_k", 3, 2, 272, 48), scales=whole.scales, first_held=2)

@@ -11,9 +11,8 @@ from culet.kernels.fused.residual import Residual, Routed, add_two_norms
 from culet.kernels.gemm.dispatch import MAX_GEMV_ROWS
 from culet.kernels.gemm.linear import gemm, linear, linear_sums, normed_linear, takes_fp8
 from culet.kernels.gemm.spec import GemmOptions
-from culet.kernels.moe.experts import Experts, gate_experts, route_reference, run_experts, run_multistage_experts
+from culet.kernels.moe.experts import Experts, route_reference, run_experts, run_multistage_experts
 from culet.kernels.quant.layouts import Matrix, Unfused
-from culet.kernels.runtime.check import has_failed
 from culet.kernels.runtime.gpu import Gpu
 from culet.model.projections import Projections
 from culet.model.step import Step
@@ -51,21 +50,17 @@ class Mixture:
     ) -> tuple[Tensor, Routed, Residual]:
         """The dense MLP's partial sums under `norm`, the experts' side, and the residual with its branch added.
 
-        The router goes first. For one token the two MLPs then alternate, so that each of the experts' matrices streams
-        while a small dense GEMV runs. With more, the dense down would only wait behind their weights.
+        The router goes first, so that the experts' weights can stream while the dense MLP runs.
         """
         scores, x, residual = self._score_and_gate(gpu, step, residual, dense, norm)
         if self.watcher:
             self.watcher(route_reference(scores, self.experts)[0])
         planned = dense.prefetches(gpu, len(scores))
         loras = step.lora(dense.name, "experts.gate_up_proj"), step.lora(dense.name, "experts.down_proj")
-        gated = None
-        if gpu and len(scores) == 1 and self.experts.takes_gemvs(1, loras) and not has_failed(gpu, gate_experts):
-            gated = gate_experts(gpu, step.rows, residual, scores, self.experts)
         sums = linear_sums(gpu, x, dense.down, planned.down, step.lora(dense.name, "down"))
         mmas = None if any(loras) else self.experts.choose_mmas(gpu, len(scores))
         run = run_multistage_experts if mmas else run_experts
-        routed = run(gpu, step.rows, residual, scores, self.experts, planned.experts, mmas, loras, gated)
+        routed = run(gpu, step.rows, residual, scores, self.experts, planned.experts, mmas, loras)
         if step.ranks:  # One exchange for both.
             both = torch.stack([sums.sum(dim=0), routed.sum(dim=0)])
             step.ranks.all_reduce(both)

@@ -93,9 +93,6 @@ class Experts:
         slots = self.offloaded.arguments(matrix is self.down, is_staged) if self.offloaded else {}
         return weight_arguments(matrix) | slots
 
-    def takes_gemvs(self, tokens: int, loras: Loras) -> bool:
-        return tokens <= MAX_EXPERT_GEMV_ROWS and self.holds_all and not any(loras)
-
     def are_worth_prefetching(self, tokens: int, target: Target) -> bool:
         """Whether most experts will be read, with DRAM as the limit. Before sm_90, L2 may be too small to keep them."""
         return target.has_pdl and 2 <= tokens * self.num_chosen / len(self.scales) <= 24
@@ -121,16 +118,11 @@ def route_reference(scores: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     return chosen, (best.float() * experts.score_scale).softmax(dim=1) * experts.scales.float()[chosen]
 
 
-def _gate_reference(
-    x: Tensor, weights: Rows, activation: Activation, mma: Mma = Mma.BF16, lora: Lora | None = None
-) -> Tensor:
-    gate, up = (gemm_reference(round_operand(x, mma), weights) + lora_reference(x, lora)).chunk(2, dim=1)
-    return gate_reference(gate, up, activation)
-
-
 def expert_reference(x: Tensor, experts: Experts, index: int, mmas: Mmas = None, loras: Loras = (None, None)) -> Tensor:
-    (first, second), (gate_up_weights, down_weights) = mmas or (Mma.BF16, Mma.BF16), experts.weights_of(index)
-    gated = _gate_reference(x, gate_up_weights, experts.activation, first, loras[0]).to(x.dtype)
+    first, second = mmas or (Mma.BF16, Mma.BF16)
+    (gate_up_weights, down_weights), width = experts.weights_of(index), experts.down.shape[1]
+    gate_up = gemm_reference(round_operand(x, first), gate_up_weights) + lora_reference(x, loras[0])
+    gated = gate_reference(gate_up[:, :width], gate_up[:, width:], experts.activation).to(x.dtype)
     return (gemm_reference(round_operand(gated, second), down_weights) + lora_reference(gated, loras[1])).to(x.dtype)
 
 
@@ -162,20 +154,26 @@ def run_experts(
     prefetch: Prefetch = (),
     mmas: Mmas = None,
     loras: Loras = (None, None),
-    gated: Tensor | None = None,
 ) -> Tensor:
     """Partial sums, [parts, tokens, hidden], of the held experts among those with the best `scores`.
 
-    The residual must have no branch still to add. Padding rows of the result hold anything. A caller that has work
-    to put between the two GEMVs brings `gated` from `gate_experts`.
+    The residual must have no branch still to add. Padding rows of the result hold anything.
     """
     assert residual.branch is None
     if gpu is None:
         return run_experts_reference(residual, scores, experts, mmas, loras)
-    routing = _routing(rows, residual, scores, experts)
-    if experts.takes_gemvs(len(scores), loras):
-        gated = inspect.unwrap(gate_experts)(gpu, rows, residual, scores, experts) if gated is None else gated
-        return _run_gemv(gpu, gated, experts, routing, is_down=True, prefetch=prefetch)
+    routing: dict[str, Argument] = {
+        "rows": rows,
+        "hidden": residual.hidden,
+        "norm": experts.input_norm,
+        "eps": residual.eps,
+        "scores": scores,
+        "score_scale": experts.score_scale,
+        "expert_scales": experts.scales,
+        "tokens": len(scores),
+    }
+    if len(scores) <= MAX_EXPERT_GEMV_ROWS and experts.holds_all and not any(loras):
+        return _run_gemvs(gpu, residual.hidden, experts, routing, prefetch)
     return _run_grouped(gpu, residual.hidden, experts, routing, prefetch, mmas, loras)
 
 
@@ -186,75 +184,45 @@ def run_multistage_experts(gpu: Gpu | None, *arguments: Any, **options: Any) -> 
     return sums
 
 
-@checked_with_fallback("`run_experts`")
-def gate_experts(gpu: Gpu | None, rows: Tensor, residual: Residual, scores: Tensor, experts: Experts) -> Tensor:
-    """The first half of `run_experts` where it `takes_gemvs`: down's input times its share, [tokens, chosen, width]."""
-    if gpu is None:
-        x = rms_norm(residual.hidden, experts.input_norm, residual.eps).to(residual.hidden.dtype)
-        chosen, shares = route_reference(scores, experts)
-        gated = [
-            _gate_reference(row[None], experts.weights_of(index)[0], experts.activation)
-            for row, own in zip(x, chosen.tolist(), strict=True)
-            for index in own
-        ]
-        return (torch.cat(gated).view(*chosen.shape, -1) * shares[..., None]).to(x.dtype)
-    routing = _routing(rows, residual, scores, experts)
+def _run_gemvs(gpu: Gpu, like: Tensor, experts: Experts, routing: dict[str, Argument], prefetch: Prefetch) -> Tensor:
+    tokens, chosen, x, down = len(like), experts.num_chosen, like, experts.down.values
+    is_staged, down_bytes = stages_experts(tokens, gpu.target), down.nbytes // len(experts.scales)
     if experts.offloaded:
         picking = {name: routing[name] for name in ("rows", "scores", "score_scale", "tokens")}
-        is_staged = stages_experts(len(scores), gpu.target)
-        experts.offloaded.fetch(gpu, len(experts.scales), experts.num_chosen, is_staged, **picking)
-    return _run_gemv(gpu, residual.hidden, experts, routing, is_down=False)
-
-
-def _routing(rows: Tensor, residual: Residual, scores: Tensor, experts: Experts) -> dict[str, Argument]:
-    return {
-        "rows": rows,
-        "hidden": residual.hidden,
-        "norm": experts.input_norm,
-        "eps": residual.eps,
-        "scores": scores,
-        "score_scale": experts.score_scale,
-        "expert_scales": experts.scales,
-        "tokens": len(scores),
-    }
-
-
-def _run_gemv(
-    gpu: Gpu, x: Tensor, experts: Experts, routing: dict[str, Argument], is_down: bool, prefetch: Prefetch = ()
-) -> Tensor:
-    tokens, chosen, down = len(x), experts.num_chosen, experts.down.values
-    matrix, problem, options = experts.gemms(tokens)[is_down]
-    tiles, down_bytes = choose_expert_gemv_tiles(problem, chosen, gpu.target), down.nbytes // len(experts.scales)
-    x_rows, blocks = chosen // tiles.splits if is_down else 1, tiles.row_blocks * tiles.splits
-    is_staged, prefetches_down = stages_experts(tokens, gpu.target), tokens == 1 and not experts.offloaded
-    out = x.new_empty(*((tiles.splits, tokens) if is_down else (tokens, chosen)), problem.outputs)
-    kernel = Kernel.of(
-        "expert_gemv",
-        32 * tiles.warps,
-        expert_gemv_bytes(tiles, matrix.format, x_rows, gpu.target),
-        extra_threads=tiles.producers,
-        TOKENS=1,
-        OUTPUTS=problem.outputs,
-        EXPERTS=len(experts.scales),
-        CHOSEN=chosen,
-        OFFLOADED=experts.offloaded is not None,
-        **tiles.constants | options.constants | format_constants(gpu, matrix) | _ONE_NORM,
-    )
-    gpu.launch(
-        kernel,
-        (max(blocks, gpu.target.whole_waves(blocks * tokens) // tokens), tokens),
-        x=x,
-        out=out,
-        in_flight=tiles.in_flight,
-        row_blocks=tiles.row_blocks,
-        prefetch=encode_prefetch(prefetch, gpu.target),
-        down=down,
-        down_bytes=down_bytes,
-        down_prefetch_bytes=down_prefetch_bytes(down_bytes, chosen, gpu.target) if prefetches_down else 0,
-        is_staged=is_staged,
-        **experts.arguments_for(matrix, is_staged) | routing,
-    )
-    return out
+        experts.offloaded.fetch(gpu, len(experts.scales), chosen, is_staged, **picking)
+    prefetches_down = tokens == 1 and not experts.offloaded
+    for matrix, problem, options in experts.gemms(tokens):
+        tiles, is_gated = choose_expert_gemv_tiles(problem, chosen, gpu.target), problem.halves == 2
+        x_rows, blocks = 1 if is_gated else chosen // tiles.splits, tiles.row_blocks * tiles.splits
+        out = like.new_empty(*((tokens, chosen) if is_gated else (tiles.splits, tokens)), problem.outputs)
+        kernel = Kernel.of(
+            "expert_gemv",
+            32 * tiles.warps,
+            expert_gemv_bytes(tiles, matrix.format, x_rows, gpu.target),
+            extra_threads=tiles.producers,
+            TOKENS=1,
+            OUTPUTS=problem.outputs,
+            EXPERTS=len(experts.scales),
+            CHOSEN=chosen,
+            OFFLOADED=experts.offloaded is not None,
+            **tiles.constants | options.constants | format_constants(gpu, matrix) | _ONE_NORM,
+        )
+        gpu.launch(
+            kernel,
+            (max(blocks, gpu.target.whole_waves(blocks * tokens) // tokens), tokens),
+            x=x,
+            out=out,
+            in_flight=tiles.in_flight,
+            row_blocks=tiles.row_blocks,
+            prefetch=encode_prefetch(() if is_gated else prefetch, gpu.target),
+            down=down,
+            down_bytes=down_bytes,
+            down_prefetch_bytes=down_prefetch_bytes(down_bytes, chosen, gpu.target) if prefetches_down else 0,
+            is_staged=is_staged,
+            **experts.arguments_for(matrix, is_staged) | routing,
+        )
+        x = out
+    return x
 
 
 def _run_grouped(

@@ -32,7 +32,7 @@ def choose_expert_gemv_tiles(problem: Problem, num_chosen: int, target: Target) 
 
 
 def _beside_dense_gate(tiles: GemvTiles, form: Format, target: Target) -> GemvTiles:
-    """With fewer stages, if that lets a block start while the dense MLP's gate and up still run on its SM."""
+    """With fewer stages, if that lets a block start while the dense MLP still runs on its SM."""
     room_bytes = target.dynamic_shared_bytes - _DENSE_GATE_BYTES
     shallower = (replace(tiles, stages=stages) for stages in range(tiles.stages, 2, -1) if target.has_pdl)
     return next((each for each in shallower if each.shared_bytes(form, 1, 1) <= room_bytes), tiles)
@@ -44,7 +44,7 @@ def expert_gemv_bytes(tiles: GemvTiles, form: Format, x_rows: int, target: Targe
 
 
 def down_prefetch_bytes(expert_bytes: int, num_chosen: int, target: Target) -> int:
-    """How much of each expert's down one token's gate and up bring into L2. All of it would delay the dense down."""
+    """How much of each expert's down one token's gate and up bring into L2."""
     return min(expert_bytes // 2, target.l2_bytes // 4 // num_chosen) // 16 * 16 if target.has_pdl else 0
 
 
