@@ -31,3 +31,13 @@ def test_chat32_moving_counts_only_while_pages_move(small_e4b, monkeypatch, caps
     assert main(["bench", "engine", str(small_e4b), "--workload", workload.name, *flags]) == (0 if has_tier else 1)
     printed = capsys.readouterr()
     assert float(printed.out.split()[-1]) > 0 if has_tier else "set --kv-offloading-size" in printed.err
+
+
+@pytest.mark.parametrize("num_requests", [1, 40])
+def test_any_workload_says_if_it_moved_pages(small_e4b, monkeypatch, capsys, num_requests):
+    """Such a run is no baseline for `chat32_moving`."""
+    (workload,) = workloads.select_workloads(["chat32"])
+    short = replace(workload, warm_up=Load([(9, 1)], 1), load=Load([(60, 1)] * num_requests, 2))
+    monkeypatch.setitem(workloads._BY_NAME, workload.name, [short])
+    assert main(["bench", "engine", str(small_e4b), "--workload", "chat32", *FLAGS, "--max-model-len=64", *SIZES]) == 0
+    assert ("chat32_saved_mb" in capsys.readouterr().out) == (num_requests > 1)

@@ -48,14 +48,14 @@ class Workload:
     def measure(
         self, engine: CountingStepper, vocab_size: int, rng: random.Random, adapters: Sequence[Adapter] = ()
     ) -> Figures:
-        """Requests take the `adapters` in turn, from the first in each run."""
+        """Requests take the `adapters` in turn, from the first in each run.
+
+        Any workload can fill a small KV cache and then pay for moving pages to host memory, so each reports that.
+        """
         if self.moves_pages:
             filler = Workload(self.name, _FILLER, _FILLER, _report_chat)
-            saved_bytes = _fill_cache(engine, partial(filler.measure, engine, vocab_size, rng))
-            figures = replace(self, moves_pages=False).measure(engine, vocab_size, rng, adapters)
-            saved_bytes = engine.stats()["host_cache_saved_bytes"] - saved_bytes
-            return figures | {f"{self.name}_saved_mb": round(saved_bytes / 1e6, 1)}
-        counter = ExpertCounter(engine)
+            _fill_cache(engine, partial(filler.measure, engine, vocab_size, rng))
+        counter, saved_bytes = ExpertCounter(engine), _saved_bytes(engine)
         timed: Stepper = counter if self.counts_experts else engine
 
         def serve(stepper: Stepper, requests: Sequence[Request], concurrency: int) -> Timing:
@@ -63,6 +63,8 @@ class Workload:
             return closed_loop(stepper, [replace(each, adapter=adapter) for each, adapter in turns], concurrency)
 
         figures = self.measure_by(partial(serve, engine), partial(serve, timed), vocab_size, rng)
+        if moved_bytes := _saved_bytes(engine) - saved_bytes:
+            figures |= {f"{self.name}_saved_mb": round(moved_bytes / 1e6, 1)}
         return figures | counter.figures()
 
     def measure_by(self, serve_untimed: Serve, serve: Serve, vocab_size: int, rng: random.Random) -> Figures:
@@ -91,14 +93,18 @@ class Workload:
         return self.report(self.name, timings)
 
 
-def _fill_cache(engine: CountingStepper, fill_more: Callable[[], object]) -> float:
-    """Until it sends pages to host memory. Returns how many bytes it has sent."""
+def _saved_bytes(engine: CountingStepper) -> float:
+    return engine.stats().get("host_cache_saved_bytes", 0)
+
+
+def _fill_cache(engine: CountingStepper, fill_more: Callable[[], object]) -> None:
+    """Until it sends pages to host memory."""
     stats = engine.stats()
     num_rounds = 2 + int(stats["kv_cache_blocks"]) * PAGE_TOKENS // sum(length for length, _ in _FILLER.lengths)
     for _ in range(num_rounds if "host_cache_saved_bytes" in stats else 0):
         fill_more()
-        if (saved_bytes := engine.stats()["host_cache_saved_bytes"]) > stats["host_cache_saved_bytes"]:
-            return saved_bytes
+        if _saved_bytes(engine) > stats["host_cache_saved_bytes"]:
+            return
     raise ConfigError("No pages moved to host memory, so the workload cannot run; set --kv-offloading-size.")
 
 
