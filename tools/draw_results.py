@@ -37,8 +37,8 @@ WORDS = MODELS | {
 CEILINGS = {"bf16": 389, "fp8": 708, "nvfp4": 1105, "w4a16": 1150, "q4_k": 1105, "e2b+fp8": 1440, "12b+fp8": 281}
 CEILINGS |= {"26b+fp8+kv8": 872, "26b+nvfp4": 1340, "26b+q4_k": 1279, "31b+fp8": 104, "31b+nvfp4": 187, "31b+q4_k": 176}
 CEILINGS |= {"llama-3.2-3b-instruct+bf16": 555}
-HEADLINES = ("26b+q4_k", "31b+nvfp4+mtp", "31b+nvfp4+dflash+code", "nvfp4", "nvfp4+mtp+code", "fp8")
-CHARTED = ("26b+q4_k", "nvfp4", "nvfp4+mtp", "fp8", "fp8+mtp")
+HEADLINES = ("26b+q4_k", "31b+q4_k", "31b+nvfp4+mtp", "31b+nvfp4+dflash+code", "nvfp4", "nvfp4+mtp+code", "fp8")
+CHARTED = ("26b+q4_k", "31b+q4_k", "nvfp4", "nvfp4+mtp", "fp8", "fp8+mtp")
 TITLES = {"stream": "One stream", "chat32": "32 streams"}
 OTHER_FIGURES = (
     *("chat32_moving", "chat128", "long", "agent", "agent_steady", "prefill256_ms", "prefill8192_ms"),
