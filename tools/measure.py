@@ -14,6 +14,7 @@ import lzma
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -31,6 +32,12 @@ MODELS = {
     "26b": "gemma-4-26B-A4B-it",
     "31b": "gemma-4-31B-it",
     "llama-3.2-3b-instruct": "Llama-3.2-3B-Instruct",
+}
+# A copy of the model's folder declares each of these as its `quantization_config`.
+DECLARED = {
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True, "version": "gemm"},
+    "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True},
+    "gptq8": {"quant_method": "gptq", "bits": 8, "group_size": 64, "sym": True},
 }
 FLAGS = {
     "bf16": [],
@@ -52,6 +59,7 @@ ROWS = {
     "31b+nvfp4+mtp": "stream",
     "31b+nvfp4+dflash+code": "stream",
     **{f"26b+{name}": "stream" for name in ("iq4_xs", "iq4_nl", "mxfp4", "q3_k", "q2_k", "iq3_s", "iq3_xxs")},
+    **{f"26b+{name}": "stream" for name in DECLARED},
     "26b+fp8+kv8": "stream agent",
     "nvfp4": "stream chat32",
     "nvfp4+mtp": "stream chat32",
@@ -74,10 +82,11 @@ ROWS = {
 def engine_line(key: str, folder: Path) -> list[str]:
     """The model and the flags that a key stands for. `folder` holds the models' folders."""
     words = key.split("+")
-    if unknown := set(words) - {*MODELS, *FLAGS, *DRAFTERS, "code"}:
+    if unknown := set(words) - {*MODELS, *DECLARED, *FLAGS, *DRAFTERS, "code"}:
         raise SystemExit(f"{key} has the word {unknown.pop()!r}; the published keys are {', '.join(ROWS)}.")
     name = MODELS.get(words[0], "gemma-4-E4B-it")
-    line = [str(folder / (name + "-qat-w4a16-ct" * ("w4a16" in words))), "--load-format=dummy"]
+    suffix = "-qat-w4a16-ct" * ("w4a16" in words) + "".join(f"-{word}" for word in words if word in DECLARED)
+    line = [str(folder / (name + suffix)), "--load-format=dummy"]
     line += [flag for word in words for flag in FLAGS.get(word, ())]
     if not (method := next((word for word in words if word in DRAFTERS), None)):
         if "code" in words:
@@ -105,7 +114,7 @@ def select(specs: Sequence[str]) -> dict[str, list[str]]:
 
 
 def link_models(configs: Path, folder: Path) -> None:
-    """Mirrors CONFIGS, with a tokenizer in each folder that lacks one."""
+    """Mirrors CONFIGS, with a tokenizer in each folder that lacks one, and a copy of each for what is `DECLARED`."""
     shared = configs / "tokenizer" / "tokenizer.json"
     if not shared.exists() and (packed := shared.with_suffix(".json.xz")).exists():
         (shared := folder / shared.name).write_bytes(lzma.decompress(packed.read_bytes()))
@@ -114,6 +123,10 @@ def link_models(configs: Path, folder: Path) -> None:
         files = {shared.name: shared} if shared.exists() and model.name.startswith("gemma") else {}
         for name, target in (files | {path.name: path for path in config.parent.iterdir()}).items():
             (model / name).symlink_to(target)
+        for word, declared in DECLARED.items():
+            copy = shutil.copytree(model, f"{model}-{word}", True, shutil.ignore_patterns(config.name))
+            settings = json.loads(config.read_bytes()) | {"quantization_config": declared}
+            Path(copy, config.name).write_text(json.dumps(settings))
 
 
 def main(argv: list[str]) -> int:

@@ -39,14 +39,14 @@ def test_a_new_figure_shows_with_its_own_commit_and_the_best_peer(tmp_path):
         ("peers/a.json", {"server": "A", "transcribed": "yes"}, {"stream": 5, "prefill256_ms": 9, "long": 7}),
         ("peers/b.json", {"server": "B"}, {"stream": 4, "prefill256_ms": 8}),
     ]:
-        merge_results(docs / file, Run("31b+awq", "m", "H100", True, False, origin), figures)
+        merge_results(docs / file, Run("31b+exl3", "m", "H100", True, False, origin), figures)
     figures = draw_results.Figures(tmp_path)
     heading, _, row, _, footnote = figures.decode().splitlines()
     assert "| `stream` | A |" in heading and "raw output" in footnote
-    assert row == "| 31B, awq | `31b+awq` | 1.5 | 5† | | 4,000 | | old, new |"
+    assert row == "| 31B, exl3 | `31b+exl3` | 1.5 | 5† | | 4,000 | | old, new |"
     assert figures.others().splitlines()[2:4] == [
-        "| 31B, awq | `long` | 6 | A: 7† | old |",
-        "| 31B, awq | `prefill256_ms` | 3 | B: 8 | old |",
+        "| 31B, exl3 | `long` | 6 | A: 7† | old |",
+        "| 31B, exl3 | `prefill256_ms` | 3 | B: 8 | old |",
     ]
 
 
@@ -95,3 +95,14 @@ def test_a_resumed_run_takes_only_what_this_commit_lacks(run_measure, tmp_path):
     assert seen["fp8"].workload == ["long", "video"] and seen["fp8"].enforce_eager
     with pytest.raises(SystemExit, match="has the word 'fp9'"):
         run_measure("fp8", "fp9")
+
+
+@pytest.mark.parametrize("word", measure.DECLARED)
+def test_a_declared_format_gets_a_copy_of_the_models_folder(tmp_path, word):
+    (model := tmp_path / "configs" / "gemma-4-31B-it").mkdir(parents=True)
+    (model / "config.json").write_text('{"a": 1}')
+    (model / "tokenizer.json").write_text("{}")
+    measure.link_models(model.parent, tmp_path)
+    copy = Path(measure.engine_line(f"31b+{word}", tmp_path)[0])
+    assert json.loads((copy / "config.json").read_text()) == {"a": 1, "quantization_config": measure.DECLARED[word]}
+    assert (copy / "tokenizer.json").read_text() == "{}" and (model / "config.json").read_text() == '{"a": 1}'
