@@ -143,7 +143,7 @@ def test_faulty_kernels_of_hopper_give_way_to_others(start, tmp_path, monkeypatc
         return dispatch.GemmPlan(dispatch.GemmKernel.TMA) if is_head and m == 4 and len(excluded) == 0 else plan
 
     monkeypatch.setattr(linear, "choose_gemm", choose)
-    break_kernel(monkeypatch, EmulatedGpu, "per_layer_block", "hidden[i] + x[i]", "hidden[i] - x[i]")
+    break_kernel(monkeypatch, EmulatedGpu, "per_layer_block", "hidden[i] + weighted[i]", "hidden[i] - weighted[i]")
     break_kernel(monkeypatch, EmulatedGpu, "tma_gemm", "logits = finished(i, j)", "logits = finished(1 - i, j)")
     start(tmp_path / "model")
     assert list(start.gpu.failed) == ["block_and_norm", "tma_gemm"] and start.recorded
