@@ -34,7 +34,6 @@ WORDS = MODELS | {
     "dflash": "DFlash drafts",
     "code": "on code",
     "lora": "LoRA",
-    "unpinned": "table unpinned",
 }
 # Not measured: what `culet plan --gpu H100` computes for one stream, in tok/s.
 CEILINGS = {"bf16": 389, "fp8": 708, "nvfp4": 1105, "w4a16": 1150, "q4_k": 1105, "e2b+fp8": 1440, "12b+fp8": 281}

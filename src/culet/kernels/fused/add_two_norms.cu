@@ -14,10 +14,8 @@ KERNEL(add_two_norms) {
   weights.load(args);
   Bf16s<8> both[2][VECTORS];
 #pragma unroll
-  for (int i = 0; i < 2 * VECTORS; i++) {
-    const uint4 words = load_early((i % 2 ? args.other_norm : args.norm) + min(vector_column(i / 2), INPUTS - 8));
-    both[i % 2][i / 2] = {{words.x, words.y, words.z, words.w}};
-  }
+  for (int v = 0; v < VECTORS; v++)
+    both[0][v] = NormWeights::read(args.norm, v), both[1][v] = NormWeights::read(args.other_norm, v);
   pdl_wait();
   if (blockIdx.x >= args.tokens) return;
   __shared__ float scratch[2][WARPS];

@@ -37,16 +37,16 @@ DEVICE void add_row(float (&x)[VECTORS][8], const bf16* matrix, u64 row, float f
 struct NormWeights {
   Bf16s<8> branch[VECTORS], input[VECTORS], routed[VECTORS], dense[VECTORS];
 
+  static DEVICE Bf16s<8> read(const bf16* weights, int v) {
+    return as_bf16s(load_early(weights + min(vector_column(v), INPUTS - 8)));
+  }
+
   DEVICE void load(const ResidualArgs& args) {
 #pragma unroll
     for (int v = 0; v < VECTORS; v++) {
-      const auto read = [&](const bf16* weights) {
-        const uint4 words = load_early(weights + min(vector_column(v), INPUTS - 8));
-        return Bf16s<8>{{words.x, words.y, words.z, words.w}};
-      };
-      if (BRANCH_NORM) branch[v] = read(args.branch_norm);
-      if (NORM) input[v] = read(args.norm);
-      if (ROUTED) routed[v] = read(args.routed_norm), dense[v] = read(args.dense_norm);
+      if (BRANCH_NORM) branch[v] = read(args.branch_norm, v);
+      if (NORM) input[v] = read(args.norm, v);
+      if (ROUTED) routed[v] = read(args.routed_norm, v), dense[v] = read(args.dense_norm, v);
     }
   }
 };

@@ -67,7 +67,7 @@ struct alignas(16) BlockUpdate {
       for (int v = 0; v < AT_ONCE; v++) words[v] = exists(v) ? load_early(a + input_of(v)) : uint4{};
 #pragma unroll
       for (int v = 0; v < AT_ONCE; v++) {
-        const Bf16s<8> weights = {{words[v].x, words[v].y, words[v].z, words[v].w}};
+        const Bf16s<8> weights = as_bf16s(words[v]);
         const Bf16s<8> values = exists(v) ? load<8>(x + input_of(v)) : Bf16s<8>{};
 #pragma unroll
         for (int i = 0; i < 8; i++) sums[i % 2] += weights[i] * values[i];

@@ -22,8 +22,7 @@ struct RowShrink {
 #pragma unroll
     for (int i = 0; i < ROWS * VECTORS; i++) {
       const int column = min(8 * int(threadIdx.x + i % VECTORS * THREADS), WIDTH - 8);
-      const uint4 words = load_early(rows + i / VECTORS * WIDTH + column);
-      a[i / VECTORS][i % VECTORS] = {{words.x, words.y, words.z, words.w}};
+      a[i / VECTORS][i % VECTORS] = as_bf16s(load_early(rows + i / VECTORS * WIDTH + column));
     }
   }
 

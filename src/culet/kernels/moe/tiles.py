@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 
 from culet.kernels.gemm.dispatch import MAX_PIPELINED_LIST_LENGTH
-from culet.kernels.gemm.packed_tiles import GemmTiles, GemvTiles, Problem, deal, gemv_warps
+from culet.kernels.gemm.packed_tiles import GemmTiles, GemvTiles, Problem, crowded_bytes, deal, gemv_warps
 from culet.kernels.quant.packed import Format
 from culet.kernels.runtime.gpu import Target
 
@@ -39,8 +39,8 @@ def _beside_dense_gate(tiles: GemvTiles, form: Format, target: Target) -> GemvTi
 
 
 def expert_gemv_bytes(tiles: GemvTiles, form: Format, x_rows: int, target: Target) -> int:
-    """Of shared memory. With under half an SM's, blocks would pile onto the first SMs that come free."""
-    return max(tiles.shared_bytes(form, 1, x_rows) + _OWN_BYTES, target.block_shared_bytes // 2 + 1024)
+    """Of shared memory."""
+    return max(tiles.shared_bytes(form, 1, x_rows) + _OWN_BYTES, crowded_bytes(target))
 
 
 def down_prefetch_bytes(expert_bytes: int, num_chosen: int, target: Target) -> int:

@@ -31,6 +31,8 @@ struct alignas(2 * N) Bf16s {
   }
 };
 
+DEVICE Bf16s<8> as_bf16s(uint4 words) { return {{words.x, words.y, words.z, words.w}}; }
+
 template <int N>
 DEVICE Bf16s<N> pack(const float (&values)[N]) {
   Bf16s<N> packed;

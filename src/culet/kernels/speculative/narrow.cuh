@@ -67,7 +67,7 @@ DEVICE void normalize(float (&x)[8], uint4 weight, float eps) {
 #pragma unroll
   for (const float value : x) squares += value * value;
   const float inverse = rsqrtf(reduce_lanes<32>(squares, Sum()) * (1.f / WIDTH) + eps);
-  const Bf16s<8> weights = {{weight.x, weight.y, weight.z, weight.w}};
+  const Bf16s<8> weights = as_bf16s(weight);
 #pragma unroll
   for (int i = 0; i < 8; i++) x[i] *= inverse * weights[i];
 }
