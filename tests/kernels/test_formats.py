@@ -140,6 +140,7 @@ def test_blocks_whose_warps_split_k_take_one_job_each(gpu, monkeypatch):
     tiles = GemmTiles(32, 2, 2, warps_k=2, splits=2, x_cells=4, stages=3)
     monkeypatch.setattr(packed, "choose_gemm_tiles", lambda *_: tiles)
     x, matrix = noise(32 * gpu.target.num_sms, 592), random_packed(40, 592, PACKED_FORMATS["nvfp4"])
+    monkeypatch.setattr(packed, "_BAND_TOKENS", len(x))  # With a real GPU's SMs, x would take several bands.
     sums = packed.packed_gemm(gpu, x, matrix, GemmOptions(may_split=True), None)
     assert_matches(sums.float().sum(dim=0), gemm_reference(x, matrix), ROUNDED_WEIGHTS)
     assert launch.call_args.args[1] == (tiles.splits * gpu.target.num_sms, 1)
