@@ -70,7 +70,8 @@ def test_the_plan_is_what_is_loaded_and_one_layer_at_most_is_whole(config, folde
 
     monkeypatch.setattr(HostExperts, "take", counted)
     model = read_model_config(folder)
-    plan = plan_memory(model, config, ON_CPU.hardware(), size_weights(config, folder, model, torch.bfloat16), 2)
+    weights = replace(size_weights(config, folder, model, torch.bfloat16), loading_bytes=0)
+    plan = plan_memory(model, config, ON_CPU.hardware(), weights, 2)
     with closing(Engine(config)) as engine:
         assert replace(engine._executor.memory, offload=plan.offload, host_slabs=0) == plan
         assert engine.stats()["host_expert_bytes"] == plan.offload.host_bytes > 0
@@ -134,8 +135,8 @@ def test_as_few_experts_leave_as_give_a_useful_context(shared):
     plans = [planned(known_gpu(f"{size / 2}GB")) for size in range(16, 50)]
     counts = [plan.offload.count if plan.offload else 0 for plan in plans]
     assert counts == sorted(counts, reverse=True) and counts[-1] == 0 < counts[0]
-    # At 20 KB a token, the loading's slack is 15,000 more, and an expert of each layer 6,000.
-    assert all(32_768 <= plan.limits.max_model_len < (54_000 if plan.offload else 262_145) for plan in plans)
+    # At 20 KB a token, an expert of each layer makes room for 6,000.
+    assert all(32_768 <= plan.limits.max_model_len < (39_000 if plan.offload else 262_145) for plan in plans)
     assert planned(max_model_len=4096).offload.count < planned().offload.count
     assert planned(max_model_len=131_072).offload.count > planned().offload.count
     assert planned(cpu_offload_gb=8).offload.host_bytes == pytest.approx(8 * 2**30, rel=0.01)

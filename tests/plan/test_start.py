@@ -23,7 +23,7 @@ from culet.plan.start import plan_start
 from culet.weights.gguf import BLOCK_TYPES
 from culet.weights.loader import open_weights
 from culet.weights.tally import TalliedWeights
-from tests.checkpoints import edit_tensors, tiny_llama
+from tests.checkpoints import edit_config, edit_tensors, tiny_llama
 from tests.gguf_files import write_gguf
 
 CPU = Hardware("CPU", 10**11, 10**11, is_gpu=False)
@@ -76,6 +76,25 @@ def test_a_gguf_is_planned_and_loaded_at_about_its_size(name, wide_llama, tmp_pa
 def test_q4_k_m_takes_about_its_files_size(culet_plan, name, file_bytes):
     report = culet_plan(f"gemma-4-{name}-it", *Q4_K_M, "--language-model-only", "--gpu", "H100", "--json")
     assert file_bytes < report["gpu_weight_bytes"] < 1.03 * file_bytes
+
+
+def test_a_planned_context_starts_if_the_allocator_rounds_the_weights_up(wide_llama, tmp_path, monkeypatch):
+    wide_llama.save_pretrained(tmp_path)
+    edit_config(tmp_path, max_position_embeddings=65536)
+    limits = {"gpu_memory_utilization": 1.0, "max_num_seqs": 1, "max_num_batched_tokens": 16}
+    config = EngineConfig(str(tmp_path), device="cpu", dtype="bfloat16", **limits)
+
+    def planned(card, **flags):
+        return plan_start(replace(config, **flags), tmp_path, read_model_config(tmp_path), card, torch.bfloat16)
+
+    card_bytes = planned(known_gpu("8GB"), max_model_len=8192).memory.peak_bytes
+    plan = planned(card := Hardware("A card that is just large enough", card_bytes, card_bytes)).memory
+    assert 8192 <= plan.limits.max_model_len < 65536
+    readings = iter([0])  # Before the weights are loaded.
+    monkeypatch.setattr(Device, "held_bytes", lambda _: next(readings, int(1.02 * plan.weight_bytes)))
+    monkeypatch.setattr(Device, "hardware", lambda _: card)
+    loaded = Executor(replace(config, max_model_len=plan.limits.max_model_len)).memory
+    assert loaded.weight_bytes > plan.weight_bytes and loaded.scratch_bytes < plan.scratch_bytes
 
 
 def test_a_drafter_is_counted(gemma_folder, drafter_folder):
@@ -149,22 +168,23 @@ def test_the_command_plans_for_a_named_gpu(culet_plan):
 
 
 @pytest.mark.parametrize(
-    ("name", "flags", "context"),
+    ("name", "flags", "useful", "once_loaded"),
     [
-        ("26B-A4B", ["--gpu", "RTX 4090"], 131_072),
-        ("31B", ["--gpu", "RTX 3090", "--language-model-only"], 16_384),
-        ("31B", ["--gpu", "RTX 5090"], 65_536),
+        ("26B-A4B", ["--gpu", "RTX 4090"], 131_072, 152_000),
+        ("31B", ["--gpu", "RTX 3090", "--language-model-only"], 16_384, 24_640),
+        ("31B", ["--gpu", "RTX 5090"], 65_536, 108_640),
     ],
 )
-def test_q4_k_m_has_a_useful_context_on_a_geforce(culet_plan, name, flags, context):
+def test_q4_k_m_has_a_useful_context_on_a_geforce(culet_plan, name, flags, useful, once_loaded):
+    """`once_loaded` is what an H100 got when capped to that card's memory. A plan must not promise more."""
     report = culet_plan(f"gemma-4-{name}-it", *Q4_K_M, *flags, "--json")
-    assert report["max_model_len"] >= context and report["peak_bytes"] <= 0.95 * report["gpu_bytes"]
+    assert useful <= report["max_model_len"] <= once_loaded and report["peak_bytes"] <= 0.95 * report["gpu_bytes"]
     assert [line.startswith("With --kv-cache-dtype fp8 it") for line in report["advice"]] == [True] * (name == "31B")
 
 
 def test_31b_with_its_towers_has_a_context_on_24_gb_and_is_told_of_more(culet_plan, caplog):
     report = culet_plan("gemma-4-31B-it", *Q4_K_M, "--gpu", "RTX 3090", "--json")
-    assert report["max_model_len"] >= 15_000 and report["max_num_batched_tokens"] == 1120
+    assert report["max_model_len"] >= 10_000 and report["max_num_batched_tokens"] == 1120
     assert (
         "With --language-model-only, text alone fits" in caplog.text and "--kv-cache-dtype fp8" in report["advice"][0]
     )
@@ -173,7 +193,7 @@ def test_31b_with_its_towers_has_a_context_on_24_gb_and_is_told_of_more(culet_pl
 def test_a_16_gb_card_keeps_experts_in_host_memory(culet_plan):
     card = "gemma-4-26B-A4B-it", *Q4_K_M, "--gpu", "RTX 5060 Ti"
     report = culet_plan(*card, "--json")
-    assert 32_768 <= report["max_model_len"] < 50_000 and report["peak_bytes"] <= 0.95 * report["gpu_bytes"]
+    assert 32_768 <= report["max_model_len"] < 39_000 and report["peak_bytes"] <= 0.95 * report["gpu_bytes"]
     assert report["max_num_batched_tokens"] >= 1024
     assert report["gpu_weight_bytes"] + report["host_weight_bytes"] == pytest.approx(18.27e9, rel=0.015)
     assert report["copied_bytes_per_token"] == (report["host_weight_bytes"] - report["host_tower_bytes"]) * 8 // 128

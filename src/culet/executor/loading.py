@@ -140,9 +140,8 @@ def load_models(config: EngineConfig, path: Path, shard: Shard, device: Device, 
         num_bytes = max(ranks.gather("the weights' size", num_bytes)) if ranks else num_bytes
         screen_bytes = plan.weights.screen_bytes if device.gpu else 0
         num_bytes += offload.saved_bytes if offload else 0  # A plan starts from all the weights.
-        sizes = replace(
-            plan.weights, num_bytes=num_bytes, table_bytes=0, tower_layer_bytes=0, screen_bytes=screen_bytes
-        )
+        sizes = replace(plan.weights, num_bytes=num_bytes, screen_bytes=screen_bytes)
+        sizes = replace(sizes, table_bytes=0, tower_layer_bytes=0, loading_bytes=0)
         config = replace(config, cpu_offload_gb=offload.host_bytes / 2**30 if offload else 0)  # That is settled.
         if isinstance(host_table, GatheredTable):  # Its buffers hold the first plan's step, and no longer one.
             config = replace(config, max_num_batched_tokens=plan.memory.limits.max_step_tokens)

@@ -58,9 +58,6 @@ _BUDGETS = (
 )
 # Each step of a prompt copies nearly all the experts that are in host memory, so short steps would be slow.
 _OFFLOADING_BUDGETS = tuple(budget for budget in _BUDGETS if budget.step_tokens >= 1024)
-# The split is fixed before the weights are loaded. The allocator then takes a little more than their size, and the
-# CUDA context grows, by 240 MB in all on an H100.
-_OFFLOADING_SLACK_BYTES = 300 * 10**6
 
 
 class NoRoomError(ConfigError):
@@ -71,7 +68,7 @@ class NoRoomError(ConfigError):
 class MemoryPlan:
     limits: Limits
     arena: ArenaGeometry
-    scratch_bytes: int  # For activations, logits, graphs and CUDA itself.
+    scratch_bytes: int  # For activations, logits, graphs and CUDA itself, and what loading has yet to take.
     weight_bytes: int  # On the device.
     graph_tokens: int  # Of the longest step that has a graph.
     share: float  # `gpu_memory_utilization`, as given or chosen.
@@ -174,17 +171,17 @@ def _place_experts(
     if experts is None or asked_gib == 0 or not hardware.is_gpu or hardware.is_unified:
         return _trade(model, config, hardware, weights, element_bytes)
 
-    def offloading(count: int, slack_bytes: int = 0) -> tuple[_Budget, MemoryPlan]:
+    def offloading(count: int) -> tuple[_Budget, MemoryPlan]:
         if count == 0:
             return _trade(model, config, hardware, weights, element_bytes)
         offload = Offload(experts, count, hardware.bus_bytes_per_s)
-        lighter = replace(weights, num_bytes=weights.num_bytes - offload.saved_bytes + slack_bytes)
+        lighter = replace(weights, num_bytes=weights.num_bytes - offload.saved_bytes)
         budget, plan = _trade(model, config, hardware, lighter, element_bytes, _OFFLOADING_BUDGETS)
         return budget, replace(plan, offload=offload)
 
     def context(count: int) -> int:
         with contextlib.suppress(NoRoomError):
-            return offloading(count, _OFFLOADING_SLACK_BYTES)[1].limits.max_model_len
+            return offloading(count)[1].limits.max_model_len
         return 0
 
     most = experts.most_within(hardware.pinnable_bytes)
@@ -237,6 +234,7 @@ def _fit(
     graph_tokens = min(limits.max_step_tokens, _graph_tokens(model, weights.main_format))
     dequantizes = hardware.copies_weights and weights.main_format != "bf16"
     scratch_bytes = _scratch_bytes(model, limits, graph_tokens, element_bytes, on_gpu, dequantizes)
+    scratch_bytes += weights.loading_bytes if on_gpu else 0
     room_bytes = max(hardware.free_bytes - weight_bytes - scratch_bytes, 0)
     if config.kv_cache_memory_bytes is not None:
         kv_bytes = config.kv_cache_memory_bytes

@@ -32,6 +32,8 @@ from culet.weights.stack import empty_matrix
 from culet.weights.tally import TalliedWeights, bytes_of
 
 _META = torch.device("meta")
+# The allocator rounds each tensor up, and the CUDA context grows. On an H100, 26B-A4B and 31B lost 0.28 to 0.39 GB so.
+_MOST_LOADING_BYTES, _MOST_LOADING_SHARE = 400 * 10**6, 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +46,7 @@ class WeightSizes:
     head_bytes: int = 0
     experts: ExpertSizes | None = None  # Unless none can leave the GPU.
     tower_layer_bytes: int = 0  # The part of `num_bytes` that could stay in host memory until an image or clip comes.
+    loading_bytes: int = 0  # What loading them on a GPU may take beside `num_bytes`. Zero once that is measured.
 
 
 def size_weights(
@@ -69,7 +72,9 @@ def size_weights(
     sizes = WeightSizes(
         num_bytes, weights.main_format, table_bytes, screen_bytes(head), int(read_bytes), bytes_of(head.matrix), experts
     )
-    return replace(sizes, tower_layer_bytes=tower_weight_bytes(model, dtype, only_layers=True))
+    loading_bytes = min(_MOST_LOADING_BYTES, int(_MOST_LOADING_SHARE * num_bytes))
+    tower_layer_bytes = tower_weight_bytes(model, dtype, only_layers=True)
+    return replace(sizes, tower_layer_bytes=tower_layer_bytes, loading_bytes=loading_bytes)
 
 
 def adapter_bytes(config: EngineConfig, model: ModelConfig, dtype: torch.dtype) -> int:

@@ -113,7 +113,7 @@ def _report_offload(plan: StartPlan, model: ModelConfig, hardware: Hardware) -> 
         logger.warning(
             "To fit a context of %d tokens, %.2f GB of experts stay in host memory, which slows every step%s. "
             "--max-model-len or --cpu-offload-gb changes the amount.",
-            min(context, config.max_model_len or USEFUL_CONTEXT),  # What is planned beyond that is slack for loading.
+            context,
             offload.host_bytes / 1e9,
             f": one stream gets up to {ceiling:.0f} tok/s" if ceiling else "",
         )
