@@ -157,6 +157,19 @@ def test_extreme_scales_and_outliers_stay_in_range(gpu, name, tokens, size):
     assert_matches(normed_linear(gpu, *arguments)[0], normed_linear(None, *arguments)[0], ROUNDED_WEIGHTS)
 
 
+@pytest.mark.parametrize("tokens", [1, 19])
+def test_every_nvfp4_scale_is_exact(gpu, tokens):
+    """From zero, through the subnormals, to 448. A token picks one column, so a small scale cannot hide in a sum."""
+    rows, x = random_packed(72, 1104, PACKED_FORMATS["nvfp4"]).rows(slice(None)), torch.zeros(tokens, 1104).bfloat16()
+    codes = (torch.arange(72)[:, None] + 72 * torch.arange(69)) % 127
+    scales = codes.to(torch.uint8).view(torch.float8_e4m3fn)
+    matrix = replace(rows, codes=rows.codes | 1, scales=scales, row_scales=torch.ones(72)).pack()
+    expected = matrix.dequantize(torch.bfloat16)
+    for column in 0, 16, 1103:
+        x.zero_()[:, column] = 1
+        assert gemm(gpu, x, matrix)[0].equal(expected[:, column].expand(tokens, -1))
+
+
 @pytest.mark.parametrize(("tokens", "has_factor"), [(1, False), (2, True), (9, False), (9, True)])
 def test_gated_epilogues(gpu, tokens, has_factor):
     form, factor = PACKED_FORMATS["q4_k"], noise(tokens, 2, 48)[:, 1] if has_factor else None

@@ -107,6 +107,14 @@ def test_errors_that_meet_the_bound(path):
     assert check(path, Head(Dense(weights), None), hidden, [Sampling()]) == ([900], [2])
 
 
+def test_scores_that_round_away_from_each_other(path):
+    """They lie on either side of 257, so in bfloat16 the winner's is 256 and its rival's 258."""
+    weights, hidden = torch.zeros(VOCAB_SIZE, WIDTH).bfloat16(), torch.zeros(1, WIDTH).bfloat16()
+    hidden[0, :3] = torch.tensor([2, 1, 1 / 64])
+    weights[900, :3], weights[300, :3] = torch.tensor([[127, 3.125, -1], [127, 3, 1]])
+    assert check(path, Head(Dense(weights), None), hidden, [Sampling()]) == ([900], [2])
+
+
 @pytest.mark.parametrize("sign", [1, -1], ids=["top", "bottom"])
 def test_logits_that_tie_under_the_cap(path, sign):
     weights, hidden = noise(VOCAB_SIZE, WIDTH, scale=0.1), torch.ones(1, WIDTH).bfloat16()
