@@ -56,6 +56,16 @@ def engine(gemma_tokenizer, monkeypatch):
     return engine
 
 
+@pytest.fixture(autouse=True)
+def models(tmp_path_factory, monkeypatch):
+    """The working folder, with the models that the tests name."""
+    monkeypatch.chdir(folder := tmp_path_factory.mktemp("models"))
+    for name in "gemma", "other":
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text("{}")
+    return folder
+
+
 @pytest.fixture
 def files(tmp_path):
     return tmp_path / "in.jsonl", tmp_path / "out.jsonl"
@@ -178,6 +188,7 @@ def test_an_output_that_is_not_this_runs_is_left_alone(engine, files, capsys):
     assert is_refused("another input", None, "--default-chat-template-kwargs", '{"enable_thinking": true}')
     assert is_refused("another input", None, "--mm-processor-kwargs", '{"max_soft_tokens": 560}')
     assert is_refused("another input", None, "--media-io-kwargs", '{"video": {"fps": 1}}')
+    assert is_refused("another input", None, "--kv-cache-dtype", "fp8")
     for text in "My notes", line("a"):
         files[1].write_text(text)
         assert is_refused("is not a result")
@@ -186,6 +197,37 @@ def test_an_output_that_is_not_this_runs_is_left_alone(engine, files, capsys):
         assert is_refused("Another run is writing")
         raise InterruptedError
     assert len(engine.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("gemma/model.safetensors", ""),
+        ("gemma/chat_template.jinja", ""),
+        ("own.gguf", "--model own.gguf"),
+        ("own.jinja", "--chat-template own.jinja"),
+        ("other/tokenizer.json", "--tokenizer other"),
+        ("other/generation_config.json", "--generation-config other"),
+        ("other/adapter_model.safetensors", "--lora-modules a=other --max-expert-lora-rank 0"),
+    ],
+)
+def test_results_are_not_taken_for_those_of_a_file_that_has_changed(engine, files, models, name, flags):
+    if "lora" in flags:
+        (models / "other/adapter_config.json").write_text('{"r": 1, "lora_alpha": 1}')
+    statuses = []
+    for text in "{{ old }}", "{{ old }}", "{{ newer }}":
+        (models / name).write_text(text)
+        statuses.append(run(files, [line("a")], *flags.split()))
+    assert (statuses, len(engine.requests)) == ([0, 0, 1], 1)
+
+
+def test_a_hub_model_resumes_only_at_the_same_commit(engine, files, models, monkeypatch):
+    monkeypatch.setattr("culet.checkpoint.hub._fetch", lambda *_: models / "gemma")
+    statuses = []
+    for main_commit, flags in ("a" * 40, []), ("b" * 40, []), ("b" * 40, ["--revision", "a" * 40]):
+        monkeypatch.setattr("culet.checkpoint.hub._ask", lambda *_, commit=main_commit: commit)
+        statuses.append(run(files, [line("a")], "--model", "org/gemma", *flags))
+    assert statuses == [0, 1, 0]
 
 
 def test_lines_that_share_a_prefix_run_together_and_few_at_a_time(engine, files, gemma_tokenizer):
@@ -242,7 +284,8 @@ def test_urls_are_fetched_and_uploaded_to_and_a_failed_upload_resumes(engine, tm
     with HTTPServer(("127.0.0.1", 0), Store) as store:
         threading.Thread(target=store.serve_forever, args=[0.01], daemon=True).start()
         url, flags = f"http://127.0.0.1:{store.server_port}", ("--output-tmp-dir", str(tmp_path))
-        statuses = [run((f"{url}/in", f"{url}/out?key={key}"), None, *flags) for key in ("old", "new%2F")]
+        private = url.replace("//", "//me:password@")
+        statuses = [run((f"{url}/in", f"{private}/out?key={key}"), None, *flags) for key in ("old", "new%2F")]
         store.shutdown()
     assert f"Cannot PUT {url}/out: HTTP 403" in capsys.readouterr().err
     assert (statuses, len(engine.requests), list(tmp_path.iterdir())) == ([1, 0], 1, [])

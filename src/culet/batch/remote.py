@@ -1,6 +1,7 @@
 """A batch's files at HTTP addresses, such as an object store's presigned URLs."""
 
 import hashlib
+import re
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -61,4 +62,5 @@ def _is_url(place: str) -> bool:
 
 
 def _unsigned(url: str) -> str:
-    return url.partition("?")[0]
+    """Without its signature or password."""
+    return re.sub("//[^/]*@", "//", url.partition("?")[0], count=1)

@@ -7,22 +7,25 @@ from pathlib import Path
 
 import uvloop
 
+from culet.batch.identity import model_identity
 from culet.batch.remote import local_input, local_output
 from culet.batch.runner import Runner, open_batch, wait_until_warm
+from culet.checkpoint.hub import pin_revision
 from culet.cli.flags import add_engine_flags, engine_config
 from culet.cli.values import json_object, size
 from culet.config.engine import EngineConfig
 from culet.engine.logs import running_logger
 from culet.errors import ConfigError
 from culet.server.service import Service
+from culet.text.tokenizer_files import read_given_template
 
 logger = logging.getLogger(__name__)
 
 # A run resumes only with the same values of these, since they change results. The rest tune speed and memory.
 _DECIDING = (
-    *("revision", "tokenizer", "load_format", "quantization", "hf_overrides", "seed", "generation_config"),
-    *("override_generation_config", "structured_outputs_config", "chat_template", "default_chat_template_kwargs"),
-    *("tokenizer_revision", "mm_processor_kwargs", "media_io_kwargs", "return_tokens_as_token_ids"),
+    *("served_model_name", "tokenizer", "load_format", "dtype", "quantization", "kv_cache_dtype", "hf_overrides"),
+    *("lora_modules", "seed", "generation_config", "override_generation_config", "structured_outputs_config"),
+    *("default_chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs", "return_tokens_as_token_ids"),
 )
 
 
@@ -45,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = engine_config(args)
+    config = pin_revision(engine_config(args))
     running_logger().setLevel(logging.WARNING if args.disable_log_stats else logging.NOTSET)
     if args.enable_metrics:
         logger.warning("--enable-metrics is not followed: a batch opens no port, and logs its progress.")
@@ -60,8 +63,8 @@ def run(args: argparse.Namespace) -> None:
 async def _run(args: argparse.Namespace, config: EngineConfig) -> None:
     names = tuple(args.served_model_name or [config.model])
     model = str(Path(config.model).resolve()) if Path(config.model).exists() else config.model
-    deciding = [model, args.served_model_name, *(getattr(args, name) for name in _DECIDING)]
-    settings = repr([*deciding, config.lora_modules] if config.lora_modules else deciding)
+    template = args.chat_template and read_given_template(args.chat_template)
+    settings = repr([model, model_identity(config), template, *(getattr(args, name) for name in _DECIDING)])
     async with (
         local_input(args.input_file, args.output_tmp_dir) as source,
         local_output(args.output_file, args.output_tmp_dir) as target,
