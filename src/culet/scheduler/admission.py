@@ -33,9 +33,12 @@ def check_request(request: Request, limits: Limits, vocab_size: int) -> None:
     if request.max_tokens < 1:
         raise InvalidRequestError(f"max_tokens must be at least 1, not {request.max_tokens}.", "max_tokens")
     if len(prompt) + request.max_tokens > context_tokens:
+        # Agents always send a limit, so this is the overflow that they meet. They compact their history on these words.
+        room = context_tokens - request.max_tokens
+        overflow = f"prompt is too long: {len(prompt)} tokens > {room} maximum, since " if room > 0 else ""
         raise InvalidRequestError(
-            f"{len(prompt)} prompt tokens and max_tokens={request.max_tokens} do not fit the maximum context length "
-            f"of {context_tokens} tokens; ask for at most {context_tokens - len(prompt)} or shorten the prompt.",
+            f"{overflow}{len(prompt)} prompt tokens and max_tokens={request.max_tokens} do not fit the maximum context "
+            f"length of {context_tokens} tokens; ask for at most {context_tokens - len(prompt)} or shorten the prompt.",
             "max_tokens",
         )
     if request.priority and not limits.has_priorities:

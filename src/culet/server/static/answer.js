@@ -71,12 +71,12 @@ async function stream(answer, chunks, onProgress) {
 
 // The API names a file by its place in the request, and advises programmers.
 function explain({ message, code, param }, files, model) {
+  if (param === "max_tokens") {
+    return "The token limit does not fit the model's context beside this chat. Lower or clear it in Settings.";
+  }
   if (code === "context_length_exceeded") {
     const fault = `This chat does not fit the model's context of ${formatCount(model.max_model_len)} tokens.`;
     return `${fault} Shorten or delete a message, or start a new chat.`;
-  }
-  if (param === "max_tokens") {
-    return "The token limit does not fit the model's context beside this chat. Lower or clear it in Settings.";
   }
   const file = files[param?.match(/\.content\[(\d+)\]/)?.[1]];
   return file ? `${message.replace(param, () => file.name)} Edit the message to remove it.` : message;
