@@ -245,6 +245,11 @@ def test_a_thought_is_stripped_only_from_earlier_replies(render):
     assert render([ASKED, said("assistant", text)], continue_final_message=True).endswith(text)
 
 
+@pytest.mark.parametrize("text", ["`<|channel>` opens it. Next, the tests.", 'PAIR = "<|channel>", "<channel|>"'])
+def test_an_earlier_reply_that_quotes_a_thoughts_markers_stays_whole(render, text):
+    assert f"model\n{text}<turn|>" in render([ASKED, said("assistant", text), ASKED])
+
+
 @pytest.mark.parametrize("role", ["system", "developer", "user", "assistant", "tool"])
 def test_texts_never_run_together(render, role):
     message = said(role, "Amount: 12\n", "34 items")

@@ -23,7 +23,7 @@ from culet.text.tokenizer import Tokenizer
 from tests.mutations import cases
 
 TEXTS = ["12\n", "34 items", " Is 1 < 2? ", "<b>é</b> 🦙", "a\n\nb", "{x:1}"]
-INLINE_THOUGHTS = ["<|channel>thought\nHm.<channel|>Oak.", "Elm.<|channel>thought\nHm", "A<channel|>sh"]
+INLINE_THOUGHTS = ["<|channel>thought\nHm.<channel|>Oak.", "Elm.<|channel>thought\nHm"]
 VALUES = [None, True, -1, 2.5e-7, 2**70, "", " <a> ", [], {}, [1, "x", [False]], {"b": 1, "A": {"<": None}, "a": 2}]
 PARAMETERS = {"type": "object", "properties": {"n": {"type": "integer", "description": "1 < 2"}}, "required": ["n"]}
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "Does f.", "parameters": PARAMETERS}}]

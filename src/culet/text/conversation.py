@@ -9,7 +9,7 @@ from typing import Any
 
 from culet.errors import InvalidRequestError
 from culet.text.interrupts import poll
-from culet.text.markers import CLOSE_THOUGHT, OPEN_THOUGHT
+from culet.text.markers import CLOSE_THOUGHT, OPEN_THOUGHT, THOUGHT_LABEL
 from culet.text.media.attachments import Attachment, is_media, read_part
 from culet.text.media.options import MediaOptions
 from culet.text.tools import Tool
@@ -193,8 +193,9 @@ def _assistant_messages(turn: _Entry, results: _Results, is_last: bool) -> Itera
 
 
 def _without_thoughts(text: str) -> str:
-    """What Gemma 4's template would do, if it could see markers in a client's text."""
-    return "".join(piece.partition(OPEN_THOUGHT)[0] for piece in text.split(CLOSE_THOUGHT))
+    """As Gemma 4's template would, but only after a thought's label. The template cuts at a quoted marker too."""
+    first, *pieces = text.split(OPEN_THOUGHT + THOUGHT_LABEL)
+    return first + "".join(piece.partition(CLOSE_THOUGHT)[2] for piece in pieces)
 
 
 def _text(parts: Sequence[_Json]) -> str:
