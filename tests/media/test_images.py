@@ -1,3 +1,4 @@
+import io
 import random
 
 import numpy as np
@@ -178,6 +179,18 @@ def test_white_ink_in_16_bits_stays_visible():
 def test_bad_images_are_refused(source, complaint):
     with pytest.raises(MediaError, match=complaint):
         open_image(source, 100_000)
+
+
+def test_a_tiff_may_have_a_thumbnail_but_no_second_page():
+    def tiff(subfile_type):
+        second, file = noise(4, 4), io.BytesIO()
+        second.encoderinfo = {"tiffinfo": {254: subfile_type}}
+        noise(8, 8).save(file, "TIFF", append_images=[second])
+        return file.getvalue()
+
+    assert open_image(tiff(1), 100).tobytes() == noise(8, 8).tobytes()
+    with pytest.raises(MediaError, match="several pages"):
+        open_image(tiff(0), 100)
 
 
 def test_pillows_own_limit_is_not_blamed_on_the_flag():

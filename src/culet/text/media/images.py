@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import itertools
 import math
 import re
 import threading
@@ -15,6 +16,7 @@ from typing import cast
 import numpy as np
 import pillow_heif
 from PIL import AvifImagePlugin, ExifTags, Image, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from culet.request import MAX_STORED_PIXELS, MediaItem
 from culet.text.media.attachments import MediaError
@@ -29,6 +31,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # --
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "AVIF", "HEIF", "TIFF")
 _MAX_SIDE = 65_535  # The filter's tables grow with a side, however few the pixels.
 _MAX_SCANS = 500  # Encoders write about ten. Each takes a pass over the whole image, and may be a few bytes long.
+_THUMBNAIL_OR_MASK = 0b101  # In a TIFF frame's NewSubfileType.
 _START_OF_JPEG, _START_OF_SCAN = b"\xff\xd8", b"\xff\xda"
 _TRANSPOSES_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -167,6 +170,8 @@ def _open(source: object) -> Image.Image:
         image = Image.open(io.BytesIO(source), formats=_FORMATS)
         if image.info.get("progressive") and source.count(_START_OF_SCAN) > _MAX_SCANS:
             raise MediaError(f"is a progressive JPEG of more than {_MAX_SCANS} scans")
+        if isinstance(image, TiffImageFile) and _has_second_page(image):
+            raise MediaError("is a TIFF of several pages; send it as a PDF, or each page as an image")
         return image
     if isinstance(source, Image.Image):
         return source
@@ -174,6 +179,16 @@ def _open(source: object) -> Image.Image:
         is_channels_first = source.ndim == 3 and source.shape[0] == 3 and source.shape[2] not in (3, 4)
         return Image.fromarray(source.transpose(1, 2, 0) if is_channels_first else source)
     raise MediaError("must be a URL or, from Python, a Pillow image, a uint8 array, a file's bytes or a Path")
+
+
+def _has_second_page(image: TiffImageFile) -> bool:
+    with suppress(EOFError):
+        for frame in itertools.count(1):
+            image.seek(frame)
+            if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK:
+                return True
+    image.seek(0)
+    return False
 
 
 def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
