@@ -50,11 +50,23 @@ def test_a_foreign_origin_is_refused_on_a_network_too(origin):
 
 
 def test_the_servers_own_page_works_on_a_network_and_behind_a_proxy():
-    for name in ("box.lan:8000", "192.168.1.5:8000"):
+    for name in ("box:8000", "box.local", "box.lan:8000", "192.168.1.5:8000", "[fd00::5]:8000"):
         assert admitted({"Host": name, "Origin": f"http://{name}"}, host="0.0.0.0")
     for proof in ({"Sec-Fetch-Site": "same-origin"}, {"X-Culet-Page": "1"}):  # The proxy rewrites Host.
         assert admitted({"Host": "127.0.0.1:8000", "Origin": "http://llm.example"} | proof)
     assert admitted({"Host": "llm.example", "Origin": "https://llm.example"}, allowed_hosts=("LLM.example:443",))
+
+
+@pytest.mark.parametrize("listening", [{"host": "0.0.0.0"}, {"uds": "socket"}])
+def test_on_a_network_a_page_under_a_public_name_needs_a_key_or_the_flag(listening):
+    host = {"Host": "gpu.example:8000"}
+    page = host | {"Origin": "http://gpu.example:8000", "X-Culet-Page": "1"}
+    assert not admitted(page, **listening)
+    assert admitted(page | {"x-api-key": "a"}, api_keys=("a",), **listening)
+    for allowed in "gpu.example", "*":
+        assert admitted(page, allowed_hosts=(allowed,), **listening)
+    for origin in {}, {"Origin": "https://gpu.example:8000"}, {"Origin": "http://localhost:3000"}:
+        assert admitted(host | origin, **listening)
 
 
 def test_the_flags_allow_more_and_a_list_of_hosts_holds_on_any_address():

@@ -24,6 +24,7 @@ _OPEN_PATHS = PAGE_PATHS | {"/health", "/ping"}
 _METRICS_PATHS = {"/metrics", "/load"}
 _PREFLIGHT_LIFETIME_SECONDS = 600
 _LOCAL_NAMES = {"localhost", "localhost.localdomain", "ip6-localhost", "ip6-loopback", "host.docker.internal"}
+_PRIVATE_SUFFIXES = (".local", ".lan", ".home", ".home.arpa", ".internal", ".localdomain")  # No public DNS has them.
 # Sent by the chat page. Another origin could send it only after a preflight, which that origin would not pass.
 _PAGE_HEADER = "X-Culet-Page"
 
@@ -36,18 +37,16 @@ class Access:
         self._allowed_origins = {origin.lower().rstrip("/") for origin in config.allowed_origins}
         self._allowed_hosts = set(map(_host_name, (config.host, *config.allowed_hosts)))
         # On a network or behind a Unix socket, the names that clients use are unknown unless the operator lists them.
-        self._checks_host = "*" not in config.allowed_hosts and (
-            bool(config.allowed_hosts) or (not config.uds and _is_loopback(config.host))
-        )
+        self._knows_names = bool(config.allowed_hosts) or (not config.uds and _is_loopback(config.host))
 
     @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if self._checks_host and not self._is_allowed_host(host := request.headers.get("Host", "localhost")):
+        host, origin = request.headers.get("Host", "localhost"), request.headers.get("Origin")
+        if not self._is_allowed_host(host, origin):
             raise web.HTTPForbidden(
                 text=f"This server does not answer to the Host {host[:200]!a}. "
                 """Add the name to its --allowed-hosts, as in '["llm.example.com"]'."""
             )
-        origin = request.headers.get("Origin")
         if origin is not None and not (self._is_allowed_origin(origin) or _is_same_origin(request)):
             raise web.HTTPForbidden(
                 text=f"Pages from the Origin {origin[:200]!a} may not call this server. "
@@ -94,9 +93,16 @@ class Access:
         is_listed = not self._allowed_origins.isdisjoint({"*", origin.lower()})
         return origin.isascii() and (is_listed or _is_local(_host_name(origin)))
 
-    def _is_allowed_host(self, host: str) -> bool:
+    def _is_allowed_host(self, host: str, origin: str | None) -> bool:
         name = _host_name(host)
-        return name in self._allowed_hosts or _is_local(name) or _address(name) is not None  # Only a name can rebind.
+        if not self._allowed_hosts.isdisjoint({"*", name}) or _is_local(name) or _address(name):  # Only names rebind.
+            return True
+        if self._knows_names:
+            return False
+        # A page that has rebound its name holds neither a key nor this server's certificate, and its name is public.
+        is_plain_page = origin is not None and origin.startswith("http://") and not self._is_allowed_origin(origin)
+        is_public = "." in name and not name.endswith(_PRIVATE_SUFFIXES)
+        return bool(self._config.api_keys) or not (is_plain_page and is_public)
 
 
 def _is_same_origin(request: web.Request) -> bool:
