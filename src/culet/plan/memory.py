@@ -377,7 +377,7 @@ def _most_pages(kind: PageKind, limits: Limits) -> int:
 
 def _remedies(config: EngineConfig, hardware: Hardware, longest: int, needed_bytes: int) -> str:
     if needed_bytes > hardware.free_bytes:
-        remedy = "free some memory or use a quantized model"
+        remedy = "free some memory or use a smaller or further quantized model"
     elif hardware.is_gpu and config.kv_cache_memory_bytes is None:
         remedy = f"raise --gpu-memory-utilization to {math.ceil(100 * needed_bytes / hardware.total_bytes) / 100}"
     else:
