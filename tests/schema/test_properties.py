@@ -13,7 +13,7 @@ from culet.errors import InvalidRequestError
 from culet.text.tools import declare_tools
 from tests.schema.harness import SYNTAXES, Language, compiled, is_valid, tool_grammar
 
-SCALE = int(os.environ.get("CULET_FUZZ_SCALE", "1"))
+SCALE = int(os.environ.get("CULET_FUZZ", "1"))
 KEYS = ["a", "ab", "b"]
 SCALARS = [None, True, False, 0, 1, 2, 7, -3, 0.5, 2.5, "", "a", "ab", "b", "ba0", 'a"\n']
 PATTERNS = ["^a", "b$", "^[ab]+$", r"^\w{1,2}$", "a|^b", r"^(?!ab)", r"^\D*$", r'^[^"]*$']

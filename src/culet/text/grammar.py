@@ -10,7 +10,8 @@ from llguidance import regex_to_lark
 
 from culet.errors import InvalidRequestError
 from culet.request import Grammar, Thinking
-from culet.text.ebnf import ebnf_to_lark, is_ebnf
+from culet.text.ebnf.lark import ebnf_to_lark
+from culet.text.ebnf.syntax import is_ebnf
 from culet.text.markers import CLOSE_CALL, CLOSE_THOUGHT, OPEN_CALL, OPEN_THOUGHT, QUOTE
 from culet.text.schema.cache import cached_as_json
 from culet.text.schema.grammar import Syntax, Writer

@@ -1,4 +1,4 @@
-"""Remembers what was made of recent schemas, since an agent sends the same tools with every turn."""
+"""Remembers what was made of recent schemas and grammars, since an agent sends the same ones with every turn."""
 
 import functools
 import hashlib
