@@ -375,6 +375,16 @@ def test_the_shapes_that_are_precompiled_need_every_build(model, layout, drafts,
     assert precompiled == all_builds and len(covering(few_lengths)) < 0.6 * len(few_lengths)
 
 
+def test_a_ranks_small_matrices_need_no_build_that_was_not_precompiled():
+    """On Hopper they take FP8 inputs from more tokens on than large ones do."""
+    config, shapes = Shard(MODELS["E2B"], 0, 2).model.with_cache_dtype("fp8"), PaddedShapes(LIMITS).for_graphs()
+    longest = [shape for shape in shapes if shape.tokens == LIMITS.max_step_tokens]
+    precompiled, needed = (
+        set(launched_kernels(config, "fp8", TARGETS[2], each)) for each in (covering(shapes), longest)
+    )
+    assert needed <= precompiled
+
+
 @pytest.mark.parametrize(("cache", "unsplit"), [("auto", "attention"), ("fp8", "wide_attention")])
 def test_hopper_splits_a_chunks_keys_only_on_a_long_context(cache, unsplit):
     def full_layers(start):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from culet.executor.sharing import MIN_SEQUENCES
 from culet.kernels.attention.work import LONG_CONTEXT_TOKENS, LONG_STEP_TOKENS
-from culet.kernels.gemm.dispatch import MAX_PIPELINED_ROWS
+from culet.kernels.gemm.dispatch import MAX_SKINNY_ROWS
 from culet.kernels.gemm.tma_tiles import TOKEN_SIZES
 from culet.scheduler.step import Limits, StepPlan
 
@@ -111,8 +111,9 @@ def covering(shapes: list[Shape]) -> list[Shape]:
     # Each count of tokens goes with up to half as many outputs, and each count of outputs with its fewest tokens.
     by_tokens = {(each.tokens, each.has_long_context): each for each in mixed if each.outputs <= -(-each.tokens // 2)}
     chosen = {*by_tokens.values(), *{shape.outputs: shape for shape in reversed(mixed)}.values()}
-    # Attention's builds also depend on whether its output is in FP8, which off Hopper takes more tokens.
-    chosen |= {*{shape.outputs: shape for shape in reversed(mixed) if shape.tokens > MAX_PIPELINED_ROWS}.values()}
+    # Attention's builds also depend on whether its output is in FP8, which a small matrix wants only for many tokens.
+    longer = (each for each in reversed(mixed) if each.tokens > MAX_SKINNY_ROWS or each.tokens == mixed[-1].tokens)
+    chosen |= {*{shape.outputs: shape for shape in longer}.values()}
     return [shape for shape in shapes if not shape.has_chunks or shape in chosen]
 
 
