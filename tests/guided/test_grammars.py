@@ -121,6 +121,8 @@ def test_tool_choices(accepts, tokenizer):
         (ToolChoice(schemas, "required"), None, [one, other + one]),
         (ToolChoice(schemas, "required", parallel=False), Structured(json=SCHEMA), [one]),
         (ToolChoice(schemas, parallel=False), None, [one, "Hi" + one, "Hi", answer, ""]),
+        (ToolChoice(schemas, strict={"f"}), None, [one, other + one, "Hi" + one, "Hi", answer, ""]),
+        (ToolChoice(schemas, is_narrowed=True), None, [one, other + one, "Hi" + one, "Hi", answer, ""]),
         (ToolChoice(schemas), Structured(json=SCHEMA), [one, other + one, answer]),
         (ToolChoice(schemas, "none"), Structured(json=SCHEMA), [answer]),
     ]:

@@ -92,7 +92,7 @@ def build_grammar(structured: StructuredOutputsParams | None, turn: Turn | None)
     some_calls = "call+" if tools.parallel else "call"
     if tools.mode == "required":
         return _grammar(f"start: {some_calls}\n{calls}", None)
-    start = f"@answer | {some_calls}" if structured else "TEXT? call?"
+    start = f"@answer | {some_calls}" if structured else f"TEXT? ({some_calls})?"
     return _grammar(f"start: {start}\n{calls}", structured)
 
 
