@@ -35,6 +35,7 @@ from culet.server.connections import allow_many_connections
 PATIENCE_S = 90  # A request that takes longer has hung.
 CLOSING_S = 4  # Kept back from --deadline, to see the pages come free and to stop the server.
 LEAVING_SHARE = 0.1
+WAVE_PERIOD, SHORT_TOKENS = 5000, 16  # Admission leaves room for short replies, so only a wave of long ones preempts.
 FLAT_MIB, FLAT_SHARE = 16, 0.02  # Memory is flat if it grows by less than one of these.
 NUM_ADAPTERS = 6  # More than the usual --max-loras of a soak, so that they take turns on the GPU.
 COUNTERS = (
@@ -51,7 +52,7 @@ class Soak:
         self._outcomes: Counter[str] = Counter()
         self._faults: list[str] = []
         self._memory: list[dict[str, float]] = []
-        self._num_left = args.requests
+        self._num_sent = 0
         self._slowest_s = 0.0
 
     async def run(self, closing_at: float) -> dict[str, Any]:
@@ -75,6 +76,8 @@ class Soak:
             "memory_flat": all(each["is_flat"] for each in memory.values()),
             "no_engine_restarted": last.get("culet:replica_restarts_total") == 0,
         }
+        if self._args.requests < math.inf:
+            checks["all_sent"] = self._num_sent == self._args.requests
         if self._args.everything:
             checks["everything_used"] = bool(self._offer.modalities) and all((counters | self._answers).values())
         return {
@@ -90,12 +93,16 @@ class Soak:
             "memory_mib": memory,
         }
 
+    def _goes_on(self, until: float) -> bool:
+        return self._num_sent < self._args.requests and time.monotonic() < until
+
     async def _client(self, seed: int, until: float) -> None:
         rng = random.Random(seed)
         await asyncio.sleep(rng.random())
-        while self._num_left > 0 and time.monotonic() < until:
-            self._num_left -= 1
-            case, sent_at = draw_case(rng, self._args.max_words, self._args.max_tokens, self._offer), time.monotonic()
+        while self._goes_on(until):
+            is_long = self._num_sent % WAVE_PERIOD < self._args.long_share * WAVE_PERIOD
+            case = draw_case(rng, self._args.max_words, self._args.max_tokens if is_long else SHORT_TOKENS, self._offer)
+            self._num_sent, sent_at = self._num_sent + 1, time.monotonic()
             # Some leave from the queue, some in the middle of an answer, and some stay after all.
             leaves = rng.random() < LEAVING_SHARE
             try:
@@ -137,7 +144,7 @@ class Soak:
 
         Media decoders come and go, and a busy one is large, so the smallest stands for them.
         """
-        while self._num_left > 0 and time.monotonic() < until:
+        while self._goes_on(until):
             gpu_bytes = (await self._metrics()).get("culet:gpu_memory_bytes", 0)
             decoders = set(_children(self._processes["server"])) - set(self._processes.values())
             sizes = {"gpu": gpu_bytes, "decoder": min(filter(None, map(_resident_bytes, decoders)), default=0)}
@@ -216,7 +223,8 @@ def main() -> int:
     parser.add_argument("--requests", type=int, default=math.inf, help="stop after so many")
     parser.add_argument("--deadline", type=float, default=math.inf, help="seconds from launch by which to have ended")
     parser.add_argument("--max-words", type=int, default=1200, help="in a prompt")
-    parser.add_argument("--max-tokens", type=int, default=256, help="in a reply")
+    parser.add_argument("--max-tokens", type=int, default=256, help="in a long reply")
+    parser.add_argument("--long-share", type=float, default=1, help="of requests; these come in waves")
     parser.add_argument("--everything", action="store_true", help="add adapters, and require every feature to be used")
     parser.add_argument("serve", nargs="+", help="after --, the model and the flags of culet serve")
     args, launched_at = parser.parse_args(), time.monotonic()
