@@ -8,8 +8,6 @@ from culet.text.ebnf.lexemes import find_lexemes
 from culet.text.ebnf.syntax import CharSet, Choice, Concatenation, Literal, Node, Reference, Repeat, Rules, parse
 from culet.text.schema.cache import cached_as_json
 
-_MARKS: dict[tuple[int, int | None], str] = {(0, 1): "?", (0, None): "*", (1, None): "+"}
-
 
 @cached_as_json
 def ebnf_to_lark(grammar: str) -> str:
@@ -83,4 +81,4 @@ def _grouped(node: Node, text: str, *loose: type) -> str:
 
 
 def _mark(node: Repeat) -> str:
-    return _MARKS.get((node.least, node.most)) or f"{{{node.least},{'' if node.most is None else node.most}}}"
+    return f"{{{node.least},{'' if node.most is None else node.most}}}"
