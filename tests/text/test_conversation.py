@@ -245,7 +245,9 @@ def test_a_thought_is_stripped_only_from_earlier_replies(render):
     assert render([ASKED, said("assistant", text)], continue_final_message=True).endswith(text)
 
 
-@pytest.mark.parametrize("text", ["`<|channel>` opens it. Next, the tests.", 'PAIR = "<|channel>", "<channel|>"'])
+@pytest.mark.parametrize(
+    "text", ["`<|channel>` opens it. Next, the tests.", 'PAIR = "<|channel>", "<channel|>"', "A<channel|>sh"]
+)
 def test_an_earlier_reply_that_quotes_a_thoughts_markers_stays_whole(render, text):
     assert f"model\n{text}<turn|>" in render([ASKED, said("assistant", text), ASKED])
 
