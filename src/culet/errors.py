@@ -1,5 +1,8 @@
 """Errors whose message is written for the user: what is wrong, the numbers, and the remedy."""
 
+# Starts every refusal of an overflow. Coding agents compact their history on these words, or on the code that they get.
+PROMPT_TOO_LONG = "prompt is too long"
+
 
 class CuletError(Exception):
     """The base of every error that Culet raises on purpose."""

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from culet.config.media import IMAGE_BUDGETS, AudioConfig, ImageConfig, MediaConfig
-from culet.errors import InvalidRequestError
+from culet.errors import PROMPT_TOO_LONG, InvalidRequestError
 from culet.request import MAX_STORED_PIXELS, MediaItem, Request
 from culet.scheduler.step import Limits
 
@@ -21,21 +21,21 @@ def check_request(request: Request, limits: Limits, vocab_size: int) -> None:
         raise InvalidRequestError("prompt is empty: it has 0 tokens and needs at least 1.", "prompt")
     if len(prompt) > context_tokens:
         raise InvalidRequestError(
-            f"prompt is too long: {len(prompt)} tokens > {context_tokens} maximum; shorten it or raise max_model_len.",
+            f"{PROMPT_TOO_LONG}: {len(prompt)} tokens > {context_tokens} maximum; shorten it or raise max_model_len.",
             "prompt",
         )
     if len(prompt) == context_tokens:
         raise InvalidRequestError(
-            f"prompt is too long: {len(prompt)} tokens > {context_tokens - 1} maximum, since the "
+            f"{PROMPT_TOO_LONG}: {len(prompt)} tokens > {context_tokens - 1} maximum, since the "
             f"{context_tokens}-token context must also hold a reply; shorten it or raise max_model_len.",
             "prompt",
         )
     if request.max_tokens < 1:
         raise InvalidRequestError(f"max_tokens must be at least 1, not {request.max_tokens}.", "max_tokens")
     if len(prompt) + request.max_tokens > context_tokens:
-        # Agents always send a limit, so this is the overflow that they meet. They compact their history on these words.
+        # Agents always send a limit, so this is the overflow that they meet.
         room = context_tokens - request.max_tokens
-        overflow = f"prompt is too long: {len(prompt)} tokens > {room} maximum, since " if room > 0 else ""
+        overflow = f"{PROMPT_TOO_LONG}: {len(prompt)} tokens > {room} maximum, since " if room > 0 else ""
         raise InvalidRequestError(
             f"{overflow}{len(prompt)} prompt tokens and max_tokens={request.max_tokens} do not fit the maximum context "
             f"length of {context_tokens} tokens; ask for at most {context_tokens - len(prompt)} or shorten the prompt.",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from culet.checkpoint.vocabulary import spell
-from culet.errors import InvalidRequestError
+from culet.errors import PROMPT_TOO_LONG, InvalidRequestError
 from culet.request import pack_ids
 from culet.text.conversation import Conversation
 from culet.text.interrupts import poll
@@ -200,7 +200,7 @@ class Tokenizer:
             else:
                 if (size := size * 2) > _MAX_WINDOW_CHARS:
                     reason = f"{size // 2} characters in a row cannot be tokenised in pieces"
-                    raise InvalidRequestError(f"prompt is too long: {reason}; shorten it.", "prompt")
+                    raise InvalidRequestError(f"{PROMPT_TOO_LONG}: {reason}; shorten it.", "prompt")
                 window = encode(start, size)
         yield window, len(text)
 
@@ -245,4 +245,4 @@ def _check_length(num_tokens: int, estimate: int, num_chars: int, max_tokens: in
         excess = f"{num_chars} characters > {_MAX_CHARS} maximum"
     else:
         return
-    raise InvalidRequestError(f"prompt is too long: {excess}; shorten it.", "prompt")
+    raise InvalidRequestError(f"{PROMPT_TOO_LONG}: {excess}; shorten it.", "prompt")

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import msgspec
 
+from culet.errors import PROMPT_TOO_LONG
 from culet.server.api.exchange import Exchange, new_id
 from culet.server.api.fields import Body
 from culet.server.body import Json
@@ -114,7 +115,7 @@ def token_id_label(token_id: int) -> str:
 
 def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
     kind = "server_error" if status >= 500 else "invalid_request_error"
-    if message.startswith("prompt is too long"):
+    if message.startswith(PROMPT_TOO_LONG):
         code = "context_length_exceeded"
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from culet.errors import InvalidRequestError
+from culet.errors import PROMPT_TOO_LONG, InvalidRequestError
 from culet.text.conversation import Conversation
 from culet.text.media.attachments import Attachment, Field, is_media, read_part
 from culet.text.media.loader import MediaLoader
@@ -132,7 +132,7 @@ class HistoryReader:
                 parts[place] = {"type": modality, modality: loaded, "field": Field(where)}
                 if (num_tokens := num_tokens + loaded.num_tokens) > self._max_model_len:
                     raise InvalidRequestError(
-                        f"prompt is too long: {num_tokens} tokens > {self._max_model_len} maximum, counting only its "
+                        f"{PROMPT_TOO_LONG}: {num_tokens} tokens > {self._max_model_len} maximum, counting only its "
                         "media; send fewer or raise max_model_len.",
                         "prompt",
                     )

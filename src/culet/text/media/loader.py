@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from culet.config.engine import EngineConfig
 from culet.config.media import SAMPLE_RATE, MediaConfig
-from culet.errors import ConfigError, InvalidRequestError
+from culet.errors import PROMPT_TOO_LONG, ConfigError, InvalidRequestError
 from culet.request import MediaItem
 from culet.text.media.attachments import Attachment, MediaError, charge_memory
 from culet.text.media.fetch import fetch, is_remote
@@ -68,7 +68,7 @@ class MediaLoader:
             num_tokens[index] += loaded.num_tokens
             if num_tokens[index] > max_tokens:
                 raise InvalidRequestError(
-                    f"prompt is too long: {num_tokens[index]} tokens > {max_tokens} maximum, counting only its "
+                    f"{PROMPT_TOO_LONG}: {num_tokens[index]} tokens > {max_tokens} maximum, counting only its "
                     "media; send fewer or raise max_model_len.",
                     "prompt",
                 )
