@@ -24,9 +24,9 @@ from typing import Any
 import aiohttp
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
-from soak_cases import Case, Offer, draw_case
+from soak_cases import Case, Offer, draw_case, mostly_short
 
-from culet.bench.server_process import Served, serving
+from culet.bench.server_process import Served, serving, wait_until_warm
 from culet.checkpoint.architecture import read_model_config
 from culet.checkpoint.hub import fetch_metadata
 from culet.cli.flags import add_engine_flags, engine_config
@@ -35,7 +35,8 @@ from culet.server.connections import allow_many_connections
 PATIENCE_S = 90  # A request that takes longer has hung.
 CLOSING_S = 4  # Kept back from --deadline, to see the pages come free and to stop the server.
 LEAVING_SHARE = 0.1
-WAVE_PERIOD, SHORT_TOKENS = 5000, 16  # Admission leaves room for short replies, so only a wave of long ones preempts.
+WAVE_PERIOD = 5000  # Requests. Admission leaves room for short replies, so only a wave of long ones preempts.
+SHORT_TOKENS = 16
 FLAT_MIB, FLAT_SHARE = 16, 0.02  # Memory is flat if it grows by less than one of these.
 NUM_ADAPTERS = 6  # More than the usual --max-loras of a soak, so that they take turns on the GPU.
 COUNTERS = (
@@ -101,7 +102,9 @@ class Soak:
         await asyncio.sleep(rng.random())
         while self._goes_on(until):
             is_long = self._num_sent % WAVE_PERIOD < self._args.long_share * WAVE_PERIOD
-            case = draw_case(rng, self._args.max_words, self._args.max_tokens if is_long else SHORT_TOKENS, self._offer)
+            most = self._args.max_tokens
+            length = rng.randint(most // 2, most) if is_long else mostly_short(rng, SHORT_TOKENS)
+            case = draw_case(rng, self._args.max_words, length, self._offer)
             self._num_sent, sent_at = self._num_sent + 1, time.monotonic()
             # Some leave from the queue, some in the middle of an answer, and some stay after all.
             leaves = rng.random() < LEAVING_SHARE
@@ -223,8 +226,8 @@ def main() -> int:
     parser.add_argument("--requests", type=int, default=math.inf, help="stop after so many")
     parser.add_argument("--deadline", type=float, default=math.inf, help="seconds from launch by which to have ended")
     parser.add_argument("--max-words", type=int, default=1200, help="in a prompt")
-    parser.add_argument("--max-tokens", type=int, default=256, help="in a long reply")
-    parser.add_argument("--long-share", type=float, default=1, help="of requests; these come in waves")
+    parser.add_argument("--max-tokens", type=int, default=512, help="in a long reply, which has at least half as many")
+    parser.add_argument("--long-share", type=float, default=0.005, help="of requests; these come in waves")
     parser.add_argument("--everything", action="store_true", help="add adapters, and require every feature to be used")
     parser.add_argument("serve", nargs="+", help="after --, the model and the flags of culet serve")
     args, launched_at = parser.parse_args(), time.monotonic()
@@ -233,6 +236,7 @@ def main() -> int:
         if args.everything:
             args.serve += _adapter_flags(args.serve, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         served = stack.enter_context(serving(args.serve))
+        wait_until_warm(served.endpoint)  # Each CUDA graph takes memory, which would count as growth.
         start_s = round(time.monotonic() - launched_at, 1)
         verdict = uvloop.run(_soak(served, args, launched_at + args.deadline - CLOSING_S))
         print(json.dumps(verdict | {"device": served.setup.device, "start_s": start_s}), flush=True)

@@ -21,6 +21,8 @@ _NUM_OPENINGS = 24  # Prompts that start alike, for the prefix cache.
 _NUM_FILES = 8  # Of each modality. They come again too, after different text.
 _MEDIA_SHARE, _DAMAGED_SHARE, _ADAPTER_SHARE = 0.1, 0.1, 0.5
 _TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"on": {"type": "boolean"}}}}}
+# A drafter samples with the model's noise. Here that decides the token, so drafts pass even on random weights.
+_NOISY = {"temperature": 2, "top_k": 0, "top_p": 1}
 _BAD_FIELDS = [
     {"temperature": -1},
     {"n": 10**6},
@@ -75,9 +77,9 @@ class Case:
         return None
 
 
-def draw_case(rng: random.Random, max_words: int, max_tokens: int, offer: Offer) -> Case:
-    """Media and adapters join the other features in one request."""
-    case = _draw_text_case(rng, max_words, max_tokens)
+def draw_case(rng: random.Random, max_words: int, length: int, offer: Offer) -> Case:
+    """It asks for a reply of `length` tokens. Media and adapters join the other features in one request."""
+    case = _draw_text_case(rng, max_words, length)
     if offer.modalities and case.path == CHAT and case.status == 200 and rng.random() < _MEDIA_SHARE:
         case = _with_file(case, rng.choice(offer.modalities), rng)
     if offer.adapters and rng.random() < _ADAPTER_SHARE:
@@ -117,15 +119,15 @@ def _make_file(modality: str, seed: int) -> bytes:
     return file.getvalue()
 
 
-def _draw_text_case(rng: random.Random, max_words: int, max_tokens: int) -> Case:
-    opening = random.Random(rng.randrange(_NUM_OPENINGS)).choices(_WORDS, k=_length(rng, max_words // 2))
-    text = " ".join(opening + rng.choices(_WORDS, k=_length(rng, max_words // 2)))
-    length, messages = _length(rng, max_tokens), [{"role": "user", "content": text}]
+def _draw_text_case(rng: random.Random, max_words: int, length: int) -> Case:
+    opening = random.Random(rng.randrange(_NUM_OPENINGS)).choices(_WORDS, k=mostly_short(rng, max_words // 2))
+    text = " ".join(opening + rng.choices(_WORDS, k=mostly_short(rng, max_words // 2)))
+    messages = [{"role": "user", "content": text}]
     body: dict[str, Any] = {"stream": rng.random() < 0.6, "temperature": rng.choice([0, 0, 1]), "max_tokens": length}
     body["stream_options"] = {"include_usage": True}
     match rng.choices(["chat", "plain", "bound", "call", "responses", "messages", "bad"], [5, 4, 4, 1, 2, 2, 2])[0]:
         case "chat":
-            extras = [{}, {}, {"logprobs": True, "top_logprobs": 3}, {"repetition_penalty": 1.2}, {"top_p": 0.9}]
+            extras = [{}, _NOISY, {"logprobs": True, "top_logprobs": 3}, {"repetition_penalty": 1.2}, {"top_p": 0.9}]
             body |= {"messages": messages, "ignore_eos": True, "n": rng.choice([1, 1, 1, 3]), **rng.choice(extras)}
             return Case(CHAT, body, num_tokens=length * body["n"])
         case "plain":
@@ -159,6 +161,5 @@ def _form(rng: random.Random) -> tuple[dict[str, Any], str]:
     )
 
 
-def _length(rng: random.Random, most: int) -> int:
-    """Mostly short."""
+def mostly_short(rng: random.Random, most: int) -> int:
     return 1 + int(most * rng.random() ** 3)
