@@ -37,9 +37,12 @@ WORDS = MODELS | {
 }
 # Not measured: what `culet plan --gpu H100` computes for one stream, in tok/s.
 CEILINGS = {"bf16": 389, "fp8": 708, "nvfp4": 1105, "w4a16": 1150, "q4_k": 1105, "e2b+fp8": 1440, "12b+fp8": 281}
-CEILINGS |= {"26b+fp8+kv8": 872, "26b+nvfp4": 1340, "26b+q4_k": 1279, "31b+fp8": 104, "31b+nvfp4": 187, "31b+q4_k": 176}
-CEILINGS |= {"llama-3.2-3b-instruct+bf16": 555}
-HEADLINES = ("26b+q4_k", "31b+q4_k", "31b+nvfp4+mtp", "31b+nvfp4+dflash+code", "nvfp4", "nvfp4+mtp+code", "fp8")
+CEILINGS |= {"26b+fp8+kv8": 872, "26b+nvfp4": 1340, "26b+q4_k": 1279, "31b+nvfp4": 187, "31b+q4_k": 176}
+CEILINGS |= {"26b+awq": 1367, "26b+gptq": 1395, "26b+gptq8": 851, "llama-3.2-3b-instruct+bf16": 555}
+HEADLINES = (
+    *("26b+q4_k", "26b+nvfp4", "31b+q4_k", "31b+nvfp4", "31b+nvfp4+mtp", "31b+nvfp4+dflash+code"),
+    *("nvfp4", "nvfp4+mtp+code", "fp8"),
+)
 CHARTED = ("26b+q4_k", "31b+q4_k", "nvfp4", "nvfp4+mtp", "fp8", "fp8+mtp")
 TITLES = {"stream": "One stream", "chat32": "32 streams"}
 OTHER_FIGURES = (
@@ -47,6 +50,7 @@ OTHER_FIGURES = (
     *("prefill32768_ms", "http_chat32", "http_json32", "batch_chat128", "turn_ms", "resume_ms", "resume_recompute_ms"),
     *("image_ttft_ms", "video_ttft_ms", "video_decode_ms", "start_cold_s", "start_warm_s"),
 )
+SERVED_FIGURES = ("stream", "chat32", "chat32_ttft_ms", "chat128", "prefill256_ms", "prefill8192_ms")
 BAR = 0.38
 
 Results = dict[str, Any]
@@ -61,9 +65,10 @@ class Figures:
 
         (self.ours,), self._imitated = read("results.json").values(), read("results-*.json")
         self._peers = read("peers/*.json")
-        for name, peer in self._peers.items():
-            if peer["gpu"] != self.ours["gpu"]:
-                raise SystemExit(f"{name} is for {peer['gpu']}, which does not compare with {self.ours['gpu']}.")
+        self._servers = read("served.json") | self._peers  # The first is `culet bench peer` on Culet itself.
+        for name, server in self._servers.items():
+            if server["gpu"] != self.ours["gpu"]:
+                raise SystemExit(f"{name} is for {server['gpu']}, which does not compare with {self.ours['gpu']}.")
         self._variants = sorted(self.ours["figures"], key=_order)
 
     def best_peer(self, variant: str, name: str) -> tuple[float, dict[str, Any]] | None:
@@ -112,9 +117,23 @@ class Figures:
         ]
         return _table(["Code paths", "Variant", "`stream`", "`chat32`", "Commit"], rows, 2)
 
+    def served(self) -> str:
+        """What `culet bench peer` measured."""
+        rows: dict[tuple[str, str], dict[str, float]] = {}
+        for each in self._servers.values():
+            for variant, figures in each["figures"].items():
+                for name, value in figures.items():
+                    if "transcribed" not in (run := run_behind(each, variant, name)):
+                        rows.setdefault((variant, run["server"]), {})[name] = value
+        cells = [
+            [label(variant), server, *(_number(figures.get(name)) for name in SERVED_FIGURES)]
+            for (variant, server), figures in sorted(rows.items(), key=lambda row: _order(row[0][0]))
+        ]
+        return _table(["Variant", "Server", *(f"`{name}`" for name in SERVED_FIGURES)], cells, 2)
+
     def _pair(self, variant: str, name: str, digits: int | None = None) -> tuple[str, str]:
         ours = _number(_value(self.ours, variant, name), digits)
-        if not (peer := self.best_peer(variant, name)):
+        if not ours or not (peer := self.best_peer(variant, name)):
             return ours, ""
         value, run = peer
         return ours, f"{run['server']}: {_number(value, digits)}{'†' * ('transcribed' in run)}"
@@ -152,7 +171,7 @@ def _table(heading: list[str], rows: list[list[str]], num_left: int = 1) -> str:
                 row[index] = row[index].rpartition(": ")[2]
     rule = ["---" if index < num_left else "---:" for index in range(len(heading))]
     table = "".join(f"| {' | '.join(row)} |\n" for row in (heading, rule, *rows)).replace("  ", " ")
-    return table + "\n† Typed in from notes; the raw output was not kept.\n" * ("†" in table)
+    return table + "\n† Measured in process, and typed in from notes; the raw output was not kept.\n" * ("†" in table)
 
 
 def with_tables(page: str, figures: Figures) -> str:

@@ -74,7 +74,7 @@ ROWS = {
     "q4_k": "stream",
     "e2b+fp8": "stream prefill8192_ms",
     "12b+fp8": "stream chat32 prefill8192_ms",
-    "31b+fp8": "stream chat32 prefill8192_ms",
+    "31b+fp8": "prefill8192_ms",
     "llama-3.2-3b-instruct+bf16": "stream prefill8192_ms",
 }
 

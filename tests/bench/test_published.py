@@ -50,6 +50,23 @@ def test_a_new_figure_shows_with_its_own_commit_and_the_best_peer(tmp_path):
     ]
 
 
+def test_servers_stand_side_by_side_and_culet_is_not_its_own_peer(tmp_path):
+    for file, origin, figures in [
+        ("results.json", {"commit": "c"}, {"stream": 9}),
+        ("served.json", {"server": "Culet c"}, {"stream": 8}),
+        ("peers/a.json", {"server": "A", "launch": "one"}, {"stream": 4}),
+        ("peers/a.json", {"server": "A", "launch": "many"}, {"chat32": 30}),
+        ("peers/b.json", {"server": "A", "transcribed": "yes"}, {"stream": 5}),
+    ]:
+        merge_results(tmp_path / "docs" / file, Run("31b+exl3", "m", "H100", True, False, origin), figures)
+    figures = draw_results.Figures(tmp_path)
+    assert figures.served().splitlines()[2:] == [
+        "| 31B, exl3 | Culet c | 8 | | | | | |",
+        "| 31B, exl3 | A | 4 | 30 | | | | |",
+    ]
+    assert figures.decode().splitlines()[2] == "| 31B, exl3 | `31b+exl3` | 9 | 5† | | | | c |"
+
+
 @pytest.fixture
 def run_measure(tmp_path, monkeypatch):
     """Gives the exit status, and the parsed commands by variant. The variant `bf16` fails."""
@@ -77,7 +94,9 @@ def run_measure(tmp_path, monkeypatch):
 def test_every_key_has_a_valid_command_and_only_its_words_draft(run_measure):
     status, seen = run_measure()
     assert status == 1 and list(seen) == list(measure.ROWS)
-    assert json.loads((ROOT / "docs" / "results.json").read_bytes())["figures"].keys() <= seen.keys()
+    published = json.loads((ROOT / "docs" / "results.json").read_bytes())["figures"]
+    assert published.keys() == seen.keys()
+    assert not [(key, name) for key, names in measure.select([]).items() for name in set(names) - set(published[key])]
     for key, args in seen.items():
         config = engine_config(args)
         assert config.load_format == "dummy"
