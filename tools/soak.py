@@ -103,7 +103,7 @@ class Soak:
         while self._goes_on(until):
             is_long = self._num_sent % WAVE_PERIOD < self._args.long_share * WAVE_PERIOD
             most = self._args.max_tokens
-            length = rng.randint(most // 2, most) if is_long else mostly_short(rng, SHORT_TOKENS)
+            length = rng.randint((most + 1) // 2, most) if is_long else mostly_short(rng, SHORT_TOKENS)
             case = draw_case(rng, self._args.max_words, length, self._offer)
             self._num_sent, sent_at = self._num_sent + 1, time.monotonic()
             # Some leave from the queue, some in the middle of an answer, and some stay after all.

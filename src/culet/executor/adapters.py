@@ -100,7 +100,9 @@ class AdapterBank:
                 own.zero_()
         for name, factors in matrices.items():
             for own, given in zip(self._in_slot(name, slot), factors, strict=True):
-                own.copy_(given, non_blocking=True)  # `given` is pageable, so the driver has read it on return.
+                own.copy_(given, non_blocking=True)
+        if self._device.type == "cuda":  # Once for all the copies, after which the caller may free `matrices`.
+            torch.cuda.current_stream(self._device).synchronize()
         self._held[slot] = set(matrices)
         self._reaches[slot] = max(map(self._reach_of.__getitem__, matrices), default=Reach.NONE)
 
