@@ -51,6 +51,7 @@ OTHER_FIGURES = (
     *("image_ttft_ms", "video_ttft_ms", "video_decode_ms", "start_cold_s", "start_warm_s"),
 )
 SERVED_FIGURES = ("stream", "chat32", "chat32_ttft_ms", "chat128", "prefill256_ms", "prefill8192_ms")
+TRANSCRIBED = "† In process, like Culet's, but typed in from notes without the raw output. Other peers' are over HTTP."
 BAR = 0.38
 
 Results = dict[str, Any]
@@ -171,7 +172,7 @@ def _table(heading: list[str], rows: list[list[str]], num_left: int = 1) -> str:
                 row[index] = row[index].rpartition(": ")[2]
     rule = ["---" if index < num_left else "---:" for index in range(len(heading))]
     table = "".join(f"| {' | '.join(row)} |\n" for row in (heading, rule, *rows)).replace("  ", " ")
-    return table + "\n† Measured in process, and typed in from notes; the raw output was not kept.\n" * ("†" in table)
+    return table + f"\n{TRANSCRIBED}\n" * ("†" in table)
 
 
 def with_tables(page: str, figures: Figures) -> str:
