@@ -3,12 +3,14 @@
 import itertools
 
 import pytest
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from culet import StructuredOutputsParams as Structured
+from culet.engine.grammar.compiler import _Tokens
 from culet.errors import InvalidRequestError
 from culet.text.ebnf import lexemes
 from culet.text.ebnf.lark import ebnf_to_lark
+from culet.text.ebnf.syntax import is_ebnf
 from culet.text.grammar import build_grammar
 from tests.mutations import cases
 
@@ -72,6 +74,12 @@ LOOKALIKES = [
     ('root ::= .* "ANSWER:" nested' + NESTED, ["No ANSWER: yet. ANSWER:()"], ["ANSWER:(", "()"]),
     ('root ::= "a" nested "bc" | "abd"' + NESTED, ["abc", "abd", "a()bc"], ["a()bd"]),
     ('root ::= [0-9]+ | "(" root root ")"', ["(12)", "(1(234))"], ["(1)"]),
+    ('root ::= x y\ny ::= x z "\\n"\nx ::= [a-f]{2}\nz ::= "1" [ \\n]* | "(" z ")"', ["abcd1\n"], ["abc1\n"]),
+    ('root ::= (word | "{" root "}")+\nword ::= [a-z]{3,5}', ["abcdef"], ["ab"]),
+    ('root ::= "(let" nested | "(" " "* [a-z]+ "!" nested' + NESTED, ["(let()", "(lambda!", "( let!"], ["(lambda"]),
+    ('root ::= [a-z]+ " "* ([a-z]+ " "*)? "in" nested' + NESTED, ["a in", "a b in()", "a in in"], ["in"]),
+    ('root ::= "<" item "," item ">"\nitem ::= [^<>]+ | root', ["<a,b>", "<a,b,<c,d>>"], ["<ab>"]),
+    ('root ::= [^]* "x"{0} "." nested' + NESTED, ["a.b.()", "."], ["a"]),
 ]
 
 
@@ -100,6 +108,48 @@ def test_a_search_that_would_never_end_keeps_its_cuts(monkeypatch):
 def test_long_text_that_could_be_split_anywhere_stays_within_the_parsers_limits(grammar):
     text = f"<{'Some words. ' * 300}<more>>"
     assert allowed(grammar, [text, text[:-1]]) == [text]
+
+
+SENTENCES = "The user wants to know about it, so I should look that up. " * 6
+WORDS = "\nid ::= [a-zA-Z_] [a-zA-Z0-9_]*\nws ::= [ \\n]*\ntext ::= [^<]+"
+SQL = """root ::= "SELECT" ws id ws "FROM" ws table (ws "WHERE" ws test)? (ws "ORDER BY" ws id)?
+table ::= id (ws id)? | "(" root ")" ws id
+test ::= id ws "<" ws [0-9]+ | test ws ("AND" | "OR") ws test | "NOT" ws test"""
+
+
+@pytest.fixture(scope="module")
+def many_tokens():
+    """As in a real vocabulary, a mask then tries thousands of ways to go on with a word."""
+    words = ["".join(chars) for chars in itertools.product("abcdefghilmnorstuw ", repeat=4)]
+    words += map("".join, itertools.product("aest", repeat=8))
+    tokens = [*(bytes([byte]) for byte in range(256)), *map(str.encode, words), b"<eos>"]
+    return LLTokenizer(TokenizerWrapper(_Tokens(tokens, [len(tokens) - 1], len(tokens) - 1)))
+
+
+@pytest.mark.parametrize(
+    ("grammar", "text"),
+    [
+        ('root ::= id | "(" (root " "?)* ")"', "(define (factorial number))"),
+        ('root ::= (id "=" value ws)+\nvalue ::= id | "(" value ")"', "total=price\nresult=total\n"),
+        ('root ::= ([a-zA-Z] [a-zA-Z ,.]* | "*" root "*")+', SENTENCES),
+        ('root ::= "<p>" ws (text | root)* ws "</p>" ws', f"<p> {SENTENCES}<p>a</p></p>"),
+        ('root ::= "Thought:" ws [^\\n]+ ws "Action:" ws nested' + NESTED, f"Thought: {SENTENCES}\nAction: ()"),
+        ('root ::= "<" chars ">"\nchars ::= "" | [^>] chars', f"<{SENTENCES}>"),
+        ("root ::= [^<] root?", SENTENCES),
+        (SQL, "SELECT customer FROM orders WHERE NOT total < 5 OR weight < 2 ORDER BY total"),
+    ],
+    ids=["lists", "statements", "emphasis", "markup", "thought", "tail", "optional tail", "sql"],
+)
+def test_masks_within_words_stay_within_the_parsers_limits(many_tokens, grammar, text):
+    matcher = LLMatcher(many_tokens, build_grammar(Structured(grammar=grammar + WORDS), None).source, log_level=0)
+    for token_id in *text.encode(), many_tokens.eos_token:
+        assert matcher.compute_bitmask()[token_id // 8] >> token_id % 8 & 1, matcher.get_error()
+        matcher.consume_token(token_id)
+
+
+def test_rules_may_end_in_carriage_returns_alone():
+    grammar = '# A comment.\rroot ::= "a" rest\rrest ::= "b"'
+    assert is_ebnf(grammar) and allowed(grammar, ["a", "ab"]) == ["ab"]
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,19 @@
 A mask costs far less inside a lexeme, so lexemes should be long. But the lexer goes on while any lexeme can take the
 next byte, and never goes back. In `(spaces "\\n")`, where `spaces` may hold newlines, the last one would never come.
 So a lexeme is cut wherever it could go on with a byte that could also start the next one.
+
+Runs of letters are cut only as a last resort, since the parser would get items for each letter of each token in the
+vocabulary, and overrun its limit. So a word takes the longest text that it can, as in a programming language, if what
+follows is the same run again, or may also come after a blank.
 """
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
 
 from culet.text.ebnf.syntax import CharSet, Choice, Concatenation, Literal, Node, Reference, Repeat, Rules
 from culet.text.interrupts import poll
@@ -19,6 +26,7 @@ Gap = tuple[Node, int]
 _MAX_STEPS = 300_000  # Up to a second. llama.cpp's grammars for JSON and C need under 10,000.
 _ALL_BYTES, _ASCII = (1 << 256) - 1, (1 << 128) - 1
 _LETTERS = sum(1 << byte for byte in range(256) if byte > 127 or chr(byte).isalpha())
+_BLANKS = sum(1 << byte for byte in b" \t\r\n")
 
 
 class Lexemes:
@@ -80,7 +88,19 @@ class _State:
     targets: list["_State"] = field(default_factory=list)
     first_bytes: int = 0  # As bits, of the character that it reads, if any.
     gap: Gap | None = None
-    starts: Repeat | None = None  # Its first round.
+    starts: Repeat | None = None  # A round of it, which is the first unless this is also its gap.
+
+
+_IN_WORD = _State()  # Joins the states that a letter leads to, or a character of a set that has letters and no blank.
+_Edge = tuple[int, set[_State]]  # First bytes, and where they lead.
+
+
+class _Follower(NamedTuple):
+    """A character that needs the lexeme to end."""
+
+    first_bytes: int
+    blanks: int  # Those that may come before it.
+    repeats: frozenset[Repeat]  # As in `_Ahead`.
 
 
 @dataclass(slots=True)
@@ -89,7 +109,15 @@ class _Moves:
 
     targets: defaultdict[int, set[_State]] = field(default_factory=lambda: defaultdict(set))  # By first bytes.
     inside: defaultdict[Gap, int] = field(default_factory=lambda: defaultdict(int))  # Bytes that go on with a lexeme.
-    beyond: int = 0  # Bytes that need it to end.
+    runs: dict[Repeat, int] = field(default_factory=dict)  # Those of them that start a round of a run of letters.
+    beyond: defaultdict[_Follower, set[_State]] = field(default_factory=lambda: defaultdict(set))
+
+
+class _Ahead(NamedTuple):
+    """What lies between one state and the next characters, wherever lexemes end."""
+
+    readers: frozenset[_State]
+    repeats: frozenset[Repeat]  # That the last character was a round of, or the head of, as in `[a-z] [a-z0-9]*`.
 
 
 class _Automaton:
@@ -100,6 +128,7 @@ class _Automaton:
         self._inlined = {*rules.regular, *(name for name, count in rules.num_uses.items() if count == 1)}
         self._called: dict[str, tuple[_State, _State]] = {}  # The entry and the exit of each.
         self._unbuilt: list[str] = []
+        self._ahead: dict[_State, _Ahead] = {}
         self._start = self._call("root", _State())
         while self._unbuilt:
             entry, end = self._called[name := self._unbuilt.pop()]
@@ -111,47 +140,74 @@ class _Automaton:
         pending = deque([frozenset([self._start])])
         seen = set(pending)
         while pending:
-            moves, beyond = [], 0
-            for state in pending.popleft():
-                if state not in known:
-                    known[state] = self._moves(state, lexemes)
-                moves.append(known[state])
-                beyond |= known[state].beyond
-            self._spend(sum(1 + len(each.inside) for each in moves))
+            for state in (states := pending.popleft()) - known.keys():
+                known[state] = self._moves(state, lexemes)
+            moves = [known[state] for state in states]
+            self._spend(sum(1 + len(each.inside) + len(each.beyond) * (1 + len(each.runs)) // 4 for each in moves))
+            edges, beyond = _edges(moves, _IN_WORD in states)
             yield from (gap for each in moves for gap, first_bytes in each.inside.items() if first_bytes & beyond)
-            fresh = set(self._successors(moves)) - seen
+            fresh = set(self._successors(edges)) - seen
             seen |= fresh
             pending += fresh
 
     def _moves(self, origin: _State, lexemes: Lexemes) -> _Moves:
-        moves, entered, after_end = _Moves(), set[Repeat | None](), list[_State]()
+        moves, rounds, after_end = _Moves(), list[_State](), list[_State]()
         last_gaps: dict[_State, Gap | None] = {}
 
         def goes_on(state: _State) -> bool:
             if state.gap and lexemes.ends_at(*state.gap):
                 after_end.append(state)
                 return False
-            entered.add(state.starts)
+            if state.starts and (state.gap or last_gaps.get(state)):
+                rounds.append(state)
             for target in state.targets:
                 last_gaps.setdefault(target, state.gap or last_gaps.get(state))
             return True
 
-        for state in self._readers([origin], goes_on):
+        for state in (inside := list(self._readers([origin], goes_on))):
             moves.targets[state.first_bytes].update(state.targets)
             if gap := last_gaps.get(state):
                 moves.inside[gap] |= state.first_bytes
-        inside = moves.inside.items()
-        under_way = [(node, bits) for (node, _), bits in inside if isinstance(node, Repeat) and node not in entered]
+        moves.runs.update(self._runs_of_letters(rounds))
+        under_way = [state.starts for state in rounds if state.starts and state.gap]
 
         def is_needed(state: _State) -> bool:
-            return not (state.starts and any(_absorbs(first, state.starts, bits) for first, bits in under_way))
+            return not (state.starts and any(_absorbs(first, state.starts) for first in under_way))
 
-        for state in self._readers(after_end, is_needed):
-            moves.targets[state.first_bytes].update(state.targets)
-            moves.beyond |= state.first_bytes
+        followers = list(self._readers(after_end, is_needed))
+        blanks = [state for state in (*inside, *followers) if _separates(state.first_bytes)]
+        # Text leaves its leading blanks to a repeat that takes only those.
+        padding = _union(bits for bits in moves.inside.values() if rounds and not bits & ~_BLANKS)
+        for state in followers:
+            self._spend(len(blanks) // 16)
+            first_bytes = state.first_bytes & ~(padding if state.first_bytes & _LETTERS else 0)
+            before = _union(blank.first_bytes & _BLANKS for blank in blanks if state in self._after(blank).readers)
+            moves.beyond[_Follower(first_bytes, before, self._after(state).repeats)].update(state.targets)
         return moves
 
-    def _readers(self, origins: list[_State], may_pass: Callable[[_State], bool]) -> Iterator[_State]:
+    def _runs_of_letters(self, rounds: list[_State]) -> Iterator[tuple[Repeat, int]]:
+        """The repeats among these whose next round may start with a letter, and all the bytes that may start it."""
+        for state in rounds:
+            if state.starts and state.starts.most != 1:
+                first_bytes = _union(each.first_bytes for each in self._after(state).readers)
+                if first_bytes & _LETTERS:
+                    yield state.starts, first_bytes
+
+    def _after(self, origin: _State) -> _Ahead:
+        if origin not in self._ahead:
+            repeats = set[Repeat]()
+
+            def passes(state: _State) -> bool:
+                match state.gap:
+                    case (Repeat() as repeat, _) | (Concatenation([_, Repeat() as repeat, *_]), 1):
+                        repeats.add(repeat)
+                return True
+
+            readers = frozenset(self._readers(origin.targets, passes))
+            self._ahead[origin] = _Ahead(readers, frozenset(repeats))
+        return self._ahead[origin]
+
+    def _readers(self, origins: list[_State], may_pass: Callable[[_State], bool] = lambda _: True) -> Iterator[_State]:
         """The nearest states that read a character."""
         pending, seen = list(origins), set(origins)
         while pending:
@@ -162,9 +218,9 @@ class _Automaton:
                 pending += (each for each in state.targets if each not in seen)
                 seen.update(state.targets)
 
-    def _successors(self, moves: list[_Moves]) -> Iterable[frozenset[_State]]:
+    def _successors(self, edges: list[_Edge]) -> Iterable[frozenset[_State]]:
         classes = {_ALL_BYTES: frozenset[_State]()}  # Of bytes that lead to the same states.
-        for first_bytes, targets in (pair for each in moves for pair in each.targets.items()):
+        for first_bytes, targets in edges:
             self._spend(1 + len(classes) // 16)
             for shared in [each for each in classes if each & first_bytes]:
                 states = classes.pop(shared)
@@ -188,7 +244,7 @@ class _Automaton:
                 end = then if most == 1 else _State([then])
                 start = self._build(item, end)
                 if most != 1:
-                    end.targets.append(_State([start], gap=(node, 0)))
+                    end.targets.append(_State([start], gap=(node, 0), starts=node))
                 first = _State([start], starts=node)
                 return first if least else _State([first, then])
         parts = node.items if isinstance(node, Concatenation) else [CharSet(((c, c),), False) for c in node.text]
@@ -212,15 +268,36 @@ class _Automaton:
             raise _TooLargeError
 
 
-def _absorbs(first: Repeat, second: Repeat, next_bytes: int) -> bool:
-    """Whether a repeat that can go on with these bytes may take all the text of one that directly follows it.
+def _edges(moves: list[_Moves], is_in_word: bool) -> tuple[list[_Edge], int]:
+    """Of a set of states, and the bytes for which a lexeme must be able to end."""
+    runs = {run: bits for each in moves for run, bits in each.runs.items()}
+    inside = [(gap, bits) for each in moves for gap, bits in each.inside.items() if bits & _LETTERS]
+    word_bytes = _union(bits for (node, _), bits in inside if is_in_word or isinstance(node, Repeat))
+    edges, beyond = [edge for each in moves for edge in each.targets.items()], 0
+    for (first_bytes, blanks, repeats), targets in (pair for each in moves for pair in each.beyond.items()):
+        if blanks & ~word_bytes:
+            first_bytes &= ~word_bytes
+        edges.append((first_bytes, targets))
+        beyond |= first_bytes & ~_union(runs[run] for run in repeats & runs.keys() if run.least < 2)
+    letters = _union(bits for bits, _ in edges if bits & _LETTERS and not bits & _BLANKS)
+    return [*edges, (letters, {_IN_WORD})], beyond
 
-    Nothing is lost if the second can be empty. Nor is it in `(text | element)*`, which the automaton cannot prove. But
-    to cut text would give the parser an item for each character so far, and soon overrun its limit.
-    """
-    if first is second and next_bytes & _LETTERS:
-        return True
-    return first.item == second.item and first.most is None and second.least == 0
+
+def _separates(first_bytes: int) -> bool:
+    return bool(first_bytes & _BLANKS and not first_bytes & _LETTERS)
+
+
+def _union(sets: Iterable[int]) -> int:
+    return reduce(or_, sets, 0)
+
+
+def _absorbs(first: Repeat, second: Repeat) -> bool:
+    """Whether nothing is lost if a repeat takes all the text of one that directly follows it."""
+    if first.most is not None or second.least:
+        return False
+    if isinstance(first.item, CharSet) and isinstance(second.item, CharSet) and first.item != second.item:
+        return not _first_bytes(second.item) & ~(_first_bytes(first.item) & _ASCII)
+    return first.item == second.item
 
 
 def _first_bytes(chars: CharSet) -> int:

@@ -3,12 +3,13 @@
 import graphlib
 import re
 from collections import Counter, deque
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
 from culet.text.interrupts import poll
 
-_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
+_RULE = re.compile(r"(?:^|\r)[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _TOKEN = re.compile(
     r"""(?P<blank>\s+|\#[^\r\n]*)
     | (?P<head>[\w-]++)\s*+::=
@@ -81,15 +82,16 @@ def is_ebnf(grammar: str) -> bool:
 def parse(grammar: str) -> Rules:
     """Raises `ValueError`."""
     rules = _read_rules(grammar)
-    uses = {name: [text for kind, text in body if kind == "name"] for name, body in rules.items()}
-    num_uses = Counter(["root", *(name for names in uses.values() for name in names)])
-    if missing := num_uses.keys() - rules.keys():
+    named = {"root", *(text for tokens in rules.values() for kind, text in tokens if kind == "name")}
+    if missing := named - rules.keys():
         raise ValueError(f"it has no rule {min(missing)!r}")
     bodies = {}
     for name, tokens in rules.items():
-        bodies[name] = _choice(tokens)
+        bodies[name] = _as_loop(name, _choice(tokens))
         if tokens:
             raise ValueError(f"the rule {name[:40]!r} closes a bracket that it never opened")
+    uses = {name: list(_references(body)) for name, body in bodies.items()}
+    num_uses = Counter(["root", *(name for names in uses.values() for name in names)])
     return Rules(bodies, _free_of_recursion(uses), num_uses)
 
 
@@ -107,6 +109,40 @@ def _read_rules(grammar: str) -> dict[str, _Tokens]:
                 raise ValueError(f"{match[0][:20]!r} is out of place or never closed, in line {line}")
             body.append((kind, match[kind]))
     return rules
+
+
+def _as_loop(name: str, body: Node) -> Node:
+    """Writes `a ::= x a | y` as `x* y`. The parser would keep an item for each round, and overrun its limit on text."""
+    rounds, ends = list[Node](), list[Node]()
+    for option in _options(body):
+        if isinstance(option, Concatenation) and Reference(name) in (tails := _options(option.items[-1])):
+            rounds.append(_concatenation(head := option.items[:-1]))
+            ends += (_concatenation([*head, tail]) for tail in tails if tail != Reference(name))
+        else:
+            ends.append(option)
+    if not rounds or not ends or any(name in _references(each) for each in (*rounds, *ends)):
+        return body
+    return Concatenation([Repeat(_one_of(rounds), 0, None), _one_of(ends)])
+
+
+def _options(node: Node) -> list[Node]:
+    match node:
+        case Choice(items):
+            return items
+        case Repeat(item, 0, 1):
+            return [item, Literal("")]
+    return [node]
+
+
+def _references(node: Node) -> Iterator[str]:
+    match node:
+        case Reference(name):
+            yield name
+        case Concatenation(items) | Choice(items):
+            for item in items:
+                yield from _references(item)
+        case Repeat(item):
+            yield from _references(item)
 
 
 def _free_of_recursion(uses: dict[str, list[str]]) -> list[str]:
@@ -136,11 +172,19 @@ def _choice(tokens: _Tokens) -> Node:
                 raise ValueError("a bracket is never closed")
             tokens.popleft()
         elif items:
-            items[-1] = Repeat(items[-1], *_counts(text))
+            least, most = _counts(text)
+            items[-1] = Literal("") if least == most == 0 else Repeat(items[-1], least, most)
         else:
             raise ValueError(f"{text[:20]!r} has nothing to repeat")
-    nodes = [Concatenation(items) if len(items) > 1 else items[0] if items else Literal("") for items in options]
-    return Choice(nodes) if len(nodes) > 1 else nodes[0]
+    return _one_of(list(map(_concatenation, options)))
+
+
+def _concatenation(items: list[Node]) -> Node:
+    return Concatenation(items) if len(items) > 1 else items[0] if items else Literal("")
+
+
+def _one_of(options: list[Node]) -> Node:
+    return Choice(options) if len(options) > 1 else options[0]
 
 
 def _atom(kind: str, text: str) -> Node:
@@ -149,7 +193,7 @@ def _atom(kind: str, text: str) -> Node:
             return Reference(text)
         case "literal":
             return Literal("".join(map(_unescape, _ONE_CHAR.findall(text))))
-        case "set":
+        case "set" if text != "^":
             ends = _SPAN.findall(text.removeprefix("^"))
             return CharSet(tuple((_unescape(first), _unescape(last or first)) for first, last in ends), text[:1] == "^")
     return CharSet((("\0", "\U0010ffff"),), is_negated=False)
