@@ -147,6 +147,13 @@ def test_masks_within_words_stay_within_the_parsers_limits(many_tokens, grammar,
         matcher.consume_token(token_id)
 
 
+def test_a_loop_copies_a_rules_head_only_once():
+    tails = " | ".join(f'"{index}"' for index in range(50))
+    grammar = f'root ::= "head" (root | {tails})'
+    assert ebnf_to_lark(grammar).count('"head"') == 2
+    assert allowed(grammar, ["head7", "headhead49", "head", "7"]) == ["head7", "headhead49"]
+
+
 def test_rules_may_end_in_carriage_returns_alone():
     grammar = '# A comment.\rroot ::= "a" rest\rrest ::= "b"'
     assert is_ebnf(grammar) and allowed(grammar, ["a", "ab"]) == ["ab"]

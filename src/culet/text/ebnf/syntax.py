@@ -117,7 +117,8 @@ def _as_loop(name: str, body: Node) -> Node:
     for option in _options(body):
         if isinstance(option, Concatenation) and Reference(name) in (tails := _options(option.items[-1])):
             rounds.append(_concatenation(head := option.items[:-1]))
-            ends += (_concatenation([*head, tail]) for tail in tails if tail != Reference(name))
+            if others := [tail for tail in tails if tail != Reference(name)]:
+                ends.append(_concatenation([*head, _one_of(others)]))
         else:
             ends.append(option)
     if not rounds or not ends or any(name in _references(each) for each in (*rounds, *ends)):
