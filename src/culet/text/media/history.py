@@ -14,10 +14,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from culet.errors import PROMPT_TOO_LONG, InvalidRequestError
+from culet.errors import InvalidRequestError
 from culet.text.conversation import Conversation
 from culet.text.media.attachments import Attachment, Field, is_media, read_part
-from culet.text.media.loader import MediaLoader
+from culet.text.media.loader import MediaLoader, check_media_tokens
 from culet.text.media.options import MediaOptions
 from culet.text.media.pdf import MAX_PAGES, Pdf, is_pdf, read_pdf
 from culet.text.tokenizer import Tokenizer
@@ -130,12 +130,8 @@ class HistoryReader:
                     await asyncio.sleep(0)  # A refusal may come without any wait, and there may be thousands.
                     continue
                 parts[place] = {"type": modality, modality: loaded, "field": Field(where)}
-                if (num_tokens := num_tokens + loaded.num_tokens) > self._max_model_len:
-                    raise InvalidRequestError(
-                        f"{PROMPT_TOO_LONG}: {num_tokens} tokens > {self._max_model_len} maximum, counting only its "
-                        "media; send fewer or raise max_model_len.",
-                        "prompt",
-                    )
+                num_tokens += loaded.num_tokens
+                check_media_tokens(num_tokens, self._max_model_len)
 
         workers = [asyncio.create_task(work()) for _ in range(min(_LOADS_AT_ONCE, len(optional)))]
         try:

@@ -40,6 +40,16 @@ class Clip(NamedTuple):
     loaded: Loaded
 
 
+def check_media_tokens(num_tokens: int, max_tokens: int) -> None:
+    """Refuses a prompt as soon as the items loaded so far overflow the context."""
+    if num_tokens > max_tokens:
+        raise InvalidRequestError(
+            f"{PROMPT_TOO_LONG}: {num_tokens} tokens > {max_tokens} maximum, counting only its media; "
+            "send fewer or raise max_model_len.",
+            "prompt",
+        )
+
+
 class MediaLoader:
     def __init__(self, config: MediaConfig, settings: EngineConfig, tokenizer: Tokenizer | None = None) -> None:
         self._config = config
@@ -66,12 +76,7 @@ class MediaLoader:
                     loaded = await self._open(attachment, self._decoders[attachment.modality])
                     charge_memory.get()(2 * loaded.num_bytes)  # It is copied on its way to the engine.
             num_tokens[index] += loaded.num_tokens
-            if num_tokens[index] > max_tokens:
-                raise InvalidRequestError(
-                    f"{PROMPT_TOO_LONG}: {num_tokens[index]} tokens > {max_tokens} maximum, counting only its "
-                    "media; send fewer or raise max_model_len.",
-                    "prompt",
-                )
+            check_media_tokens(num_tokens[index], max_tokens)
             return loaded
 
         groups = [[asyncio.create_task(in_turn(index, each)) for each in own] for index, own in enumerate(prompts)]
