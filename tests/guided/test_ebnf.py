@@ -1,4 +1,4 @@
-"""An EBNF grammar allows exactly the texts that it derives, wherever its lexemes are cut."""
+"""An EBNF grammar allows only the texts that it derives, and all of them but where docs/tools.md says otherwise."""
 
 import itertools
 

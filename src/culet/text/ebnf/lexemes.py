@@ -151,7 +151,8 @@ class _Automaton:
             pending += fresh
 
     def _moves(self, origin: _State, lexemes: Lexemes) -> _Moves:
-        moves, rounds, after_end = _Moves(), list[_State](), list[_State]()
+        moves, after_end = _Moves(), list[_State]()
+        rounds: dict[_State, Repeat] = {}  # Those that may start without ending the lexeme.
         last_gaps: dict[_State, Gap | None] = {}
 
         def goes_on(state: _State) -> bool:
@@ -159,7 +160,7 @@ class _Automaton:
                 after_end.append(state)
                 return False
             if state.starts and (state.gap or last_gaps.get(state)):
-                rounds.append(state)
+                rounds[state] = state.starts
             for target in state.targets:
                 last_gaps.setdefault(target, state.gap or last_gaps.get(state))
             return True
@@ -168,8 +169,10 @@ class _Automaton:
             moves.targets[state.first_bytes].update(state.targets)
             if gap := last_gaps.get(state):
                 moves.inside[gap] |= state.first_bytes
-        moves.runs.update(self._runs_of_letters(rounds))
-        under_way = [state.starts for state in rounds if state.starts and state.gap]
+        for state, repeat in rounds.items():
+            if repeat.most != 1 and (bits := self._bytes_after(state)) & _LETTERS:
+                moves.runs[repeat] = bits
+        under_way = [repeat for state, repeat in rounds.items() if state.gap]
 
         def is_needed(state: _State) -> bool:
             return not (state.starts and any(_absorbs(first, state.starts) for first in under_way))
@@ -185,13 +188,8 @@ class _Automaton:
             moves.beyond[_Follower(first_bytes, before, self._after(state).repeats)].update(state.targets)
         return moves
 
-    def _runs_of_letters(self, rounds: list[_State]) -> Iterator[tuple[Repeat, int]]:
-        """The repeats among these whose next round may start with a letter, and all the bytes that may start it."""
-        for state in rounds:
-            if state.starts and state.starts.most != 1:
-                first_bytes = _union(each.first_bytes for each in self._after(state).readers)
-                if first_bytes & _LETTERS:
-                    yield state.starts, first_bytes
+    def _bytes_after(self, origin: _State) -> int:
+        return _union(each.first_bytes for each in self._after(origin).readers)
 
     def _after(self, origin: _State) -> _Ahead:
         if origin not in self._ahead:
@@ -271,13 +269,14 @@ class _Automaton:
 def _edges(moves: list[_Moves], is_in_word: bool) -> tuple[list[_Edge], int]:
     """Of a set of states, and the bytes for which a lexeme must be able to end."""
     runs = {run: bits for each in moves for run, bits in each.runs.items()}
-    inside = [(gap, bits) for each in moves for gap, bits in each.inside.items() if bits & _LETTERS]
-    word_bytes = _union(bits for (node, _), bits in inside if is_in_word or isinstance(node, Repeat))
+    inside = [(node, bits) for each in moves for (node, _), bits in each.inside.items() if bits & _LETTERS]
+    word_bytes = _union(bits for node, bits in inside if is_in_word or isinstance(node, Repeat))
     edges, beyond = [edge for each in moves for edge in each.targets.items()], 0
     for (first_bytes, blanks, repeats), targets in (pair for each in moves for pair in each.beyond.items()):
-        if blanks & ~word_bytes:
+        if blanks & ~word_bytes:  # A blank can end the word first, so the word may keep these bytes.
             first_bytes &= ~word_bytes
         edges.append((first_bytes, targets))
+        # A run also keeps what would only start it again.
         beyond |= first_bytes & ~_union(runs[run] for run in repeats & runs.keys() if run.least < 2)
     letters = _union(bits for bits, _ in edges if bits & _LETTERS and not bits & _BLANKS)
     return [*edges, (letters, {_IN_WORD})], beyond
